@@ -1,0 +1,17 @@
+from latentloom import AdamW, LazyCall, OptimizerParams
+
+optim = LazyCall(AdamW)(
+    params=LazyCall(OptimizerParams)(
+        # One norm over all trained parameters. None turns clipping off.
+        clip_grad_max_norm=1.0,
+        clip_grad_norm_type=2.0,
+        # The decay of normalisation layers and of biases. None means `weight_decay`.
+        weight_decay_norm=0.0,
+        weight_decay_bias=0.0,
+    ),
+    lr=1e-4,
+    weight_decay=0.01,
+    betas=(0.9, 0.999),
+    eps=1e-8,
+    do_bias_correction=True,
+)

@@ -1,0 +1,5 @@
+import sys
+
+from latentloom.cli import main
+
+sys.exit(main())

@@ -1,0 +1,48 @@
+"""The `latentloom` command."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from latentloom import __version__, console
+from latentloom.cli import class_images, export, generate, train
+from latentloom.errors import UserError
+from latentloom.launch.processes import ChildFailed
+
+COMMANDS = {"train": train, "generate": generate, "export": export, "class-images": class_images}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+    # A config may import transformers, which otherwise reports on its own installation.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    console.show_log(sys.stdout)
+    try:
+        COMMANDS[name].run(arguments)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except ChildFailed as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
+    top = argparse.ArgumentParser("latentloom", description="Fine-tune Stable Diffusion.")
+    top.add_argument("--version", action="version", version=f"latentloom {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        about = module.__doc__
+        module.configure(
+            commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        )
+    if not argv or argv[0] not in COMMANDS:
+        top.parse_args(argv[:1] or ["--help"])  # Prints help, the version or an error, and exits.
+    # Only a parser without sub-commands can take flags and overrides in any order.
+    return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])

@@ -1,0 +1,46 @@
+"""Top a folder of class images up to a count, for prior preservation."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from latentloom import demo
+from latentloom.errors import UserError
+from latentloom.inference.saving import top_up
+from latentloom.launch.processes import run_alone
+from latentloom.pretrained.base_model import BaseModel
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    # The names are those of LiBai's generate_prior_image.py.
+    add = parser.add_argument
+    add("--pretrained_model_name_or_path", dest="model", required=True)
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--class_data_dir", type=Path, required=True)
+    add("--class_prompt", required=True)
+    add("--num_class_images", type=int, default=100, help="the count to reach (default 100)")
+    add("--sample_batch_size", type=int, default=4)
+    add(
+        "--prior_generation_precision",
+        choices=("no", "fp32", "fp16", "bf16"),
+        help="default: fp16 on a GPU, fp32 on a CPU",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.num_class_images < 1:
+        raise UserError(f"--num_class_images must be at least 1, not {arguments.num_class_images}.")
+    base = BaseModel.find(arguments.model, arguments.revision)
+    arguments.class_data_dir.mkdir(parents=True, exist_ok=True)
+    precision = arguments.prior_generation_precision
+    task = partial(
+        top_up,
+        arguments.class_data_dir,
+        arguments.num_class_images,
+        str(base.folder),
+        arguments.class_prompt,
+        batch_size=arguments.sample_batch_size,
+        precision="fp32" if precision == "no" else precision,
+        **demo.sampling_for(base.name),
+    )
+    run_alone(task)

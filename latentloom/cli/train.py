@@ -1,0 +1,153 @@
+"""Train from a config, and export the result."""
+
+import argparse
+import dataclasses
+import logging
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from latentloom import console, demo, engines, shipped
+from latentloom.atomic import write_text
+from latentloom.cli import summary
+from latentloom.config.files import as_yaml, edit, load_config, resolve
+from latentloom.config.settings import check
+from latentloom.config.shorthand import Shorthand
+from latentloom.data.datasets import DreamBoothDataset
+from latentloom.errors import UserError
+from latentloom.export import export
+from latentloom.inference.saving import top_up
+from latentloom.job import Job
+from latentloom.launch.cluster import Cluster, refuse_outer_launcher
+from latentloom.launch.processes import run_alone, run_together
+from latentloom.launch.rank import run_rank
+from latentloom.preflight import prepare, with_absolute_paths
+from latentloom.pretrained.base_model import BaseModel
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    recipes = ", ".join(shipped.RECIPE_FILES)
+    add(
+        "words",
+        nargs="*",
+        metavar="CONFIG [key=value]",
+        help=f"a .py file, a run's config.yaml or a recipe ({recipes}), then any overrides",
+    )
+    add("--config-file", help=argparse.SUPPRESS)  # how LiBai's scripts name CONFIG
+    add(
+        "--model",
+        help="a diffusers folder or a name on the Hugging Face hub; sets the tokenizer too",
+    )
+    add("--data", help="the folder of pictures")
+    add("--prompt", help="the prompt of the subject's pictures")
+    add("--class-data", help="the folder of class images, for prior preservation")
+    add("--class-prompt", help="the prompt of the class images")
+    add("--size", type=int, help="the resolution to train at, in pixels")
+    add("--out", help="the run's folder")
+    add("--demo", action="store_true", help="use the built-in miniature model and its pictures")
+    add("--nproc", type=int, default=1, help="ranks on this machine: one a GPU, else on the CPU")
+    add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
+    add("--launcher", choices=("local",), default="local", help="who starts the ranks")
+    add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")
+    add("--fast-dev-run", action="store_true", help="train for 20 updates, logging each")
+    add("--eval-only", action="store_true", help=argparse.SUPPRESS)
+    earlier = parser.add_mutually_exclusive_group().add_argument
+    earlier(
+        "--resume", action="store_true", help="continue from the folder's last checkpoint, if any"
+    )
+    earlier("--overwrite", action="store_true", help="replace the run that the folder holds")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.eval_only:
+        raise UserError(
+            "--eval-only is not supported. To see a model's work, use latentloom generate."
+        )
+    refuse_outer_launcher()
+    engine = engines.choose(arguments.engine)
+    resolved = _resolved_config(arguments)
+    check(resolved)  # A mistyped key should not wait for a framework to load.
+    with console.silenced():
+        hardware = engines.module(engine, "hardware").probe()
+    cluster = Cluster.from_environment(arguments.nproc, hardware)
+    job = prepare(resolved, engine, hardware, cluster.ranks, arguments.resume)
+
+    if arguments.dry_run:
+        summary.show_plan(job)
+        log.info("The config and the data are in order. Nothing was loaded or written.")
+        return
+    is_first_node = cluster.node_rank == 0
+    if is_first_node and not arguments.resume:
+        _check_nothing_is_lost(job, arguments.overwrite)
+    summary.show_plan(job)
+    base = BaseModel.find(job.base.name, job.settings.model.revision)
+    _draw_class_images(job)
+    # Fresh settings list the class folders again.
+    job = dataclasses.replace(job, base=base, settings=check(resolved))
+
+    if is_first_node:
+        if job.resume_from is None:
+            job.folder.forget_training()
+        write_text(job.folder.config, as_yaml(resolved))
+        with job.folder.log.open("a", encoding="utf-8") as file:
+            print(*summary.plan_lines(job), sep="\n", file=file)
+    if job.first_update < job.plan.updates:
+        compiling = ", then compiling it in the first update" if job.plan.compiled else ""
+        log.info("Loading the model%s.", compiling)
+        run_together(partial(run_rank, job), cluster.environments(), job.folder.framework_log)
+    else:
+        log.info("This run has already made its %d updates.", job.first_update)
+    if is_first_node and (checkpoint := job.folder.latest()):
+        export(checkpoint, job.folder.export, base=base)
+        summary.show_result(job)
+
+
+def _resolved_config(arguments: argparse.Namespace) -> dict[str, Any]:
+    overrides = list(arguments.words)
+    source = arguments.config_file
+    if source is None:
+        source = next((word for word in overrides if "=" not in word or Path(word).is_file()), None)
+        if source is None:
+            raise UserError(f"Name a config file or a recipe: {', '.join(shipped.RECIPE_FILES)}.")
+        overrides.remove(source)
+    config = load_config(source)
+    if arguments.demo:
+        # Which demo suits a config can depend on its overrides, and they also have the last word.
+        edit(config, overrides)
+        demo.apply(config)
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Shorthand)}
+    Shorthand(**flags).apply(config)
+    edit(config, overrides)
+    if arguments.fast_dev_run:
+        config.train.update(train_iter=20, train_epoch=0, log_period=1)
+    return dict(with_absolute_paths(resolve(config)))
+
+
+def _check_nothing_is_lost(job: Job, overwrite: bool) -> None:
+    folder = job.folder
+    if folder.holds_results and not overwrite:
+        raise UserError(
+            f"{folder.path} already holds a run. Pass --resume to continue it, "
+            "--overwrite to replace it, or --out with another folder."
+        )
+    if job.first_weights and job.first_weights.folder.parent == folder.path:
+        raise UserError("train.load_weight is a checkpoint that this run would delete. Pass --out.")
+
+
+def _draw_class_images(job: Job) -> None:
+    for dataset in job.settings.dataloader.train.dataset:
+        if isinstance(dataset, DreamBoothDataset) and dataset.missing_class_images:
+            log.info("Drawing %d class images with the base model.", dataset.missing_class_images)
+            task = partial(
+                top_up,
+                Path(str(dataset.class_data_root)),
+                dataset.num_class_images or 0,
+                str(job.base.folder),
+                str(dataset.class_prompt),
+                size=dataset.size,
+                **demo.sampling_for(job.base.name),
+            )
+            run_alone(task)

@@ -1,0 +1,1 @@
+"""Lazy configs: loading, overriding, checking and saving."""

@@ -1,0 +1,119 @@
+"""Read a config from a recipe's name, a Python file or YAML, and write it as YAML."""
+
+import io
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from latentloom import shipped
+from latentloom.config.lazy import TARGET, as_config, importable_name
+from latentloom.config.overrides import apply_override, escaped
+from latentloom.config.python_files import get_config, load_python
+from latentloom.errors import UserError, unknown_key
+
+SECTIONS = ("model", "dataloader", "optim", "graph", "train")
+
+
+def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> DictConfig:
+    """A recipe's name, a .py file or a run's config.yaml, with `key=value` overrides applied."""
+    file = Path(source).expanduser()
+    if not file.is_file():
+        file = shipped.RECIPE_FILES.get(str(source), file)
+    if not file.is_file() or file.suffix not in (".py", ".yaml", ".yml"):
+        raise UserError(
+            f"{source} is not a config. Give a .py file, a run's config.yaml, "
+            f"or a recipe: {', '.join(shipped.RECIPE_FILES)}."
+        )
+    with _config_errors():
+        config = load_python(file) if file.suffix == ".py" else _load_yaml(file)
+        if missing := [name for name in SECTIONS if not isinstance(config.get(name), DictConfig)]:
+            raise UserError(f"{file} must define {', '.join(missing)}.")
+    edit(config, overrides)
+    return config
+
+
+def edit(config: DictConfig, overrides: Sequence[str]) -> None:
+    defaults = as_config({**get_config("common/train.py"), **get_config("common/models/graph.py")})
+    with _config_errors():
+        _refill(config, defaults)
+        for override in overrides:
+            apply_override(config, override)
+            _refill(config, defaults)
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    """The five sections as plain data: no interpolation, and classes by dotted name."""
+    with _config_errors():
+        return {
+            name: _plain(OmegaConf.to_container(config[name], resolve=True), name)
+            for name in SECTIONS
+        }
+
+
+def as_yaml(resolved: dict[str, Any]) -> str:
+    return OmegaConf.to_yaml(_escape_all(resolved))
+
+
+@contextmanager
+def _config_errors() -> Iterator[None]:
+    try:
+        yield
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+
+
+def _load_yaml(file: Path) -> DictConfig:
+    try:
+        # Bytes let the parser honour a byte-order mark.
+        content = OmegaConf.to_container(OmegaConf.load(io.BytesIO(file.read_bytes())))
+    except (yaml.YAMLError, OSError) as error:
+        raise UserError(f"{file} is not valid YAML: {error}") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{file} must hold the keys {', '.join(SECTIONS)}.")
+    for name in content:
+        if name not in SECTIONS:
+            raise unknown_key("", name, SECTIONS)
+    return as_config({str(name): value for name, value in content.items()})
+
+
+def _refill(node: Any, defaults: DictConfig) -> None:
+    """Restore the defaults that `train.update(dict(...))` drops with the dicts it replaces."""
+    if not isinstance(node, DictConfig) or TARGET in defaults:
+        return
+    present = set(node)
+    for name, default in defaults.items():
+        if name not in present:
+            node[name] = default
+        elif isinstance(default, DictConfig):
+            _refill(node[name], default)
+
+
+def _plain(value: Any, key: str) -> Any:
+    if isinstance(value, Mapping):
+        return {name: _plain(item, f"{key}.{name}") for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, f"{key}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if name := importable_name(value):
+        return name
+    raise UserError(
+        f"{key} is {value!r}, which a saved config cannot name. Use plain data, "
+        "or a LazyCall of something defined in an importable module."
+    )
+
+
+def _escape_all(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _escape_all(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_escape_all(item) for item in value]
+    return escaped(value) if isinstance(value, str) else value

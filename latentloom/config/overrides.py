@@ -1,0 +1,71 @@
+"""`key=value` edits from the command line."""
+
+import ast
+import re
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, ListConfig
+
+from latentloom.errors import UserError, unknown_key
+
+_WORDS = {"true": True, "false": False, "null": None, "none": None}
+
+
+def apply_override(config: DictConfig, override: str) -> None:
+    key, equals, text = override.partition("=")
+    if not (key and equals):
+        raise UserError(
+            f"Cannot read the argument {override!r}. An override is key=value, "
+            "and a value with spaces needs quotes."
+        )
+    node, last = _parent(config, key)
+    # A prompt such as 1984 or "cat, dog" stays text where the key holds text.
+    holds_text = isinstance(_peek(node, last), str) and text not in ("None", "null")
+    value = _parse(text)
+    node[last] = text if holds_text and not isinstance(value, str) else value
+
+
+def escaped(text: str) -> str:
+    """`text` as OmegaConf must be given it, so that "${" starts no interpolation."""
+    return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
+
+
+def _parse(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        value = ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        try:
+            return yaml.safe_load(text) if text.startswith(("[", "{")) else text
+        except yaml.YAMLError:
+            return text
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _peek(node: Any, step: str | int) -> Any:
+    return node[step] if isinstance(step, int) else node.get(step)
+
+
+def _parent(config: DictConfig, key: str) -> tuple[Any, str | int]:
+    """The node that holds `key`, and the key's last step. Unknown last steps are checked later."""
+    steps = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    if steps[0] not in config:
+        raise unknown_key("", steps[0], map(str, config))
+    node: Any = config
+    step: str | int = steps[0]
+    for depth, name in enumerate(steps[1:], start=1):
+        path = ".".join(steps[:depth])
+        if isinstance(node, DictConfig) and step not in set(node):
+            raise unknown_key(".".join(steps[: depth - 1]), step, map(str, node))
+        node, step = node[step], name
+        if isinstance(node, ListConfig):
+            if not (name.isdigit() and int(name) < len(node)):
+                raise UserError(
+                    f"Cannot set {key}: {path} is a list of {len(node)}. Index it from 0."
+                )
+            step = int(name)
+        elif not isinstance(node, DictConfig):
+            raise UserError(f"Cannot set {key}: {path} is {node!r}, which has no keys.")
+    return node, step

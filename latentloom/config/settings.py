@@ -1,0 +1,128 @@
+"""A config as checked, typed objects. Defaults and meanings are in configs/common/."""
+
+import dataclasses
+from typing import Any, Literal
+
+from latentloom.config.fields import Count, Natural, NonNegative, Share, spec
+from latentloom.config.lazy import TARGET, call, instantiate, locate
+from latentloom.data.datasets import TrainLoader
+from latentloom.errors import UserError, unknown_key
+from latentloom.method import StableDiffusion
+from latentloom.optimizer import AdamW
+from latentloom.schedules import Schedule
+
+
+@spec
+class Switch:
+    enabled: bool
+
+
+@spec
+class Amp(Switch):
+    dtype: Literal["auto", "bf16", "fp16"]
+
+
+@spec
+class Zero(Switch):
+    stage: Literal[1, 2, 3]
+
+
+@spec
+class Evaluation(Switch):
+    eval_period: Natural
+    eval_iter: NonNegative
+
+
+@spec
+class Checkpointer:
+    period: Count
+    max_to_keep: Count | None
+    save_model_after_n_epoch: Count | None
+
+
+@spec
+class Dist:
+    data_parallel_size: Count | None
+    tensor_parallel_size: Count
+    pipeline_parallel_size: Count
+    pipeline_stage_id: Any
+    custom_pipeline_stage_id: Any
+    pipeline_num_layers: Any
+
+
+@spec
+class Train:
+    output_dir: str
+    seed: Natural
+    log_period: Count
+    train_micro_batch_size: Count | None
+    global_batch_size: Count | None
+    num_accumulation_steps: Count | None
+    train_iter: Natural
+    train_epoch: NonNegative
+    warmup_ratio: Share
+    scheduler: Schedule
+    amp: Amp
+    activation_checkpoint: Switch
+    zero_optimization: Zero
+    checkpointer: Checkpointer
+    load_weight: str | None
+    rdma_enabled: bool
+    nccl_fusion_threshold_mb: Natural
+    nccl_fusion_max_ops: Natural
+    evaluation: Evaluation
+    dist: Dist
+    input_placement_device: Literal["cuda", "cpu"]
+    test_micro_batch_size: Count
+
+
+@spec
+class Graph(Switch):
+    backend: Literal["inductor"]
+    debug: Literal[-1, 0, 1, 2, 3]
+    global_mode: Switch
+    auto_parallel: Switch
+
+
+@spec
+class Dataloader:
+    train: TrainLoader
+
+
+@spec
+class Settings:
+    model: StableDiffusion
+    dataloader: Dataloader
+    optim: AdamW
+    graph: Graph
+    train: Train
+
+
+def check(resolved: dict[str, Any]) -> Settings:
+    settings: Settings = _build(Settings, resolved, "")
+    return settings
+
+
+def _build(kind: Any, node: Any, key: str) -> Any:
+    """`node` as a `kind`: sections of this file are plain dicts, anything else is a LazyCall."""
+    if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
+        return node
+    if kind.__module__ != __name__:
+        return _called(kind, node, key)
+    fields = {field.name: field.type for field in dataclasses.fields(kind)}
+    if not isinstance(node, dict):
+        raise UserError(f"{key} is {node!r}, but it is a group of keys: {', '.join(fields)}.")
+    for name in node:
+        if name not in fields:
+            raise unknown_key(key, name, fields)
+    prefix = f"{key}." if key else ""
+    return call(kind, {n: _build(fields[n], item, prefix + n) for n, item in node.items()}, key)
+
+
+def _called(kind: type, node: Any, key: str) -> Any:
+    remedy = f"{key} must be a LazyCall of a latentloom {kind.__name__}"
+    if not isinstance(node, dict) or TARGET not in node:
+        raise UserError(f"{remedy}, not {node!r}.")
+    if not isinstance(target := locate(node[TARGET], key), type) or not issubclass(target, kind):
+        raise UserError(f"{remedy}, not of {node[TARGET]}.")
+    return instantiate(node, key)

@@ -1,0 +1,58 @@
+"""The screen is for latentloom's own words. Frameworks print from C++, so they are moved by fd."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TextIO
+
+log = logging.getLogger("latentloom")
+_STDOUT, _STDERR = 1, 2
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + record.getMessage()
+
+
+def show_log(stream: TextIO) -> None:
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Plain())
+    log.handlers[:] = [handler]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def screen() -> TextIO:
+    """Where `show_log` sends the log."""
+    handler = next(iter(log.handlers), None)
+    return handler.stream if isinstance(handler, logging.StreamHandler) else sys.stdout
+
+
+def take_screen() -> None:
+    """Keep standard output for the log, and send all other printing to standard error."""
+    show_log(os.fdopen(os.dup(_STDOUT), "w", errors="backslashreplace"))
+    os.dup2(_STDERR, _STDOUT)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    saved = {descriptor: os.dup(descriptor) for descriptor in (_STDOUT, _STDERR)}
+    _flush()
+    try:
+        with open(os.devnull, "w") as void:
+            for descriptor in saved:
+                os.dup2(void.fileno(), descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

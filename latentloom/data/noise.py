@@ -1,0 +1,58 @@
+"""The forward diffusion process, as numbers for one timestep."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentloom.errors import UserError
+
+
+class Coefficients(NamedTuple):
+    """The UNet sees a z + s noise, and must predict c_z z + c_noise noise."""
+
+    a: float
+    s: float
+    c_z: float
+    c_noise: float
+
+
+class NoiseSchedule:
+    def __init__(self, scheduler_config: Mapping[str, Any]) -> None:
+        self.prediction = scheduler_config.get("prediction_type", "epsilon")
+        if self.prediction not in ("epsilon", "v_prediction"):
+            raise UserError(
+                f"The model's prediction_type is {self.prediction!r}. "
+                "Only epsilon and v_prediction models can be trained."
+            )
+        a = np.sqrt(np.cumprod(1 - _betas(scheduler_config)))
+        if scheduler_config.get("rescale_betas_zero_snr"):
+            a = (a - a[-1]) * a[0] / (a[0] - a[-1])
+        self._a, self._s = a, np.sqrt(1 - a**2)
+
+    def __len__(self) -> int:
+        return len(self._a)
+
+    def at(self, timestep: int) -> Coefficients:
+        a, s = float(self._a[timestep]), float(self._s[timestep])
+        return (
+            Coefficients(a, s, 0, 1) if self.prediction == "epsilon" else Coefficients(a, s, -s, a)
+        )
+
+
+def _betas(config: Mapping[str, Any]) -> NDArray[np.float64]:
+    if config.get("trained_betas") is not None:
+        return np.array(config["trained_betas"], np.float64)
+    steps = config.get("num_train_timesteps", 1000)
+    first, last = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
+    match config.get("beta_schedule", "linear"):
+        case "linear":
+            return np.linspace(first, last, steps, dtype=np.float64)
+        case "scaled_linear":
+            return np.linspace(first**0.5, last**0.5, steps, dtype=np.float64) ** 2
+        case "squaredcos_cap_v2":
+            signal = np.cos((np.linspace(0, 1, steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+            return np.clip(1 - signal[1:] / signal[:-1], 0, 0.999, dtype=np.float64)
+        case other:
+            raise UserError(f"The model's scheduler has an unknown beta_schedule, {other!r}.")

@@ -1,0 +1,89 @@
+"""CLIP's tokenizer, built straight on `tokenizers`.
+
+The two engines' releases of transformers split apostrophes, accents and digits differently,
+which would give one caption two losses.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from latentloom.errors import UserError
+from latentloom.json_files import read_json
+
+_WORDS = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_DEFAULT_SPECIALS = {"bos": "<|startoftext|>", "eos": "<|endoftext|>", "pad": "<|endoftext|>"}
+
+
+class TokenizerFiles:
+    """A tokenizer folder, whether it has vocab.json and merges.txt or only tokenizer.json."""
+
+    def __init__(self, folder: Path) -> None:
+        whole = _read_json(folder / "tokenizer.json")
+        if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+            self.vocabulary: dict[str, int] = _read_json(folder / "vocab.json")
+            lines = (folder / "merges.txt").read_text(encoding="utf-8").splitlines()
+            merges = [line for line in lines if line and not line.startswith("#version")]
+        elif whole:
+            self.vocabulary, merges = whole["model"]["vocab"], whole["model"]["merges"]
+        else:
+            raise UserError(f"{folder} has neither vocab.json with merges.txt nor tokenizer.json.")
+        self.merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in merges]
+
+        added = {token["content"]: token["id"] for token in whole.get("added_tokens", [])}
+        added |= _read_json(folder / "added_tokens.json")
+        self.added = {
+            token: index for token, index in added.items() if token not in self.vocabulary
+        }
+
+        # The map wins: Stable Diffusion 2 pads with "!" there and says otherwise in its config.
+        settings = _read_json(folder / "tokenizer_config.json")
+        settings |= _read_json(folder / "special_tokens_map.json")
+        self.specials = {
+            role: _text_of(settings.get(f"{role}_token") or default)
+            for role, default in _DEFAULT_SPECIALS.items()
+        }
+
+
+class ClipTokenizer:
+    def __init__(self, folder: Path, length: int) -> None:
+        files = TokenizerFiles(folder)
+        self.length = length
+        self._bos, self._eos, self._pad = (files.vocabulary[t] for t in files.specials.values())
+        bpe = models.BPE(
+            files.vocabulary | files.added,
+            files.merges,
+            unk_token=files.specials["eos"],
+            end_of_word_suffix="</w>",
+        )
+        self._tokenizer = Tokenizer(bpe)
+        self._tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.NFC(), normalizers.Lowercase()]
+        )
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [
+                pre_tokenizers.Split(Regex(_WORDS), behavior="removed", invert=True),
+                pre_tokenizers.ByteLevel(add_prefix_space=False),
+            ]
+        )
+        self._tokenizer.add_special_tokens(list(files.specials.values()))
+        self._tokenizer.add_tokens(list(files.added))
+
+    def __call__(self, text: str) -> NDArray[np.int64]:
+        """Token ids, cut or padded to the text encoder's length."""
+        ids = [self._bos, *self._tokenizer.encode(text).ids[: self.length - 2], self._eos]
+        return np.array(ids + [self._pad] * (self.length - len(ids)), np.int64)
+
+    def cuts(self, text: str) -> bool:
+        return len(self._tokenizer.encode(text).ids) > self.length - 2
+
+
+def _text_of(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _read_json(file: Path) -> Any:
+    return read_json(file) if file.is_file() else {}

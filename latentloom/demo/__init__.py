@@ -1,0 +1,33 @@
+"""`--demo`: the built-in miniature model, its pictures, and a rate and length that suit them."""
+
+from typing import Any
+
+from omegaconf import DictConfig
+
+from latentloom import shipped
+from latentloom.config.shorthand import Shorthand, datasets, is_captioned
+
+SIZE = 32
+PROMPT = "a photo of sks circle"
+CLASS_PROMPT = "a photo of a circle"
+
+
+def apply(config: DictConfig) -> None:
+    dataset = next(iter(datasets(config)), DictConfig({}))
+    has_class = bool(dataset.get("class_data_root"))
+    Shorthand(
+        model=shipped.DEMO_MODEL_NAME,
+        data=str(shipped.DEMO_SUBJECT),
+        size=SIZE,
+        prompt=None if is_captioned(dataset) else PROMPT,
+        class_prompt=CLASS_PROMPT if has_class else None,
+    ).apply(config)
+    if has_class:
+        dataset.update(class_data_root="${train.output_dir}/class_images", num_class_images=32)
+    config.optim.lr = 5e-3 if config.model.get("train_with_lora") else 5e-4
+    config.train.update(train_iter=250, train_epoch=0, train_micro_batch_size=4, log_period=25)
+
+
+def sampling_for(model: str) -> dict[str, Any]:
+    """Arguments of `generate` that suit `model`. The usual guidance distorts the built-in one."""
+    return {"guidance": 3.0, "steps": 20} if model == shipped.DEMO_MODEL_NAME else {}

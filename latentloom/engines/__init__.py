@@ -1,0 +1,44 @@
+"""Engines own devices, precision, sharding, compilation and the optimiser.
+
+Each is imported by name and only when chosen, since an environment holds just one.
+"""
+
+import importlib
+import importlib.util
+from types import ModuleType
+
+from latentloom.errors import UserError
+
+_PACKAGES = {"oneflow": "oneflow", "torch": "pytorch"}
+_HOW_TO_INSTALL = {
+    "oneflow": "On Python 3.10, run `pip install '.[oneflow]'`, or `make install ENGINE=oneflow`",
+    "torch": "On Python 3.11 or later, run `pip install .`, or `make install`",
+}
+
+
+def installed() -> str | None:
+    if importlib.util.find_spec("diffusers") is None:
+        return None
+    # The torch beside OneFlow is there for its CUDA libraries, and too old for the torch engine.
+    return next((name for name in _PACKAGES if importlib.util.find_spec(name)), None)
+
+
+def choose(wanted: str = "auto") -> str:
+    found = installed()
+    if found is None or wanted not in ("auto", found):
+        missing = "torch" if wanted == "auto" else wanted
+        raise UserError(
+            f"The {missing} engine is not installed in this environment. "
+            f"{_HOW_TO_INSTALL[missing]}, in latentloom's folder. Each engine needs its own."
+        )
+    return found
+
+
+def module(engine: str, name: str) -> ModuleType:
+    """An engine's `hardware` (with `probe`), `engine` (`create`) or `sampler` (`Sampler`)."""
+    return importlib.import_module(f"{__name__}.{_PACKAGES[engine]}.{name}")
+
+
+def enable_oneflow() -> None:
+    """Call in place of `flow.mock_torch.enable()`, before importing diffusers or onediff."""
+    module(choose("oneflow"), "mock").enable()

@@ -1,0 +1,41 @@
+"""The seam between the core and an engine: one optimiser update."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol, SupportsFloat
+
+from latentloom.data.batches import Batch
+from latentloom.weights.files import Array
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["cuda", "mps", "cpu"]
+    name: str
+    gpus: int = 0
+    has_bf16: bool = False
+    cannot_compile: str = ""  # the reason, if there is one
+
+
+@dataclass(frozen=True)
+class TrainedState:
+    """All that training changes, whole and under published names, whatever the engine."""
+
+    weights: Mapping[str, Array]
+    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>"
+    optimizer_steps: int  # fewer than the updates if fp16 overflowed
+    loss_scale: dict[str, float] | None  # "scale", and "good_steps" since it last changed
+
+
+class Engine(Protocol):
+    """Built from a Job, with the Job's checkpoint already loaded."""
+
+    def update(self, batch: Batch, lr: float) -> SupportsFloat:
+        """Train on this rank's rows. Reading the result, the global batch's loss, may wait."""
+
+    def state(self) -> TrainedState:
+        """Called on every rank. Rank 0's result is whole, and valid until the next update."""
+
+    def close(self) -> None: ...

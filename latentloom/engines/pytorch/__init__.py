@@ -1,0 +1,1 @@
+"""The PyTorch engine: torch.compile by block, DDP and FSDP2."""

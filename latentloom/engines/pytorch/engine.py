@@ -1,0 +1,128 @@
+"""One optimiser update in PyTorch."""
+
+import os
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from latentloom.data.batches import Batch
+from latentloom.engines.interface import MOMENTS, TrainedState
+from latentloom.engines.pytorch import sharding
+from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
+from latentloom.job import Job
+from latentloom.model.diffusion import build_model
+from latentloom.optimizer import AdamW
+from latentloom.weights.files import Array
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class TorchEngine:
+    def __init__(self, job: Job, rank: int) -> None:
+        self._plan, self._rank = job.plan, rank
+        self._clip = job.settings.optim.params
+        self._device = _join(job)
+        self._dtype = DTYPES[job.plan.precision]
+
+        self.model = build_model(job)
+        if job.settings.train.activation_checkpoint.enabled:
+            checkpoint_blocks(self.model.blocks())
+        if job.plan.compiled:
+            compile_blocks(
+                self.model.blocks(), job.settings.graph.backend, job.settings.graph.debug
+            )
+        self._loss = sharding.distribute(self.model, job.plan, self._device)
+
+        self._trained = self.model.trained()
+        self._optimizer = _adamw(self._trained, job.settings.optim)
+        self._scaler = torch.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
+        if job.resume_from:
+            self._restore(job.resume_from.state)
+
+    def update(self, batch: Batch, lr: float) -> torch.Tensor:
+        plan = self._plan
+        total = torch.zeros((), device=self._device)
+        for number, piece in enumerate(batch.split(plan.accumulation), start=1):
+            tensors = [torch.from_numpy(array).to(self._device) for array in piece]
+            with sharding.accumulating(self._loss, plan.zero_stage, number == plan.accumulation):
+                with torch.autocast(self._device.type, self._dtype, plan.precision != "fp32"):
+                    loss = self._loss(*tensors) / plan.accumulation
+                self._scaler.scale(loss).backward()
+            total += loss.detach()
+
+        self._scaler.unscale_(self._optimizer)
+        if self._clip.clip_grad_max_norm:
+            torch.nn.utils.clip_grad_norm_(
+                self._trained.values(),
+                self._clip.clip_grad_max_norm,
+                self._clip.clip_grad_norm_type,
+            )
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+
+        if plan.ranks > 1:
+            dist.all_reduce(total)
+        return total / plan.ranks
+
+    def state(self) -> TrainedState:
+        weights: dict[str, Array] = {}
+        moments: dict[str, Array] = {}
+        for name, parameter in self._trained.items():
+            adam = self._optimizer.state[parameter]
+            self._collect(weights, name, parameter)
+            for moment in MOMENTS:
+                self._collect(moments, f"{name}.{moment}", adam[moment])
+        scaler = self._scaler.state_dict()
+        scale = (
+            {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]} if scaler else None
+        )
+        return TrainedState(weights, moments, int(adam["step"]), scale)
+
+    def close(self) -> None:
+        if self._plan.ranks > 1:
+            dist.barrier()
+            dist.destroy_process_group()
+
+    def _collect(self, arrays: dict[str, Array], name: str, tensor: torch.Tensor) -> None:
+        whole = sharding.gathered(tensor.detach())
+        if self._rank == 0:
+            arrays[name] = whole.cpu().numpy()
+
+    def _restore(self, state: TrainedState) -> None:
+        for name, parameter in self._trained.items():
+            adam = self._optimizer.state[parameter]
+            adam["step"] = torch.tensor(float(state.optimizer_steps), device=self._device)
+            for moment in MOMENTS:
+                whole = torch.tensor(state.moments[f"{name}.{moment}"])
+                adam[moment] = sharding.placed_like(parameter, whole)
+        if state.loss_scale and self._scaler.is_enabled():
+            good_steps = int(state.loss_scale["good_steps"])
+            saved = {"scale": state.loss_scale["scale"], "_growth_tracker": good_steps}
+            self._scaler.load_state_dict(self._scaler.state_dict() | saved)
+
+
+create = TorchEngine
+
+
+def _join(job: Job) -> torch.device:
+    """Take this rank's device, and meet the other ranks."""
+    device = torch.device(job.plan.hardware.device)
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+        torch.cuda.set_device(device)
+    if job.plan.ranks > 1:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return device
+
+
+def _adamw(parameters: dict[str, Any], settings: AdamW) -> torch.optim.AdamW:
+    by_decay = defaultdict(list)
+    for name, parameter in parameters.items():
+        by_decay[settings.decay_of(name)].append(parameter)
+    groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
+    return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)

@@ -1,0 +1,41 @@
+"""What PyTorch can run on here."""
+
+import importlib.util
+import os
+import shutil
+import sys
+
+import torch
+
+from latentloom.engines.interface import Hardware
+
+
+def probe() -> Hardware:
+    if torch.cuda.is_available():
+        generation = torch.cuda.get_device_capability()[0]
+        if generation < 7 or not importlib.util.find_spec("triton"):
+            cannot_compile = (
+                "torch.compile needs Triton and a GPU of compute capability 7.0 or more"
+            )
+        else:
+            cannot_compile = _missing_compiler()
+        name, count = torch.cuda.get_device_name(), torch.cuda.device_count()
+        return Hardware("cuda", name, count, generation >= 8, cannot_compile)
+    if torch.backends.mps.is_available():
+        has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
+        return Hardware("mps", "Apple GPU", 1, has_bf16, "torch.compile is a prototype on MPS")
+    return Hardware("cpu", "CPU", 0, _cpu_has_bf16(), _missing_compiler())
+
+
+def _cpu_has_bf16() -> bool:
+    """Native instructions only: emulated bf16 is slower than fp32."""
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _missing_compiler() -> str:
+    compiler = os.environ.get("CXX") or ("clang++" if sys.platform == "darwin" else "g++")
+    if shutil.which(compiler):
+        return ""
+    return (
+        f"torch.compile needs a C++ compiler, and there is no {compiler} (install it, or set CXX)"
+    )

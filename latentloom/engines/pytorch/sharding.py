@@ -1,0 +1,62 @@
+"""Spread the model over the ranks: DDP, or FSDP2 for all three ZeRO stages."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from latentloom.model.diffusion import LatentDiffusion
+from latentloom.plan import Plan
+
+
+def distribute(model: LatentDiffusion, plan: Plan, device: torch.device) -> nn.Module:
+    """Move `model` to `device`, and return what to call in its place."""
+    if plan.ranks == 1:
+        return model.to(device)
+    if not plan.zero_stage:
+        return DistributedDataParallel(
+            model.to(device), broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
+        )
+    shard_weights = plan.zero_stage == 3
+    # Below stage 3, sharding a frozen weight would only add a gather to every update.
+    whole = set() if shard_weights else {p for p in model.parameters() if not p.requires_grad}
+    for parameter in whole:
+        parameter.data = parameter.data.to(device)
+    mesh = init_device_mesh(device.type, (plan.ranks,))
+    for module in (*model.blocks(), model):
+        if not whole.issuperset(module.parameters()):
+            fully_shard(
+                module, mesh=mesh, reshard_after_forward=shard_weights, ignored_params=whole
+            )
+    return model
+
+
+@contextmanager
+def accumulating(model: nn.Module, zero_stage: int, last: bool) -> Iterator[None]:
+    """Around one micro batch: put off what the ranks need only exchange after the last."""
+    if isinstance(model, DistributedDataParallel) and not last:
+        with model.no_sync():
+            yield
+        return
+    if isinstance(model, FSDPModule):
+        model.set_requires_gradient_sync(last or zero_stage >= 2)
+        model.set_reshard_after_backward(last or zero_stage == 3)
+    yield
+
+
+def gathered(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
+    if isinstance(parameter, DTensor):
+        return distribute_tensor(
+            whole, parameter.device_mesh, parameter.placements, src_data_rank=None
+        )
+    return whole.to(parameter.device)

@@ -1,0 +1,25 @@
+"""Mistakes that the user can put right."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+LISTED_AT_MOST = 20
+
+
+class UserError(Exception):
+    """Names the file or key at fault and the remedy. Commands print it and exit with status 2."""
+
+
+def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
+    prefix = f"{parent}." if parent else ""
+    nearest = difflib.get_close_matches(str(key), list(valid), n=1, cutoff=0)
+    remedy = f"Did you mean {prefix}{nearest[0]}?" if nearest else "Remove it."
+    return UserError(f"Unknown config key {prefix}{key}. {remedy}")
+
+
+def listing(items: Sequence[object]) -> str:
+    """Indented lines that continue a message."""
+    lines = [f"\n  {item}" for item in items[:LISTED_AT_MOST]]
+    if len(items) > LISTED_AT_MOST:
+        lines.append(f"\n  ... and {len(items) - LISTED_AT_MOST} more")
+    return "".join(lines)

@@ -1,0 +1,90 @@
+"""Write a whole pipeline: the base model's folder, with what was trained laid over it."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from latentloom.data.tokenizer import TokenizerFiles
+from latentloom.json_files import write_json
+from latentloom.pretrained import layout
+from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
+from latentloom.weights.files import Array, Weights, write_weights
+from latentloom.weights.lora_files import Lora
+from latentloom.weights.parts import PartWeights
+
+
+def write_for_diffusers(
+    out: Path, base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
+) -> None:
+    """Safetensors, under the names that the base used."""
+    _copy_descriptions(out, base)
+    for weights in _parts(base, trained, lora):
+        file = out / weights.part / layout.weight_file_name(weights.part, ".safetensors")
+        if weights.is_changed or weights.base.path.suffix != file.suffix:
+            write_weights(file, {weights.base_names[name]: weights[name] for name in weights})
+        else:
+            shutil.copyfile(weights.base.path, file)
+
+
+def write_for_onediff(
+    out: Path, base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
+) -> None:
+    """What diffusers 0.15 and transformers 4.26 read under the mock: .bin files, published names."""
+    _copy_descriptions(out, base)
+    _write_plain_tokenizer(out / "tokenizer", base)
+    for weights in _parts(base, trained, lora):
+        # OneFlow cannot take bf16 from torch, and its CPU kernels need fp32.
+        arrays = {name: _widened(weights[name]) for name in weights}
+        if weights.part == "vae" and base.latent_scale != USUAL_LATENT_SCALE:
+            _rescale_latents(arrays, base.latent_scale / USUAL_LATENT_SCALE)
+            config = base.config("vae") | {"scaling_factor": USUAL_LATENT_SCALE}
+            write_json(out / "vae" / "config.json", config)
+        write_weights(out / weights.part / layout.weight_file_name(weights.part, ".bin"), arrays)
+
+
+def _parts(
+    base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
+) -> Iterator[PartWeights]:
+    for part in filter(base.has, layout.WEIGHTED_PARTS):
+        yield PartWeights(part, base.weight_file(part), trained, lora)
+
+
+def _copy_descriptions(out: Path, base: BaseModel) -> None:
+    shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
+    for part in filter(base.has, (*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS)):
+        (out / part).mkdir()
+        for file in (base.folder / part).iterdir():
+            if layout.is_description(file.name):
+                shutil.copyfile(file, out / part / file.name)
+
+
+def _write_plain_tokenizer(folder: Path, base: BaseModel) -> None:
+    """transformers 5 saves only tokenizer.json, which transformers 4.26 cannot read."""
+    if (folder / "vocab.json").exists():
+        return
+    files = TokenizerFiles(folder)
+    specials = {f"{role}_token": token for role, token in files.specials.items()}
+    settings = {"tokenizer_class": "CLIPTokenizer", "model_max_length": base.token_limit}
+    write_json(folder / "vocab.json", files.vocabulary)
+    write_json(folder / "added_tokens.json", files.added)
+    write_json(folder / "tokenizer_config.json", settings | specials)
+    merges = ["#version: 0.2", *map(" ".join, files.merges)]
+    (folder / "merges.txt").write_text("\n".join(merges) + "\n", encoding="utf-8")
+    (folder / "tokenizer.json").unlink()
+
+
+def _widened(array: Array) -> Array:
+    return array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False)
+
+
+def _rescale_latents(vae: Weights, gain: float) -> None:
+    """Move `gain` into the VAE's weights: onediff hard-codes the usual scaling factor."""
+    weight, bias = vae["quant_conv.weight"].copy(), vae["quant_conv.bias"].copy()
+    mean, log_variance = slice(len(bias) // 2), slice(len(bias) // 2, None)
+    weight[mean] *= gain
+    bias[mean] *= gain
+    bias[log_variance] += 2 * np.log(gain)
+    vae |= {"quant_conv.weight": weight, "quant_conv.bias": bias}
+    vae["post_quant_conv.weight"] = vae["post_quant_conv.weight"] / np.float32(gain)

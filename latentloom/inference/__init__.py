@@ -1,0 +1,1 @@
+"""Generate pictures from a model or an export."""

@@ -1,0 +1,45 @@
+"""Generate into a folder, never over a file that is there."""
+
+import itertools
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from latentloom.atomic import written_aside
+from latentloom.data.folders import list_images
+from latentloom.inference.generation import generate
+
+log = logging.getLogger(__name__)
+
+
+def save_pictures(folder: Path, model: str, prompt: str, seed: int, **options: Any) -> None:
+    words = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
+    for number, picture in enumerate(generate(model, prompt, seed=seed, **options), start=seed):
+        log.info("%s", _save(picture, folder, f"{words}-seed{number}"))
+
+
+def top_up(folder: Path, count: int, model: str, prompt: str, **options: Any) -> None:
+    """Draw class images until `folder` holds `count` pictures."""
+    present = list_images(folder)
+    # Seeds carry on past the highest in use, so a picture that was weeded out does not return.
+    used = [int(m[1]) for file in present if (m := re.fullmatch(r"class-(\d+)", file.stem))]
+    seed, missing = max(used, default=-1) + 1, count - len(present)
+    if missing > 0:
+        # A blanked picture would teach the model that the class is black.
+        pictures = generate(model, prompt, num=missing, seed=seed, safety_checker=False, **options)
+        for drawn, picture in enumerate(pictures, start=1):
+            _save(picture, folder, f"class-{seed + drawn - 1:05d}")
+            if drawn % 20 == 0 and drawn < missing:
+                log.info("Drew %d of %d class images", drawn, missing)
+    log.info("%s holds %d class images", folder, max(count, len(present)))
+
+
+def _save(picture: Image.Image, folder: Path, stem: str) -> Path:
+    names = itertools.chain([stem], (f"{stem}-{copy}" for copy in itertools.count(2)))
+    file = next(path for name in names if not (path := folder / f"{name}.png").exists())
+    with written_aside(file) as draft:
+        picture.save(draft)
+    return file

@@ -1,0 +1,67 @@
+"""A run that has been checked and is ready to start: all that a rank needs to know."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentloom.checkpoint import Checkpoint
+from latentloom.config.settings import Settings
+from latentloom.data.batches import Batches
+from latentloom.data.noise import NoiseSchedule
+from latentloom.data.tokenizer import ClipTokenizer
+from latentloom.plan import Plan
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.run_folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    plan: Plan
+    base: BaseModel
+    tokenizer_folder: Path
+    resume_from: Checkpoint | None = None
+    first_weights: Checkpoint | None = None  # train.load_weight
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.settings.train.output_dir))
+
+    @property
+    def first_update(self) -> int:
+        return self.resume_from.updates if self.resume_from else 0
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What a checkpoint's weights and position mean, and so what a resumed run must share."""
+        model = self.settings.model
+        lora = model.train_with_lora
+        return {
+            "model.model_path": self.base.name,
+            "model.revision": self.base.revision,
+            "model.train_text_encoder": model.train_text_encoder,
+            "model.train_vae": model.train_vae,
+            "model.train_with_lora": lora,
+            "model.lora_rank": model.rank if lora else None,
+            "model.lora_alpha": model.alpha if lora else None,
+            "train.seed": self.settings.train.seed,
+            "train.global_batch_size": self.plan.global_batch,
+            "samples": self.plan.samples,
+        }
+
+    def rates(self) -> NDArray[np.float64]:
+        schedule = self.settings.train.scheduler
+        return schedule.rates(self.settings.optim.lr, self.plan.updates, self.plan.warmup)
+
+    def batches(self) -> Batches:
+        loader = self.settings.dataloader.train
+        return Batches(
+            loader,
+            ClipTokenizer(self.tokenizer_folder, self.base.token_limit),
+            NoiseSchedule(self.base.config("scheduler")),
+            self.base.latent_shape(loader.size),
+            self.settings.train.seed,
+        )

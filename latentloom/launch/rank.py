@@ -1,0 +1,20 @@
+"""What one rank of a training job does."""
+
+import os
+
+from latentloom import console, engines
+from latentloom.job import Job
+from latentloom.progress import Progress
+from latentloom.trainer import train
+
+
+def run_rank(job: Job) -> None:
+    rank = int(os.environ["RANK"]) if job.plan.ranks > 1 else 0
+    engine = engines.module(job.plan.engine, "engine").create(job, rank)
+    progress = Progress(job, console.screen()) if rank == 0 else None
+    try:
+        train(job, engine, rank, progress)
+    finally:
+        if progress:
+            progress.close()
+    engine.close()

@@ -1,0 +1,1 @@
+"""The model and its loss, written once against `import torch`, real or mocked."""

@@ -1,0 +1,135 @@
+"""Settings, hardware and the dataset's size, resolved into the numbers that a run follows."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Literal
+
+from latentloom import support
+from latentloom.config.settings import Settings, Train
+from latentloom.engines.interface import Hardware
+from latentloom.errors import UserError
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    engine: str
+    hardware: Hardware
+    ranks: int
+    compiled: bool
+    precision: Precision
+    zero_stage: int  # 0 where every rank holds everything
+    micro_batch: int
+    accumulation: int
+    samples: int
+    updates: int
+    warmup: int
+    save_period: int
+    warnings: tuple[str, ...]  # where the run departs from what the config asked for
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.ranks * self.accumulation
+
+
+def make_plan(
+    settings: Settings, engine: str, hardware: Hardware, ranks: int, samples: int
+) -> Plan:
+    support.enforce(settings, engine)
+    train = settings.train
+    micro_batch, accumulation = batch_sizes(train, ranks)
+    epoch = Fraction(samples, micro_batch * ranks * accumulation)
+    updates = max(train.train_iter, math.ceil(epoch * _exact(train.train_epoch)))
+    if not updates:
+        raise UserError("train.train_iter and train.train_epoch are both 0. Set one.")
+    epochs_between_saves = train.checkpointer.save_model_after_n_epoch
+
+    warnings: list[str] = []
+    if settings.model.train_vae:
+        warnings.append(
+            "model.train_vae trains the VAE's encoder with no reconstruction loss, "
+            "so its latents drift away from the decoder."
+        )
+    compiled = settings.graph.enabled
+    if compiled and hardware.cannot_compile:
+        warnings.append(f"Running eagerly: {hardware.cannot_compile}.")
+        compiled = False
+    return Plan(
+        engine=engine,
+        hardware=hardware,
+        ranks=ranks,
+        compiled=compiled,
+        precision=_precision(train, engine, hardware, compiled, warnings),
+        zero_stage=_zero_stage(train, engine, hardware, compiled, ranks, warnings),
+        micro_batch=micro_batch,
+        accumulation=accumulation,
+        samples=samples,
+        updates=updates,
+        warmup=math.ceil(updates * _exact(train.warmup_ratio)),
+        save_period=(
+            math.ceil(epoch * epochs_between_saves)
+            if epochs_between_saves
+            else train.checkpointer.period
+        ),
+        warnings=tuple(warnings),
+    )
+
+
+def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
+    """The micro batch and the accumulation, from global = micro x ranks x accumulation."""
+    micro, total = train.train_micro_batch_size, train.global_batch_size
+    steps = train.num_accumulation_steps
+    if total is None:
+        if micro is None:
+            raise UserError("Set train.train_micro_batch_size or train.global_batch_size.")
+        return micro, steps or 1
+    found_micro = micro or total // (ranks * (steps or 1))
+    found_steps = steps or total // (ranks * (found_micro or 1))
+    if found_micro * ranks * found_steps != total:
+        raise UserError(
+            f"The batch sizes conflict: train.global_batch_size ({total}) must equal "
+            f"train.train_micro_batch_size ({micro or 'unset'}) x ranks ({ranks}) x "
+            f"train.num_accumulation_steps ({steps or 'unset'}). Change one, or set it to None."
+        )
+    return found_micro, found_steps
+
+
+def _exact(number: float) -> Fraction:
+    """The decimal that was typed: in floats, 100 x 0.07 is above 7 and would round up to 8."""
+    return Fraction(str(number))
+
+
+def _precision(
+    train: Train, engine: str, hardware: Hardware, compiled: bool, warnings: list[str]
+) -> Precision:
+    if not train.amp.enabled:
+        return "fp32"
+    wanted = train.amp.dtype
+    if hardware.device == "cpu":
+        if hardware.has_bf16 and wanted != "fp16":
+            return "bf16"
+        reason = "this CPU has no native bf16" if wanted != "fp16" else "fp16 needs a GPU"
+        warnings.append(
+            f"AMP stays in fp32: {'OneFlow has none on a CPU' if engine == 'oneflow' else reason}."
+        )
+        return "fp32"
+    if engine == "oneflow" and not compiled:
+        warnings.append("AMP stays in fp32: OneFlow applies it only with graph.enabled=True.")
+        return "fp32"
+    if wanted == "bf16" and not hardware.has_bf16:
+        raise UserError(f"train.amp.dtype is bf16, which {hardware.name} lacks. Use auto or fp16.")
+    return "bf16" if hardware.has_bf16 and wanted != "fp16" else "fp16"
+
+
+def _zero_stage(
+    train: Train, engine: str, hardware: Hardware, compiled: bool, ranks: int, warnings: list[str]
+) -> int:
+    if not train.zero_optimization.enabled or ranks == 1:
+        return 0
+    if engine == "oneflow" and not (compiled and hardware.device == "cuda"):
+        reason = "aborts on CPU ranks" if compiled else "needs graph.enabled=True"
+        warnings.append(f"Training replicated, without ZeRO: OneFlow's ZeRO {reason}.")
+        return 0
+    return train.zero_optimization.stage

@@ -1,0 +1,118 @@
+"""From a config to a Job. Every mistake that can be found without weights is found here."""
+
+import dataclasses
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from latentloom.checkpoint import Checkpoint
+from latentloom.config.settings import check
+from latentloom.data.datasets import DreamBoothDataset, TrainLoader
+from latentloom.data.images import decode
+from latentloom.engines.interface import Hardware
+from latentloom.errors import UserError, listing
+from latentloom.job import Job
+from latentloom.plan import make_plan
+from latentloom.pretrained import hub
+from latentloom.pretrained.base_model import BaseModel
+
+_DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "class_data_root")
+_METHOD_KEYS = ("train_text_encoder", "train_vae", "train_with_lora", "lora_rank", "lora_alpha")
+
+
+def with_absolute_paths(node: Any, key: str = "") -> Any:
+    """The resolved config with its input paths anchored, so that it runs again from anywhere."""
+    if isinstance(node, dict):
+        return {name: with_absolute_paths(value, name) for name, value in node.items()}
+    if isinstance(node, list):
+        return [with_absolute_paths(item) for item in node]
+    if not (node and isinstance(node, str)):
+        return node
+    path = os.path.abspath(os.path.expanduser(node))
+    if key in (*_DATA_FOLDERS, "load_weight", "output_dir"):
+        return path
+    return path if key == "model_path" and os.path.exists(path) else node
+
+
+def prepare(
+    resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int, resume: bool = False
+) -> Job:
+    settings = check(resolved)
+    loader, train = settings.dataloader.train, settings.train
+    plan = make_plan(settings, engine, hardware, ranks, len(loader))
+    _check_class_folders(loader, Path(train.output_dir))
+    _check_pictures(loader)
+    base = BaseModel.find(settings.model.model_path, settings.model.revision, weights=False)
+    job = Job(settings, plan, base, _tokenizer_folder(loader, settings.model.model_path, base))
+
+    tokenizer = job.batches().tokenizer
+    captions = {row.caption for dataset in loader.dataset for row in dataset.all_rows}
+    if cut := sum(map(tokenizer.cuts, captions)):
+        warning = f"{cut} of {len(captions)} captions are cut to {tokenizer.length - 2} tokens."
+        job = dataclasses.replace(
+            job, plan=dataclasses.replace(plan, warnings=(*plan.warnings, warning))
+        )
+
+    if resume and (checkpoint := job.folder.latest()):
+        _check_same(job, checkpoint, list(job.identity), "Restore them, or start a new run")
+        return dataclasses.replace(job, resume_from=checkpoint)
+    if train.load_weight:
+        checkpoint = Checkpoint.open(Path(train.load_weight))
+        keys = [f"model.{key}" for key in _METHOD_KEYS]
+        _check_same(job, checkpoint, keys, "Match them, or export it and pass that to --model")
+        return dataclasses.replace(job, first_weights=checkpoint)
+    return job
+
+
+def _check_pictures(loader: TrainLoader) -> None:
+    def problem(image: Path) -> str | None:
+        try:
+            decode(image)
+        except UserError as error:
+            return str(error)
+        return None
+
+    images = dict.fromkeys(row.image for dataset in loader.dataset for row in dataset.all_rows)
+    with ThreadPoolExecutor() as pool:
+        problems = [text for text in pool.map(problem, images) if text]
+    if problems:
+        raise UserError(
+            f"These pictures cannot be read. Replace or remove them:{listing(problems)}"
+        )
+
+
+def _check_class_folders(loader: TrainLoader, run: Path) -> None:
+    for dataset in loader.dataset:
+        if isinstance(dataset, DreamBoothDataset) and dataset.class_data_root:
+            folder = Path(dataset.class_data_root)
+            if folder.is_file() or not (folder.parent.is_dir() or folder.is_relative_to(run)):
+                raise UserError(
+                    f"class_data_root is {folder}, where no folder can be made. Check it."
+                )
+            if folder.is_relative_to(dataset.instance_data_root or ""):
+                raise UserError(
+                    f"The class images in {folder} would count as pictures of the subject. "
+                    "Keep --class-data and --out outside --data."
+                )
+
+
+def _tokenizer_folder(loader: TrainLoader, model_path: str, base: BaseModel) -> Path:
+    sources = {
+        tuple(d.tokenizer_pretrained_folder or (model_path, "tokenizer")) for d in loader.dataset
+    }
+    if len(sources) > 1:
+        raise UserError("All datasets need the same tokenizer_pretrained_folder.")
+    name, *subfolder = sources.pop()
+    root = base.folder if name == model_path else hub.locate(name, weights=False)
+    return root.joinpath(*subfolder)
+
+
+def _check_same(job: Job, checkpoint: Checkpoint, keys: list[str], remedy: str) -> None:
+    changes = [
+        f"{key} was {checkpoint.run[key]!r} and is now {job.identity[key]!r}"
+        for key in keys
+        if checkpoint.run[key] != job.identity[key]
+    ]
+    if changes:
+        raise UserError(f"{checkpoint.folder} had other settings. {remedy}:{listing(changes)}")

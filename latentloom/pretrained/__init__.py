@@ -1,0 +1,1 @@
+"""Base models: finding them, and reading what their configs say."""

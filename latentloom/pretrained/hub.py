@@ -1,0 +1,91 @@
+"""Turn a model's name into a folder on this machine, downloading no more than is needed."""
+
+import os
+import re
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import utils as hub_errors
+
+from latentloom import shipped
+from latentloom.errors import UserError
+from latentloom.pretrained import layout
+
+_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_LOG_IN = "log in with a Hugging Face token (`hf auth login`, or `huggingface-cli login`)"
+
+
+def is_local(name: str) -> bool:
+    return name == shipped.DEMO_MODEL_NAME or os.path.exists(os.path.expanduser(name))
+
+
+def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
+    """The folder of a model. From the hub it has configs and vocabularies, and weights if asked."""
+    if is_local(name):
+        if revision:
+            raise UserError(
+                f"{name} is a folder, so it has no revision {revision!r}. Leave it out."
+            )
+        is_demo = name == shipped.DEMO_MODEL_NAME
+        folder = shipped.DEMO_MODEL if is_demo else Path(name).expanduser().resolve()
+        if not folder.is_dir():
+            raise UserError(
+                f"{name} is a single file. Give a diffusers folder, with {layout.INDEX}."
+            )
+        return folder
+    if not _REPOSITORY.fullmatch(name):
+        raise UserError(f"There is no model folder {name!r}. Pass --model a folder or a hub name.")
+    try:
+        if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+            return _cached(name, revision, "HF_HUB_OFFLINE is set")
+        return _download(name, revision, weights)
+    except UserError:
+        raise
+    except hub_errors.GatedRepoError:
+        raise UserError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name} and {_LOG_IN}."
+        ) from None
+    except hub_errors.RevisionNotFoundError:
+        raise UserError(f"{name} has no revision {revision!r}.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        raise UserError(
+            f"{name} is neither a folder nor a model on the hub. Check the name; if it is private, "
+            f"{_LOG_IN}."
+        ) from None
+    except Exception as error:  # Each release of the client raises its own HTTP library's errors.
+        return _cached(name, revision, f"it could not be downloaded ({_summary(error)})")
+
+
+def _download(name: str, revision: str | None, weights: bool) -> Path:
+    info = huggingface_hub.model_info(name, revision=revision, timeout=30)
+    files = {file.rfilename for file in info.siblings or ()}
+    wanted = {file for file in files if layout.is_description(file)}
+    if weights:
+        wanted |= {
+            f for part in layout.WEIGHTED_PARTS if (f := layout.best_weight_file(part, files))
+        }
+    else:
+        hub_errors.disable_progress_bars()
+    try:
+        folder = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=[layout.INDEX, *sorted(wanted)]
+        )
+    finally:
+        if not weights:
+            hub_errors.enable_progress_bars()
+    return Path(folder)
+
+
+def _cached(name: str, revision: str | None, reason: str) -> Path:
+    index = huggingface_hub.try_to_load_from_cache(name, layout.INDEX, revision=revision)
+    if not isinstance(index, str):
+        raise UserError(
+            f"{name} is not a folder, it is not in the Hugging Face cache, and {reason}. "
+            "Check the name and the connection, pass --model FOLDER, or try --demo."
+        )
+    return Path(index).parent
+
+
+def _summary(error: Exception) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    return f"the hub answered {status}" if status else f"offline? {type(error).__name__}"

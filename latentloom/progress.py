@@ -1,0 +1,94 @@
+"""Report each update: to metrics.json, to log.txt, and as a bar or plain lines."""
+
+import json
+import math
+import statistics
+from collections import deque
+from contextlib import suppress
+from typing import Any, NamedTuple, TextIO
+
+from tqdm import tqdm
+
+from latentloom.atomic import write_text
+from latentloom.job import Job
+
+WINDOW = 20
+
+
+class Update(NamedTuple):
+    iteration: int
+    loss: float
+    lr: float
+    step_time: float
+    data_time: float
+
+
+class Progress:
+    def __init__(self, job: Job, screen: TextIO) -> None:
+        self._job, self._screen = job, screen
+        self._images = job.plan.global_batch * job.settings.dataloader.train.rows_per_sample
+        earlier = self._rewind_metrics()
+        self._losses = deque((r["loss"] for r in earlier if r["loss"] is not None), WINDOW)
+        self._times: deque[float] = deque(maxlen=WINDOW)
+        self._bar: tqdm[Any] | None = None
+
+    def record(self, update: Update) -> None:
+        done, total = update.iteration + 1, self._job.plan.updates
+        finite = math.isfinite(update.loss)
+        if finite:
+            self._losses.append(update.loss)
+        self._times.append(update.step_time)
+        # The lower median forgets the first update's compilation as soon as there is a second.
+        pace = statistics.median_low(self._times)
+        record = {
+            **update._asdict(),
+            "loss": update.loss if finite else None,
+            "total_loss": statistics.median(self._losses) if self._losses else None,
+            "time": pace,
+            "eta_seconds": pace * (total - done),
+            "images_per_second": self._images / update.step_time,
+        }
+        with self._job.folder.metrics.open("a") as file:
+            file.write(json.dumps(record) + "\n")
+
+        status = (
+            f"loss {update.loss:.4f}  lr {update.lr:.2e}  {self._images / pace:.3g} images/s  "
+            f"{tqdm.format_interval(pace * (total - done))} left"
+        )
+        if self._screen.isatty():
+            self._draw_bar(done, total, status)
+        if done % self._job.settings.train.log_period == 0 or done == total:
+            line = f"update {done}/{total}  {status}"
+            with self._job.folder.log.open("a") as file:
+                print(line, file=file)
+            if not self._screen.isatty():
+                print(line, file=self._screen, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _draw_bar(self, done: int, total: int, status: str) -> None:
+        if self._bar is None:
+            layout = "{n}/{total} |{bar}| {desc}"
+            self._bar = tqdm(
+                desc=status,
+                total=total,
+                initial=done,
+                file=self._screen,
+                bar_format=layout,
+                miniters=1,
+                dynamic_ncols=True,
+            )
+        self._bar.set_description_str(status, refresh=False)
+        self._bar.update(done - self._bar.n)
+
+    def _rewind_metrics(self) -> list[dict[str, Any]]:
+        """Drop the updates after the checkpoint, which are about to run again."""
+        file, kept = self._job.folder.metrics, []
+        for line in file.read_text().splitlines() if file.exists() else ():
+            with suppress(ValueError):  # A kill can cut the last line short.
+                if (record := json.loads(line))["iteration"] < self._job.first_update:
+                    kept.append(record)
+        write_text(file, "".join(json.dumps(record) + "\n" for record in kept))
+        return kept

@@ -1,0 +1,18 @@
+"""Every random draw is a function of the seed and a position, never of what was drawn before."""
+
+import enum
+
+import numpy as np
+
+
+class Stream(enum.IntEnum):
+    """Stored runs resume on these numbers: add to them, never change them."""
+
+    ORDER = 1
+    ROW = 2
+    ADAPTER = 3
+    GENERATION = 4
+
+
+def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(stream, *position)))

@@ -1,0 +1,96 @@
+"""Learning-rate schedules. Each is a table with one rate for each update, on either engine."""
+
+from dataclasses import KW_ONLY
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentloom.config.fields import Count, NonNegative, Positive, Share, spec
+
+Floats = NDArray[np.float64]
+
+
+@spec
+class Schedule:
+    _: KW_ONLY
+    warmup_factor: Share = 0.001
+    warmup_method: Literal["linear", "constant"] = "linear"
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        raise NotImplementedError
+
+    def rates(self, base: float, total: int, warmup: int) -> Floats:
+        t = np.arange(total + 1, dtype=np.float64)
+        rates = self.decay(base, t, total)
+        first = self.warmup_factor * base
+        if self.warmup_method == "linear" and warmup:
+            # The decay runs from update 0, so the ramp ends on its curve, not at the base rate.
+            rates[:warmup] = first + (rates[warmup] - first) * t[:warmup] / warmup
+        else:
+            rates[:warmup] = first
+        return rates[:total]
+
+
+def _half_cosine(t: Floats, total: int) -> Floats:
+    return (1 + np.cos(np.pi * t / total)) / 2
+
+
+@spec
+class WarmupConstantLR(Schedule):
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        return np.full_like(t, base)
+
+
+@spec
+class WarmupCosineLR(Schedule):
+    alpha: Share = 0.0
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        return base * (self.alpha + (1 - self.alpha) * _half_cosine(t, total))
+
+
+@spec
+class WarmupCosineAnnealingLR(Schedule):
+    eta_min: NonNegative = 0.0
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        return self.eta_min + (base - self.eta_min) * _half_cosine(t, total)
+
+
+@spec
+class WarmupStepLR(Schedule):
+    step_size: Count
+    gamma: Positive = 0.1
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        return base * np.power(self.gamma, t // self.step_size)
+
+
+@spec
+class WarmupMultiStepLR(Schedule):
+    milestones: list[Share]
+    gamma: Positive = 0.1
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        updates = sorted(int(share * total) for share in self.milestones)
+        return base * np.power(self.gamma, np.searchsorted(updates, t, side="right"))
+
+
+@spec
+class WarmupExponentialLR(Schedule):
+    gamma: Positive
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        return base * np.power(self.gamma, t)
+
+
+@spec
+class WarmupPolynomialLR(Schedule):
+    end_learning_rate: NonNegative = 1e-4
+    power: Positive = 1.0
+    cycle: bool = False  # LiBai's second cycle would start where the run ends.
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        end = self.end_learning_rate
+        return end + (base - end) * np.power(1 - t / total, self.power)

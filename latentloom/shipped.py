@@ -1,0 +1,24 @@
+"""Where the files that ship with the package are."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).resolve().parent
+
+
+def _folder(in_wheel: str, in_checkout: str) -> Path:
+    installed = _PACKAGE / in_wheel
+    return installed if installed.is_dir() else _PACKAGE.parent / in_checkout
+
+
+CONFIGS = _folder("configs", "configs")
+RECIPES = _folder("recipes", "projects/Stable_Diffusion/configs")
+RECIPE_FILES = {
+    "text_to_image": RECIPES / "config.py",
+    "dreambooth": RECIPES / "dreambooth_config.py",
+    "prior_preservation": RECIPES / "prior_preservation_config.py",
+    "lora": RECIPES / "lora_config.py",
+}
+
+DEMO_MODEL_NAME = "@demo"
+DEMO_MODEL = _PACKAGE / "demo" / "model"
+DEMO_SUBJECT = _PACKAGE / "demo" / "subject"

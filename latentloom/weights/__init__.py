@@ -1,0 +1,1 @@
+"""Weight files and tensor names, read and written without a framework."""

@@ -1,0 +1,81 @@
+"""Weight files as mappings from names to arrays."""
+
+import pickle
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from latentloom.errors import UserError
+from latentloom.weights.torch_zip import TorchZip, write_torch_zip
+
+Array = NDArray[Any]
+Weights = dict[str, Array]
+
+
+class WeightFile(Mapping[str, Array]):
+    """A .safetensors or .bin file. Tensors are read one at a time, so a model is never held twice."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metadata: dict[str, str] = {}
+        with self._reading():
+            if path.suffix == ".safetensors":
+                self._zip = None
+                with safetensors.safe_open(path, "np") as file:
+                    self._names = dict.fromkeys(file.keys())
+                    self.metadata = file.metadata() or {}
+            else:
+                self._zip = TorchZip(path)
+                self._names = dict.fromkeys(self._zip.tensors)
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise KeyError(name)
+        with self._reading():
+            if self._zip:
+                return self._zip.read(name)
+            # Opened afresh, because pages read through a lasting map count as this process's.
+            with safetensors.safe_open(self.path, "np") as file:
+                return np.asarray(file.get_tensor(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (
+            OSError,
+            safetensors.SafetensorError,
+            zipfile.BadZipFile,
+            pickle.PickleError,
+        ) as error:
+            raise UserError(
+                f"Cannot read weights from {self.path}: {error}. If it was cut short or is a "
+                "Git LFS pointer, download it again."
+            ) from None
+
+
+def write_weights(path: Path, weights: Mapping[str, Array]) -> None:
+    if path.suffix == ".safetensors":
+        packed = {name: np.require(array, requirements="C") for name, array in weights.items()}
+        safetensors.numpy.save_file(packed, path, metadata={"format": "pt"})
+        # safetensors creates its files for their owner alone.
+        path.chmod(path.parent.stat().st_mode & 0o666)
+    else:
+        write_torch_zip(path, weights)

@@ -1,0 +1,116 @@
+"""The format of `torch.save`, for flat dicts of tensors.
+
+torch cannot do this for us. Beside OneFlow its name belongs to the mock, and the release that
+fits there (1.13) can be made to run a file's code even with `weights_only`.
+"""
+
+import io
+import pickle
+import zipfile
+from collections import OrderedDict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+_STORAGES: dict[str, np.dtype[Any]] = {
+    "DoubleStorage": np.dtype(np.float64),
+    "FloatStorage": np.dtype(np.float32),
+    "HalfStorage": np.dtype(np.float16),
+    "BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
+    "LongStorage": np.dtype(np.int64),
+    "IntStorage": np.dtype(np.int32),
+    "ByteStorage": np.dtype(np.uint8),
+    "BoolStorage": np.dtype(np.bool_),
+}
+
+
+class _Tensor(NamedTuple):
+    kind: str
+    record: str
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+class _TensorsOnly(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("collections", "OrderedDict"):
+            return OrderedDict
+        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
+            return lambda storage, offset, shape, strides, *_: _Tensor(
+                *storage, offset, shape, strides
+            )
+        if (module, name) == ("torch._utils", "_rebuild_parameter"):
+            return lambda tensor, *_: tensor
+        if module == "torch" and name in _STORAGES:
+            return name
+        raise pickle.UnpicklingError(f"it calls {module}.{name}, and only plain tensors are read")
+
+    def persistent_load(self, pid: Any) -> tuple[str, str]:
+        _, kind, record, *_ = pid
+        return kind, record
+
+
+class TorchZip:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with zipfile.ZipFile(path) as archive:
+            indexes = [name for name in archive.namelist() if name.endswith("/data.pkl")]
+            content = _TensorsOnly(io.BytesIO(archive.read(indexes[0]))).load() if indexes else None
+        if not isinstance(content, dict) or not all(type(v) is _Tensor for v in content.values()):
+            raise pickle.UnpicklingError("it is not a flat dict of tensors")
+        self._root = indexes[0].removesuffix("/data.pkl")
+        self.tensors: dict[str, _Tensor] = content
+
+    def read(self, name: str) -> NDArray[Any]:
+        tensor = self.tensors[name]
+        dtype = _STORAGES[tensor.kind]
+        strides = [stride * dtype.itemsize for stride in tensor.strides]
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                storage = archive.read(f"{self._root}/data/{tensor.record}")
+            # Unlike `as_strided`, this constructor checks that the view stays inside the storage.
+            view = np.ndarray(tensor.shape, dtype, storage, tensor.offset * dtype.itemsize, strides)
+        except (KeyError, TypeError, ValueError) as error:
+            raise pickle.UnpicklingError(f"{name} is damaged ({error})") from None
+        return view.copy()
+
+
+def write_torch_zip(path: Path, weights: Mapping[str, NDArray[Any]]) -> None:
+    index = [pickle.PROTO, b"\x02", pickle.EMPTY_DICT]
+    with zipfile.ZipFile(path, "w") as archive:
+        for record, (name, array) in enumerate(weights.items()):
+            archive.writestr(zipfile.ZipInfo(f"archive/data/{record}"), array.tobytes())
+            index += [_value(name), _rebuild(array, str(record)), pickle.SETITEM]
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), b"".join([*index, pickle.STOP]))
+        archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
+
+
+def _rebuild(array: NDArray[Any], record: str) -> bytes:
+    """Opcodes, because `pickle` refuses to name a function that it cannot import."""
+    kind = next(name for name, dtype in _STORAGES.items() if dtype == array.dtype)
+    strides = tuple(int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim))
+    storage = _tuple(
+        _value("storage"), _global("torch", kind), *map(_value, (record, "cpu", array.size))
+    )
+    no_hooks = _global("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE
+    arguments = _tuple(
+        storage + pickle.BINPERSID, *map(_value, (0, array.shape, strides, False)), no_hooks
+    )
+    return _global("torch._utils", "_rebuild_tensor_v2") + arguments + pickle.REDUCE
+
+
+def _value(value: object) -> bytes:
+    return pickle.dumps(value, protocol=2)[2:-1]
+
+
+def _global(module: str, name: str) -> bytes:
+    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
+
+
+def _tuple(*items: bytes) -> bytes:
+    return pickle.MARK + b"".join(items) + pickle.TUPLE

@@ -1,0 +1,26 @@
+"""Fine-tune on captioned pictures: each a.jpg has its caption in a.txt."""
+
+from latentloom import LazyCall, StableDiffusion, TrainLoader, TXTDataset, get_config
+
+optim = get_config("common/optim.py").optim
+graph = get_config("common/models/graph.py").graph
+train = get_config("common/train.py").train
+
+model = LazyCall(StableDiffusion)(model_path="CompVis/stable-diffusion-v1-4")
+
+dataloader = dict(
+    train=LazyCall(TrainLoader)(
+        dataset=[LazyCall(TXTDataset)(folder_name="", size=512)],
+        num_workers=4,
+    )
+)
+
+train.output_dir = "output/stable_diffusion/"
+train.train_iter = 20
+train.train_micro_batch_size = 1
+train.warmup_ratio = 0.01
+train.log_period = 1
+train.amp.enabled = True
+train.activation_checkpoint.enabled = True
+train.zero_optimization.update(enabled=True, stage=2)
+train.checkpointer.update(period=500, max_to_keep=2)

@@ -1,0 +1,17 @@
+#!/usr/bin/env bash
+# Top CLASS_DIR up to 200 pictures of CLASS_PROMPT. Arguments go to generate_prior_image.py.
+set -euo pipefail
+here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+
+if [[ -z ${CLASS_DIR:-} || -z ${CLASS_PROMPT:-} ]]; then
+    echo "error: Set CLASS_DIR and CLASS_PROMPT, as in:" >&2
+    echo "  CLASS_DIR=dogs CLASS_PROMPT='a photo of dog' bash $0" >&2
+    exit 2
+fi
+
+exec bash "$here/../../tools/python.sh" "$here/generate_prior_image.py" \
+    --pretrained_model_name_or_path="${MODEL_NAME:-CompVis/stable-diffusion-v1-4}" \
+    --class_data_dir="$CLASS_DIR" \
+    --class_prompt="$CLASS_PROMPT" \
+    --num_class_images=200 \
+    "$@"

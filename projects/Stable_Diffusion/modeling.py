@@ -1,0 +1,5 @@
+"""LiBai's location of the model."""
+
+from latentloom import StableDiffusion
+
+__all__ = ["StableDiffusion"]
