@@ -1,7 +1,9 @@
 """The optimiser, as data that either engine can build."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import field
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -38,3 +40,10 @@ class AdamW:
         if "norm" in layer and self.params.weight_decay_norm is not None:
             return self.params.weight_decay_norm
         return self.weight_decay
+
+    def groups(self, parameters: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Named parameters as an optimiser's groups, one for each decay rate."""
+        by_decay = defaultdict(list)
+        for name, parameter in parameters.items():
+            by_decay[self.decay_of(name)].append(parameter)
+        return [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]

@@ -46,8 +46,8 @@ def run_together(
             )
             stack.callback(_end, children[name])
 
-        while {child.poll() for child in children.values()} != {0}:
-            failed = [name for name, child in children.items() if child.returncode]
+        while len(list(mailbox.glob("done-*"))) < len(children):
+            failed = [name for name, child in children.items() if child.poll() is not None]
             if mistakes := sorted(mailbox.glob("mistake-*")):
                 raise UserError(mistakes[0].read_text(encoding="utf-8"))
             if failed:
@@ -64,7 +64,7 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _describe(name: str, code: int, log: Path) -> str:
-    how = f"failed with status {code}" if code > 0 else f"was ended by {signal.Signals(-code).name}"
+    how = f"failed with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
     if code == -signal.SIGKILL:
         how += ", which usually means that memory ran out"
     tail = log.read_text(errors="replace").splitlines()[-TAIL_LINES:]

@@ -1,8 +1,6 @@
 """One optimiser update in PyTorch."""
 
 import os
-from collections import defaultdict
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +11,6 @@ from latentloom.engines.pytorch import sharding
 from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
 from latentloom.job import Job
 from latentloom.model.diffusion import build_model
-from latentloom.optimizer import AdamW
 from latentloom.weights.files import Array
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,7 +33,10 @@ class TorchEngine:
         self._loss = sharding.distribute(self.model, job.plan, self._device)
 
         self._trained = self.model.trained()
-        self._optimizer = _adamw(self._trained, job.settings.optim)
+        optim = job.settings.optim
+        self._optimizer = torch.optim.AdamW(
+            optim.groups(self._trained), betas=optim.betas, eps=optim.eps, fused=True
+        )
         self._scaler = torch.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
         if job.resume_from:
             self._restore(job.resume_from.state)
@@ -118,11 +118,3 @@ def _join(job: Job) -> torch.device:
     if job.plan.ranks > 1:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device
-
-
-def _adamw(parameters: dict[str, Any], settings: AdamW) -> torch.optim.AdamW:
-    by_decay = defaultdict(list)
-    for name, parameter in parameters.items():
-        by_decay[settings.decay_of(name)].append(parameter)
-    groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
-    return torch.optim.AdamW(groups, betas=settings.betas, eps=settings.eps, fused=True)

@@ -1,0 +1,145 @@
+"""The whole update as one nn.Graph: forward, backward, accumulation, clipping and AdamW."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import oneflow as flow
+from oneflow.nn.graph import GraphModule
+from oneflow.nn.optimizer.lr_scheduler import LRScheduler
+
+from latentloom.data.batches import Batch
+from latentloom.engines.interface import MOMENTS, TrainedState
+from latentloom.engines.oneflow.placement import Placement
+from latentloom.job import Job
+from latentloom.weights.names import qualified_name
+
+# What a graph calls the state that it adds to the model's.
+_MOMENT_SUFFIXES = dict(zip(MOMENTS, ("-m", "-v"), strict=True))
+_STEP = "System-Train-TrainStep"
+_LOSS_SCALE = {
+    "scale": "System-Train-DynamicLossScale-LossScale",
+    "good_steps": "System-Train-DynamicLossScale-GoodStepCounter",
+}
+
+
+class GraphEngine:
+    def __init__(self, job: Job, model: Any, placement: Placement) -> None:
+        self._placement, self._trained = placement, model.trained()
+        self._variables = {
+            qualified_name(name): f"model.{name}"
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        }
+        self.graph = UpdateGraph(job, model, placement)
+        if job.resume_from:
+            self._restore(job.resume_from.state, job.resume_from.updates, job.plan.precision == "fp16")
+
+    def update(self, batch: Batch, lr: float) -> float:
+        """`lr` is already in the graph, which holds the run's whole table of rates."""
+        losses = self.graph(*map(self._placement.rows, batch))
+        return float(self._placement.gathered(losses).mean())
+
+    def state(self) -> TrainedState:
+        state, gathered = self.graph.state_dict(), self._placement.gathered
+        moments = {
+            f"{name}.{moment}": gathered(state[variable + suffix])
+            for name, variable in self._variables.items()
+            for moment, suffix in _MOMENT_SUFFIXES.items()
+        }
+        scale = {key: gathered(state[name]).item() for key, name in _LOSS_SCALE.items() if name in state}
+        weights = {name: gathered(parameter) for name, parameter in self._trained.items()}
+        return TrainedState(weights, moments, gathered(state[_STEP]).item(), scale or None)
+
+    def close(self) -> None:
+        flow.comm.barrier()
+
+    def _restore(self, state: TrainedState, updates: int, scales_loss: bool) -> None:
+        arrays = {
+            variable + suffix: state.moments[f"{name}.{moment}"]
+            for name, variable in self._variables.items()
+            for moment, suffix in _MOMENT_SUFFIXES.items()
+        }
+        arrays[_STEP] = np.array([updates], np.int64)
+        if state.loss_scale and scales_loss:
+            arrays[_LOSS_SCALE["scale"]] = np.array([state.loss_scale["scale"]], np.float32)
+            arrays[_LOSS_SCALE["good_steps"]] = np.array([state.loss_scale["good_steps"]], np.int64)
+        self.graph.load_state_dict({name: self._placement.whole(x) for name, x in arrays.items()})
+
+
+class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
+    def __init__(self, job: Job, model: Any, placement: Placement) -> None:
+        super().__init__()
+        plan, settings = job.plan, job.settings
+        self.model = model
+        self._scope = placement.scope
+        optimizer = _OneGroupAdamW(model.trained(), job)
+        self.add_optimizer(optimizer, lr_sch=_RateTable(optimizer, job.rates().tolist()))
+
+        if plan.accumulation > 1:
+            self.config.set_gradient_accumulation_steps(plan.accumulation)
+        if plan.precision == "fp16":
+            self.config.enable_amp(True)
+            self.set_grad_scaler(flow.amp.GradScaler())
+        if plan.zero_stage:
+            self.config.enable_zero(True, stage=plan.zero_stage)
+        if settings.train.activation_checkpoint.enabled:
+            blocks = set(model.blocks())
+            for proxy in self.model.modules():
+                if proxy.to(flow.nn.Module) in blocks:
+                    proxy.to(GraphModule).activation_checkpointing = True
+        if plan.hardware.device == "cuda":
+            self.config.allow_fuse_add_to_output(True)
+            self.config.allow_fuse_model_update_ops(True)
+            self.config.allow_fuse_cast_scale(True)
+        if settings.graph.debug >= 0:
+            self.debug(settings.graph.debug)
+
+    def build(self, *tensors: Any) -> Any:
+        with self._scope():
+            loss = self.model(*tensors)
+        loss.backward()
+        return loss
+
+
+class _OneGroupAdamW(flow.optim.AdamW):  # type: ignore[misc]
+    """A graph clips each group alone, so there is one, and decay is switched off by name."""
+
+    def __init__(self, trained: dict[str, Any], job: Job) -> None:
+        optim = job.settings.optim
+        group: dict[str, Any] = {"params": list(trained.values())}
+        if optim.params.clip_grad_max_norm:
+            group["clip_grad_max_norm"] = optim.params.clip_grad_max_norm
+            group["clip_grad_norm_type"] = optim.params.clip_grad_norm_type
+        super().__init__(
+            [group],
+            lr=optim.lr,
+            betas=optim.betas,
+            eps=optim.eps,
+            weight_decay=optim.weight_decay,
+            do_bias_correction=optim.do_bias_correction,
+        )
+        self._undecayed = [p for name, p in trained.items() if optim.decay_of(name) == 0]
+
+    def _generate_conf_for_graph(self, train_conf: Any, variables: Any) -> Any:
+        confs = super()._generate_conf_for_graph(train_conf, variables)
+        for parameter in self._undecayed:
+            pattern = f"^{re.escape(variables[parameter].name)}$"
+            confs[0].weight_decay_conf.excludes.pattern.append(pattern)
+        return confs
+
+
+class _RateTable(LRScheduler):  # type: ignore[misc]
+    """Any schedule, as a piecewise-constant one with a piece for each update."""
+
+    def __init__(self, optimizer: Any, rates: Sequence[float]) -> None:
+        self._rates = rates
+        super().__init__(optimizer)
+
+    def get_lr(self, base_lr: float, step: int) -> float:
+        return self._rates[step]
+
+    def _generate_conf_for_graph(self, conf: Any) -> None:
+        conf.piecewise_constant_conf.boundaries.extend(range(len(self._rates) - 1))
+        conf.piecewise_constant_conf.values.extend(self._rates)

@@ -1,0 +1,97 @@
+"""Every patch that diffusers 0.15 and transformers 4.26 need to run on OneFlow 0.9."""
+
+import functools
+import importlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import oneflow as flow
+
+from latentloom.errors import UserError
+from latentloom.weights.files import WeightFile
+from latentloom.weights.names import published_name
+
+
+@functools.cache
+def enable() -> None:
+    if "diffusers" in sys.modules or "transformers.modeling_utils" in sys.modules:
+        raise UserError("Call enable_oneflow() before importing diffusers, transformers or onediff.")
+    _answer_hasattr()
+    flow.mock_torch.enable()
+    _hide_torch_fx()
+    _read_weights_through_numpy()
+    _let_processors_be_modules()
+    _keep_attention_global()
+
+
+def _answer_hasattr() -> None:
+    """The mock raises NotImplementedError for a name it lacks, which `hasattr` does not catch."""
+    wrapper = flow.mock_torch.ModuleWrapper
+    look_up = wrapper.__getattr__
+
+    def __getattr__(self: Any, name: str) -> Any:  # noqa: N807
+        try:
+            return look_up(self, name)
+        except NotImplementedError:
+            raise AttributeError(f"OneFlow has no {self.module.__name__}.{name}") from None
+
+    wrapper.__getattr__ = __getattr__
+
+
+def _hide_torch_fx() -> None:
+    """transformers sees the real torch's version, and would import an fx that the mock lacks."""
+    from transformers.utils import import_utils
+
+    import_utils._torch_fx_available = False
+
+
+def _read_weights_through_numpy() -> None:
+    """`safetensors.torch` asks the mock for dtypes it lacks, and `flow.load` runs a file's code."""
+
+    def load(file: str, *_: Any, **__: Any) -> dict[str, Any]:
+        path = Path(file)
+        tensors = {}
+        for name, array in WeightFile(path).items():
+            known = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+            tensors[published_name(path.parent.name, name)] = flow.tensor(known)
+        return tensors
+
+    def save(*_: Any, **__: Any) -> None:
+        raise NotImplementedError("Under OneFlow, save with safe_serialization=False.")
+
+    stand_in = ModuleType("safetensors.torch")
+    vars(stand_in).update(load_file=load, save_file=save)
+    sys.modules[stand_in.__name__] = stand_in
+    vars(importlib.import_module("safetensors"))["torch"] = stand_in
+    for library in ("transformers.modeling_utils", "diffusers.models.modeling_utils"):
+        vars(importlib.import_module(library))["load_state_dict"] = load
+    # Of an export's two LoRA files, `load_attn_procs` prefers the one that it cannot read.
+    vars(importlib.import_module("diffusers.loaders"))["is_safetensors_available"] = lambda: False
+
+
+def _let_processors_be_modules() -> None:
+    """OneFlow's Module, and a graph's proxy of one, call `forward`; processors define `__call__`."""
+    from diffusers.models import attention_processor
+
+    for processor in vars(attention_processor).values():
+        if isinstance(processor, type) and processor.__name__.endswith("Processor"):
+            processor.forward = processor.__call__  # type: ignore[attr-defined]
+
+
+def _keep_attention_global() -> None:
+    """diffusers adds scores to a new, uninitialised tensor, which no rank could split."""
+    from diffusers.models.attention_processor import Attention
+
+    def get_attention_scores(self: Any, query: Any, key: Any, attention_mask: Any = None) -> Any:
+        dtype = query.dtype
+        if self.upcast_attention:
+            query, key = query.float(), key.float()
+        scores = flow._C.batch_matmul(query, key, transpose_b=True, alpha=self.scale)
+        if attention_mask is not None:
+            scores = scores + attention_mask
+        return (scores.float() if self.upcast_softmax else scores).softmax(dim=-1).to(dtype)
+
+    Attention.get_attention_scores = get_attention_scores

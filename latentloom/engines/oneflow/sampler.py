@@ -1,0 +1,57 @@
+"""Draw pictures with onediff's pipeline."""
+
+from typing import Any
+
+import oneflow as flow
+
+from latentloom.engines.oneflow import mock
+from latentloom.engines.oneflow.hardware import probe
+from latentloom.errors import UserError
+from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
+from latentloom.weights.files import Array
+from latentloom.weights.lora_files import Lora
+
+
+class Sampler:
+    def __init__(
+        self, base: BaseModel, lora: Lora | None, precision: str | None, safety_checker: bool
+    ) -> None:
+        mock.enable()
+        from onediff import OneFlowStableDiffusionPipeline
+
+        from latentloom.model.parts import load_parts
+
+        self._device = probe().device
+        on_gpu = self._device == "cuda"
+        if precision == "bf16" or (precision == "fp16" and not on_gpu):
+            raise UserError(f"onediff cannot generate in {precision} on this device. Use fp32.")
+        self._dtype = flow.float16 if on_gpu and precision != "fp32" else flow.float32
+        options: dict[str, Any] = load_parts(base, lora)
+        # onediff divides by the usual factor whatever the VAE's config says.
+        options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
+        if not safety_checker:
+            options |= {"safety_checker": None, "feature_extractor": None}
+        self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(str(base.folder), **options)
+        for part in self._pipeline.components.values():
+            if isinstance(part, flow.nn.Module):
+                part.to(self._device).to(self._dtype)
+        self._pipeline.set_progress_bar_config(disable=True)
+
+    def __call__(
+        self, prompt: str, latents: Array, seeds: list[int], guidance_scale: float, **options: Any
+    ) -> Any:
+        """The pictures, and whether the safety checker blanked each."""
+        generator = flow.Generator(self._device)
+        generator.manual_seed(seeds[0])
+        return self._pipeline(
+            prompt,
+            latents=flow.tensor(latents, dtype=self._dtype),
+            generator=generator,
+            num_images_per_prompt=len(latents),
+            # At exactly 1, onediff never takes a denoising step.
+            guidance_scale=max(guidance_scale, 1 + 1e-6),
+            compile_unet=self._device == "cuda",
+            compile_vae=self._device == "cuda",
+            return_dict=False,
+            **options,
+        )
