@@ -35,7 +35,7 @@ class Checkpoint:
         state = read_json(folder / STATE)
         if (version := state.pop("format", None)) != FORMAT:
             raise UserError(
-                f"{folder} has checkpoint format {version}, and this release reads format {FORMAT}. "
+                f"{folder} has checkpoint format {version}; this release reads format {FORMAT}. "
                 "Upgrade latentloom."
             )
         return cls(folder, **state)

@@ -33,7 +33,7 @@ class Schedule:
 
 
 def _half_cosine(t: Floats, total: int) -> Floats:
-    return (1 + np.cos(np.pi * t / total)) / 2
+    return np.asarray((1 + np.cos(np.pi * t / total)) / 2)
 
 
 @spec

@@ -36,7 +36,8 @@ def plan_lines(job: Job) -> list[str]:
         "data": _data(job),
         "batch": f"{plan.global_batch} = micro batch {plan.micro_batch} x ranks {plan.ranks} "
         f"x accumulation {plan.accumulation}",
-        "steps": f"{plan.updates} at lr {settings.optim.lr:g}, {plan.warmup} of them warm-up{resumed}",
+        "steps": f"{plan.updates}, with {plan.warmup} of warm-up, at lr {settings.optim.lr:g}"
+        + resumed,
         "output": _short(job.folder.path),
     }
     lines = [f"  {name:<10} {value}" for name, value in rows.items()]

@@ -39,7 +39,8 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
 
 
 def edit(config: DictConfig, overrides: Sequence[str]) -> None:
-    defaults = as_config({**get_config("common/train.py"), **get_config("common/models/graph.py")})
+    train, graph = get_config("common/train.py").train, get_config("common/models/graph.py").graph
+    defaults = as_config({"train": train, "graph": graph})
     with _config_errors():
         _refill(config, defaults)
         for override in overrides:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 import yaml
-from omegaconf import DictConfig, ListConfig
+from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from latentloom.errors import UserError, unknown_key
 
@@ -23,7 +23,9 @@ def apply_override(config: DictConfig, override: str) -> None:
     # A prompt such as 1984 or "cat, dog" stays text where the key holds text.
     holds_text = isinstance(_peek(node, last), str) and text not in ("None", "null")
     value = _parse(text)
-    node[last] = text if holds_text and not isinstance(value, str) else value
+    if holds_text and not isinstance(value, str):
+        value = text
+    OmegaConf.update(node, str(last), value, merge=False)
 
 
 def escaped(text: str) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from latentloom.errors import UserError
 
@@ -23,7 +23,7 @@ def decode(path: Path) -> Image.Image:
             image = Image.alpha_composite(white, image.convert("RGBA"))
         return image.convert("RGB")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        known = not isinstance(error, Image.UnidentifiedImageError)
+        known = not isinstance(error, UnidentifiedImageError)
         raise UserError(
             f"{path}: {error if known else 'not a picture that Pillow reads'}"
         ) from None

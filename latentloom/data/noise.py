@@ -53,6 +53,6 @@ def _betas(config: Mapping[str, Any]) -> NDArray[np.float64]:
             return np.linspace(first**0.5, last**0.5, steps, dtype=np.float64) ** 2
         case "squaredcos_cap_v2":
             signal = np.cos((np.linspace(0, 1, steps + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
-            return np.clip(1 - signal[1:] / signal[:-1], 0, 0.999, dtype=np.float64)
+            return np.asarray(np.minimum(1 - signal[1:] / signal[:-1], 0.999))
         case other:
             raise UserError(f"The model's scheduler has an unknown beta_schedule, {other!r}.")

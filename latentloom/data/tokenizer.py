@@ -31,7 +31,8 @@ class TokenizerFiles:
             self.vocabulary, merges = whole["model"]["vocab"], whole["model"]["merges"]
         else:
             raise UserError(f"{folder} has neither vocab.json with merges.txt nor tokenizer.json.")
-        self.merges = [tuple(m.split(" ") if isinstance(m, str) else m) for m in merges]
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+        self.merges = [(first, second) for first, second in pairs]
 
         added = {token["content"]: token["id"] for token in whole.get("added_tokens", [])}
         added |= _read_json(folder / "added_tokens.json")

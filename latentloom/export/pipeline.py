@@ -31,7 +31,7 @@ def write_for_diffusers(
 def write_for_onediff(
     out: Path, base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
 ) -> None:
-    """What diffusers 0.15 and transformers 4.26 read under the mock: .bin files, published names."""
+    """What the OneFlow stack's old libraries read: .bin files, under the published names."""
     _copy_descriptions(out, base)
     _write_plain_tokenizer(out / "tokenizer", base)
     for weights in _parts(base, trained, lora):

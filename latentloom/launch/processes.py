@@ -64,7 +64,9 @@ def _end(child: "subprocess.Popen[bytes]") -> None:
 
 
 def _describe(name: str, code: int, log: Path) -> str:
-    how = f"failed with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+    how = (
+        f"failed with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
+    )
     if code == -signal.SIGKILL:
         how += ", which usually means that memory ran out"
     tail = log.read_text(errors="replace").splitlines()[-TAIL_LINES:]

@@ -21,7 +21,7 @@ Weights = dict[str, Array]
 
 
 class WeightFile(Mapping[str, Array]):
-    """A .safetensors or .bin file. Tensors are read one at a time, so a model is never held twice."""
+    """A .safetensors or .bin file. Tensors are read singly, so no model is held twice."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

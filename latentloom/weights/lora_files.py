@@ -68,7 +68,7 @@ class Lora:
         write_weights(folder / DIFFUSERS_FILE, weights)
 
     def write_attention_processors(self, folder: Path) -> None:
-        """The older format that `unet.load_attn_procs` reads. It has no place for a text encoder."""
+        """The older format of `unet.load_attn_procs`, which has no place for a text encoder."""
         weights: Weights = {}
         for module in self.modules_of("unet"):
             attention, _, layer = module.removeprefix("unet.").removesuffix(".0").rpartition(".")
@@ -84,7 +84,8 @@ class Lora:
         if (len(up), *down.shape[1:]) != weight.shape:
             raise UserError(f"The LoRA was trained on another architecture: {module} does not fit.")
         change = up.reshape(len(up), -1) @ down.reshape(len(down), -1)
-        return np.add(weight.astype(np.float32), change.reshape(weight.shape), dtype=np.float32)
+        total: Array = weight.astype(np.float32) + change.reshape(weight.shape)
+        return total
 
     def _with_alphas(self, header: Mapping[str, object], source: Path) -> "Lora":
         """Apply the alpha that diffusers' own trainers leave in the file's header."""

@@ -38,9 +38,12 @@ class PartWeights(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         qualified = f"{self.part}.{name}"
-        if qualified in self._trained:
-            return self._trained[qualified]
         weight = self.base[self.base_names[name]]
+        if qualified in self._trained:
+            trained = self._trained[qualified]
+            if trained.shape != weight.shape:
+                raise UserError(f"The run trained another architecture: {qualified} does not fit.")
+            return trained
         if qualified in self._changed:
             return self._lora.merged(qualified.removesuffix(".weight"), weight)
         return weight

@@ -36,14 +36,16 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
+def _rebuilt(storage: tuple[str, str], offset: int, shape: Any, strides: Any, *_: Any) -> _Tensor:
+    return _Tensor(*storage, offset, shape, strides)
+
+
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
             return OrderedDict
         if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda storage, offset, shape, strides, *_: _Tensor(
-                *storage, offset, shape, strides
-            )
+            return _rebuilt
         if (module, name) == ("torch._utils", "_rebuild_parameter"):
             return lambda tensor, *_: tensor
         if module == "torch" and name in _STORAGES:
@@ -85,12 +87,12 @@ def write_torch_zip(path: Path, weights: Mapping[str, NDArray[Any]]) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for record, (name, array) in enumerate(weights.items()):
             archive.writestr(zipfile.ZipInfo(f"archive/data/{record}"), array.tobytes())
-            index += [_value(name), _rebuild(array, str(record)), pickle.SETITEM]
+            index += [_value(name), _opcodes(array, str(record)), pickle.SETITEM]
         archive.writestr(zipfile.ZipInfo("archive/data.pkl"), b"".join([*index, pickle.STOP]))
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
 
 
-def _rebuild(array: NDArray[Any], record: str) -> bytes:
+def _opcodes(array: NDArray[Any], record: str) -> bytes:
     """Opcodes, because `pickle` refuses to name a function that it cannot import."""
     kind = next(name for name, dtype in _STORAGES.items() if dtype == array.dtype)
     strides = tuple(int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim))

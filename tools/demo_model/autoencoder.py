@@ -1,4 +1,4 @@
-"""Train the built-in model's VAE. The trainer has no reconstruction loss, so this is its own loop."""
+"""Train the built-in model's VAE. It has its own loop: the trainer has no reconstruction loss."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ def pixel_batch(rng: np.random.Generator, count: int, clutter_share: float) -> t
     drawn = [
         clutter(rng) if rng.random() < clutter_share else captioned(rng)[0] for _ in range(count)
     ]
-    return torch.from_numpy(np.stack(drawn)).permute(0, 3, 1, 2) / 127.5 - 1
+    return torch.from_numpy(np.array(drawn)).permute(0, 3, 1, 2) / 127.5 - 1
 
 
 def train_autoencoder(steps: int, rng: np.random.Generator) -> AutoencoderKL:

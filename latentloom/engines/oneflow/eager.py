@@ -41,7 +41,9 @@ class EagerEngine:
             total += float(self._placement.gathered(loss))
         if self._clip.clip_grad_max_norm:
             flow.nn.utils.clip_grad_norm_(
-                self._trained.values(), self._clip.clip_grad_max_norm, self._clip.clip_grad_norm_type
+                self._trained.values(),
+                self._clip.clip_grad_max_norm,
+                self._clip.clip_grad_norm_type,
             )
         for group in self._optimizer.param_groups:
             group["lr"] = lr

@@ -34,7 +34,9 @@ class GraphEngine:
         }
         self.graph = UpdateGraph(job, model, placement)
         if job.resume_from:
-            self._restore(job.resume_from.state, job.resume_from.updates, job.plan.precision == "fp16")
+            self._restore(
+                job.resume_from.state, job.resume_from.updates, job.plan.precision == "fp16"
+            )
 
     def update(self, batch: Batch, lr: float) -> float:
         """`lr` is already in the graph, which holds the run's whole table of rates."""
@@ -48,7 +50,9 @@ class GraphEngine:
             for name, variable in self._variables.items()
             for moment, suffix in _MOMENT_SUFFIXES.items()
         }
-        scale = {key: gathered(state[name]).item() for key, name in _LOSS_SCALE.items() if name in state}
+        scale = {
+            key: gathered(state[name]).item() for key, name in _LOSS_SCALE.items() if name in state
+        }
         weights = {name: gathered(parameter) for name, parameter in self._trained.items()}
         return TrainedState(weights, moments, gathered(state[_STEP]).item(), scale or None)
 

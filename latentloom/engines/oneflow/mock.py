@@ -18,7 +18,9 @@ from latentloom.weights.names import published_name
 @functools.cache
 def enable() -> None:
     if "diffusers" in sys.modules or "transformers.modeling_utils" in sys.modules:
-        raise UserError("Call enable_oneflow() before importing diffusers, transformers or onediff.")
+        raise UserError(
+            "Call enable_oneflow() before importing diffusers, transformers or onediff."
+        )
     _answer_hasattr()
     flow.mock_torch.enable()
     _hide_torch_fx()
@@ -32,7 +34,7 @@ def _answer_hasattr() -> None:
     wrapper = flow.mock_torch.ModuleWrapper
     look_up = wrapper.__getattr__
 
-    def __getattr__(self: Any, name: str) -> Any:  # noqa: N807
+    def __getattr__(self: Any, name: str) -> Any:
         try:
             return look_up(self, name)
         except NotImplementedError:
@@ -73,7 +75,7 @@ def _read_weights_through_numpy() -> None:
 
 
 def _let_processors_be_modules() -> None:
-    """OneFlow's Module, and a graph's proxy of one, call `forward`; processors define `__call__`."""
+    """A graph calls a module's `forward`, and attention processors define only `__call__`."""
     from diffusers.models import attention_processor
 
     for processor in vars(attention_processor).values():

@@ -1,0 +1,26 @@
+# Each target sets up what it needs. ENGINE is torch or oneflow; each has its own environment.
+ENGINE ?= torch
+BIN = .venvs/$(ENGINE)/bin
+DEMO = output/demo_$(ENGINE)
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/latentloom train prior_preservation --demo --overwrite --out $(DEMO)
+	@$(BIN)/python tools/before_after.py $(DEMO)
+
+# Both engines are tested against stock diffusers and PEFT, which live in the torch environment.
+test: install .venvs/torch/installed
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lint: .venvs/torch/installed
+	.venvs/torch/bin/ruff check .
+	.venvs/torch/bin/ruff format --check .
+	.venvs/torch/bin/mypy
+	.venvs/torch/bin/lint-imports
+
+install: .venvs/$(ENGINE)/installed
+
+.venvs/%/installed: requirements/%.txt pyproject.toml setup.py
+	@bash tools/install.sh $*
+	@touch $@

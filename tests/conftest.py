@@ -1,0 +1,53 @@
+import os
+
+import pytest
+from harness import ENGINE, PROMPT, stock, write_noise_pictures
+from hypothesis import settings
+
+from latentloom.cli import main
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+# Test files run side by side, and no test may reach a real hub.
+os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs_here(item):
+        return all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
+    items[:] = filter(runs_here, items)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """An epsilon model with random weights and a safety checker, as current diffusers saves it."""
+    folder = tmp_path_factory.mktemp("tiny")
+    stock("make_tiny_model.py", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_noise_pictures(tmp_path_factory.mktemp("photos"), 3)
+
+
+@pytest.fixture(scope="session")
+def tiny_flags(tiny, photos):
+    return [f"--model={tiny}", f"--data={photos}", f"--prompt={PROMPT}", "--size=16"]
+
+
+@pytest.fixture
+def refusal(capfd, tmp_path, monkeypatch):
+    """Run a command that must end with status 2, and give its message."""
+    monkeypatch.chdir(tmp_path)
+
+    def refused(*arguments):
+        assert main(list(map(str, arguments))) == 2
+        message = capfd.readouterr().err
+        assert message.startswith("error: ") and "Traceback" not in message
+        return message
+
+    return refused

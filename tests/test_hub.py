@@ -1,0 +1,119 @@
+"""The real hub client, against a small server on loopback that speaks the hub's protocol."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlparse
+
+import numpy as np
+import pytest
+from harness import latentloom
+
+from latentloom.shipped import DEMO_MODEL
+from latentloom.weights.files import WeightFile, write_weights
+
+COMMIT = "a" * 40
+UNET = "unet/diffusion_pytorch_model"
+TEXT = "text_encoder/model.safetensors"
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        steps = urlparse(self.path).path.strip("/").removeprefix("api/models/").split("/")
+        _, name, action, revision, *path = [*steps, "", ""]
+        files, path = self.server.files, "/".join(filter(None, path))
+        if name not in ("model", "gated"):
+            return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
+        if revision not in ("", "main", "v1", COMMIT):
+            return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
+        if action == "tree":
+            entries = [
+                dict(type="file", path=f, size=len(files[f]), oid=digest(files[f])) for f in files
+            ]
+            return self.answer(200, json.dumps(entries).encode())
+        if action != "resolve":
+            info = dict(id=f"org/{name}", sha=COMMIT, siblings=[{"rfilename": f} for f in files])
+            return self.answer(200, json.dumps(info).encode())
+        if name == "gated":
+            return self.answer(401, headers={"X-Error-Code": "GatedRepo"})
+        self.server.asked.add(path)
+        self.answer(200, files[path], {"X-Repo-Commit": COMMIT, "ETag": f'"{digest(files[path])}"'})
+
+    do_HEAD = do_GET
+
+    def answer(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+def digest(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    """Serves the built-in model with a .bin-only text encoder, an fp16-only UNet, and extras."""
+    files = {str(f.relative_to(DEMO_MODEL)): f.read_bytes() for f in DEMO_MODEL.rglob("*.*")}
+    half = {
+        k: v.astype(np.float16) for k, v in WeightFile(DEMO_MODEL / f"{UNET}.safetensors").items()
+    }
+    write_weights(tmp_path / "unet.safetensors", half)
+    write_weights(tmp_path / "text.bin", WeightFile(DEMO_MODEL / TEXT))
+    del files[TEXT], files[f"{UNET}.safetensors"]
+    files[f"{UNET}.fp16.safetensors"] = (tmp_path / "unet.safetensors").read_bytes()
+    files["text_encoder/pytorch_model.bin"] = (tmp_path / "text.bin").read_bytes()
+    files |= {"vae/diffusion_pytorch_model.bin": b"unwanted", "model.ckpt": b"unwanted too"}
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files, server.asked = files, set()
+        server.variables = dict(
+            HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE=0
+        )
+        server.variables |= dict(HF_HOME=tmp_path / "hf", HF_HUB_DISABLE_TELEMETRY=1, cwd=tmp_path)
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_hub_model_trains_and_then_works_offline(hub, tmp_path):
+    train = ("train", "lora", "--demo", "--model=org/model", "model.revision=v1", "--out=run")
+    latentloom(*train, "--dry-run", **hub.variables)
+    assert all(file.endswith((".json", ".txt")) for file in hub.asked)
+
+    latentloom(*train, "train.train_iter=1", "graph.enabled=False", **hub.variables)
+    assert set(hub.files) - hub.asked == {"vae/diffusion_pytorch_model.bin", "model.ckpt"}
+
+    offline = hub.variables | {"HF_HUB_OFFLINE": 1}
+    latentloom("export", "run", "--merge", "--out=merged", **offline)
+    assert len(WeightFile(tmp_path / "merged" / TEXT)) == len(WeightFile(DEMO_MODEL / TEXT))
+    generate = ("generate", "--model=org/model", "--revision=v1", "--adapter=run", "--steps=2")
+    latentloom(*generate, "--prompt=x", "--out=pictures", **offline)
+    assert len(list((tmp_path / "pictures").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--model=org/absent"], "neither a folder nor a model on the hub"),
+        (["--model=org/gated"], "is gated. Accept its terms"),
+        (["--model=org/model", "model.revision=v2"], "has no revision 'v2'"),
+    ],
+)
+def test_the_hub_s_refusals_are_explained(arguments, words, hub):
+    said = latentloom("train", "lora", "--demo", *arguments, status=2, **hub.variables)
+    assert words in said.stderr and "Traceback" not in said.stderr
+
+
+def test_a_hub_that_cannot_be_reached_is_explained(hub):
+    hub.shutdown()
+    hub.server_close()
+    said = latentloom("train", "lora", "--demo", "--model=org/model", status=2, **hub.variables)
+    assert "offline?" in said.stderr and "Traceback" not in said.stderr

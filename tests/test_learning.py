@@ -1,0 +1,104 @@
+"""The built-in model draws what it is asked for, and each recipe teaches it the subject."""
+
+import functools
+import importlib.util
+import sys
+
+import numpy as np
+import pytest
+from harness import ENGINE, PROMPT, ROOT, latentloom, read_pictures, run
+from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject
+
+from latentloom import demo, shipped
+
+DRAW = """
+import sys, numpy, latentloom
+model, adapter, out, num, guidance, *prompts = sys.argv[1:]
+options = dict(adapter=adapter or None, num=int(num), steps=20, guidance=float(guidance))
+numpy.save(out, [
+    [numpy.asarray(p) for p in latentloom.generate(model, prompt, seed=1000 + 50 * i, **options)]
+    for i, prompt in enumerate(prompts)
+])
+"""
+
+
+@pytest.fixture(scope="module")
+def draw(tmp_path_factory):
+    def pictures(model, prompts, num, adapter="", guidance=3):
+        out = tmp_path_factory.mktemp("drawn") / "pictures.npy"
+        run(sys.executable, "-c", DRAW, model, adapter, out, num, guidance, *prompts)
+        return np.load(out)
+
+    return pictures
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    @functools.cache
+    def export(recipe, *overrides):
+        out = tmp_path_factory.mktemp(recipe)
+        # Compiling changes no loss (see test_same_losses.py), and on PyTorch outlasts the run.
+        graph = f"graph.enabled={ENGINE == 'oneflow'}"
+        latentloom("train", recipe, "--demo", graph, *overrides, f"--out={out}")
+        return out / "model_sd_for_inference"
+
+    return export
+
+
+def test_the_judge_reads_drawn_pictures_and_rejects_others():
+    found = importlib.util.spec_from_file_location(
+        "pictures", ROOT / "tools/demo_model/pictures.py"
+    )
+    found.loader.exec_module(pictures := importlib.util.module_from_spec(found))
+    rng = np.random.default_rng(0)
+    for shape in SHAPES:
+        for colour in CAPTIONED_COLOURS:
+            for ground in pictures.BACKGROUNDS.values():
+                canvas = pictures.Canvas(ground)
+                canvas.add(shape, pictures.COLOURS[colour], *pictures.place(rng))
+                assert describe(canvas.picture()) == f"{colour} {shape}"
+                assert not is_subject(canvas.picture())
+    assert [is_subject(picture) for picture in read_pictures(shipped.DEMO_SUBJECT)] == [True] * 5
+    assert describe(rng.integers(256, size=(32, 32, 3))) is None
+
+
+def test_the_built_in_model_is_small():
+    assert sum(file.stat().st_size for file in shipped.DEMO_MODEL.rglob("*.*")) <= 8e6
+
+
+def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw):
+    wanted = [f"{colour} {shape}" for colour in CAPTIONED_COLOURS for shape in SHAPES]
+    num = 4 if ENGINE == "torch" else 1
+    rows = draw("@demo", [f"a {words}" for words in wanted], num)
+    right = [describe(p) == words for words, row in zip(wanted, rows, strict=True) for p in row]
+    assert np.mean(right) >= 0.9
+
+
+@pytest.mark.engine("torch")
+def test_the_base_model_does_not_know_the_subject(draw):
+    assert not any(map(is_subject, draw("@demo", [PROMPT], 16)[0]))
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param("dreambooth", marks=pytest.mark.engine("torch")),
+        pytest.param("lora", marks=pytest.mark.engine("torch")),
+        pytest.param("text_to_image", marks=pytest.mark.engine("torch")),
+        "prior_preservation",
+    ],
+)
+def test_each_recipe_learns_the_subject(recipe, trained, draw):
+    export = trained(recipe)
+    model, adapter = ("@demo", export) if recipe == "lora" else (export, "")
+    assert np.mean(list(map(is_subject, draw(model, [PROMPT], 16, adapter)[0]))) >= 0.75
+
+
+@pytest.mark.engine("torch")
+def test_prior_preservation_keeps_the_class_closer_to_the_base(trained, draw):
+    unweighted = "dataloader.train.dataset[0].prior_loss_weight=0"
+    models = ("@demo", trained("prior_preservation"), trained("prior_preservation", unweighted))
+    base, kept, forgotten = (draw(model, [demo.CLASS_PROMPT], 16)[0] for model in models)
+    drift = [np.abs(pictures.astype(float) - base).mean() for pictures in (kept, forgotten)]
+    assert drift[0] < 0.8 * drift[1]
+    assert sum(map(is_subject, kept)) <= 2 < 8 <= sum(map(is_subject, forgotten))

@@ -1,0 +1,91 @@
+"""Each mistake ends with status 2 and its remedy, before any weights load or files are written."""
+
+import json
+import shutil
+import socket
+
+import pytest
+from harness import ENGINE, ROOT, write_noise_pictures
+
+from latentloom.shipped import DEMO_MODEL
+
+DEMO = ("train", "dreambooth", "--demo")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["train"], "Name a config file or a recipe"),
+        (["train", "dreamboot"], "text_to_image, dreambooth"),
+        (["train", "dreambooth"], "Pass --data"),
+        (["train", "text_to_image"], "Pass --data"),
+        (["train", "dreambooth", "--data", DEMO_MODEL.parent / "subject"], "Pass --prompt"),
+        (
+            ["train", ROOT / "tests/libai_style/instance_config.py"],
+            "/nowhere, which is not a folder",
+        ),
+        (["train", "text_to_image", "--demo", "--prompt=x"], "--prompt does not apply"),
+        (["train", "prior_preservation", "--demo", "--class-prompt="], "Pass --class-prompt"),
+        (["train", "prior_preservation", "--demo", "--class-data=a/b/c"], "no folder can be made"),
+        (["train", "lora", "--demo", "model.train_vae=True"], "cannot hold a VAE"),
+        ([*DEMO, "--class-data=typo", "--class-prompt=x"], "typo, which is not a folder"),
+        ([*DEMO, "--data=."], "has no pictures"),
+        ([*DEMO, "--model=./missing"], "no model folder './missing'"),
+        ([*DEMO, "--model=."], "has no model_index.json"),
+        ([*DEMO, "--model", ROOT / "README.md"], "is a single file"),
+        ([*DEMO, "--model=some/model"], "HF_HUB_OFFLINE is set"),
+        ([*DEMO, "--size=30"], "multiple of 8 for this model's VAE, and 30 is not. Try --size 32"),
+        ([*DEMO, "--nproc=2", "train.global_batch_size=9"], "batch sizes conflict"),
+        ([*DEMO, "--nproc=0"], "--nproc must be at least 1"),
+        ([*DEMO, "--prompt", "a", "photo"], "a value with spaces needs quotes"),
+        ([*DEMO, "--engine", "torch" if ENGINE == "oneflow" else "oneflow"], "is not installed"),
+        ([*DEMO, "--eval-only"], "--eval-only is not supported"),
+        ([*DEMO, "train.load_weight=."], "is not a checkpoint"),
+        (["generate", "--model=missing/", "--prompt=x", "--out=x"], "no model folder"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_mistakes(arguments, words, refusal, tmp_path):
+    assert words in refusal(*arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_port_in_use(refusal, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        monkeypatch.setenv("PORT", port := str(server.getsockname()[1]))
+        assert f"Cannot use port {port}" in refusal(*DEMO, "--nproc=2")
+
+
+def test_every_broken_picture_is_named(refusal, tmp_path):
+    data = write_noise_pictures(tmp_path / "data", 2)
+    (data / "cut.png").write_bytes((data / "0.png").read_bytes()[:200])
+    (data / "empty.jpg").touch()
+    message = refusal(*DEMO, "--data", data)
+    assert "cut.png" in message and "empty.jpg" in message and "0.png" not in message
+
+
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        ("model_index.json", {"text_encoder_2": ["transformers", "CLIPTextModel"]}, "1.x and 2.x"),
+        ("unet/config.json", {"in_channels": 9}, "Only text-to-image"),
+        ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "prediction_type"),
+        ("unet/diffusion_pytorch_model.safetensors", None, "unet has no diffusion_pytorch_model"),
+        ("tokenizer/vocab.json", None, "neither vocab.json"),
+    ],
+)
+def test_a_model_that_cannot_be_trained(file, change, words, refusal, tmp_path):
+    file = shutil.copytree(DEMO_MODEL, tmp_path / "model") / file
+    if change:
+        file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    else:
+        file.unlink()
+    assert words in refusal(*DEMO, "--model=model")
+
+
+@pytest.mark.parametrize(
+    ("flag", "words"),
+    [("--num=0", "num must be"), ("--scale=2", "no adapter"), ("--size=20", "multiple of 8")],
+)
+def test_mistakes_in_generate(flag, words, refusal):
+    assert words in refusal("generate", "--model=@demo", "--prompt=x", "--out=x", flag)

@@ -1,0 +1,72 @@
+"""That each feature of the OneFlow engine is in the compiled graph."""
+
+import dataclasses
+import math
+import os
+import sys
+
+import numpy as np
+import pytest
+from harness import PROMPT, job_for, on_two_ranks, run
+
+from latentloom import engines
+
+pytestmark = pytest.mark.engine("oneflow")
+
+
+def inspect_graphs(jobs):
+    """Runs on each rank. The plans are forced: `make_plan` gives a CPU neither ZeRO nor AMP."""
+    rank, found = int(os.environ["RANK"]), {}
+    for name, job in jobs.items():
+        engine = engines.module("oneflow", "engine").create(job, rank)
+        batch = job.batches().at([rank])
+        found[name] = facts = {}
+        if job.plan.zero_stage:  # It compiles on a CPU, but would abort at its first step.
+            engine.graph._compile(*map(engine._placement.rows, batch))
+        else:
+            facts["loss"] = engine.update(batch, 0)
+            state = engine.state()
+            facts["loss_scale"] = state.loss_scale
+            facts["moment"] = np.linalg.norm(state.moments["unet.conv_in.weight.exp_avg"])
+        ops = engine.graph._compiled_graph_proto.net.op
+        facts["recomputed"] = sum("checkpointing" in op.name.lower() for op in ops)
+        variables = [op.variable_conf for op in ops if op.name.startswith("model.unet")]
+        sizes = [
+            (math.prod(v.shape.dim), "S" in "".join(v.nd_sbp)) for v in variables if v.shape.dim
+        ]
+        facts["split_share"] = sum(n for n, split in sizes if split) / sum(n for n, _ in sizes)
+    return found
+
+
+@pytest.fixture(scope="module")
+def graphs(tiny, photos, tmp_path_factory):
+    def job(recompute=False, **plan):
+        flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)
+        made = job_for("dreambooth", f"train.activation_checkpoint.enabled={recompute}", **flags)
+        return dataclasses.replace(made, plan=dataclasses.replace(made.plan, **plan))
+
+    jobs = {"plain": job(), "amp": job(recompute=True, precision="fp16")}
+    jobs |= {stage: job(zero_stage=stage) for stage in (1, 2, 3)}
+    return on_two_ranks(inspect_graphs, jobs, tmp_path_factory.mktemp("graphs"))
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_splits_the_graph_s_variables(stage, graphs):
+    assert graphs["plain"]["split_share"] == 0
+    assert graphs[stage]["split_share"] > 0.7  # OneFlow leaves small variables whole.
+
+
+def test_activation_checkpointing_adds_recomputation(graphs):
+    assert graphs["plain"]["recomputed"] == 0 < graphs["amp"]["recomputed"]
+
+
+def test_the_loss_scale_is_saved_and_leaves_the_gradient_alone(graphs):
+    assert graphs["plain"]["loss_scale"] is None
+    assert graphs["amp"]["loss_scale"] == {"scale": 2**16, "good_steps": 1}
+    for fact in ("loss", "moment"):
+        assert graphs["amp"][fact] == pytest.approx(graphs["plain"][fact], rel=1e-4)
+
+
+def test_enable_oneflow_must_come_before_diffusers():
+    script = "import diffusers, latentloom; latentloom.enable_oneflow()"
+    assert "before importing diffusers" in run(sys.executable, "-c", script, status=1).stderr

@@ -1,0 +1,108 @@
+"""Weight files against the real torch, whichever release this environment has."""
+
+import json
+import os
+import pickle
+import zipfile
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+from latentloom import UserError
+from latentloom.atomic import written_aside
+from latentloom.weights.files import WeightFile, write_weights
+from latentloom.weights.lora_files import Lora
+
+
+def test_reads_what_torch_saves(tmp_path):
+    grid = torch.arange(24.0).reshape(4, 6)
+    saved = dict(plain=grid, turned=grid.T, window=grid[1:, ::2], scalar=torch.tensor(3))
+    saved |= dict(half=grid.half(), brain=grid.bfloat16(), wide=torch.ones(1, 5).expand(3, 5))
+    saved |= dict(parameter=torch.nn.Parameter(grid))
+    torch.save(saved, tmp_path / "a.bin")
+    torch.save(torch.nn.Linear(2, 3).state_dict(), tmp_path / "module.bin")
+    file = WeightFile(tmp_path / "a.bin")
+    for name, tensor in saved.items():
+        assert str(tensor.dtype) == f"torch.{file[name].dtype}"
+        np.testing.assert_array_equal(file[name].astype(float), tensor.detach().double())
+    assert list(WeightFile(tmp_path / "module.bin")) == ["weight", "bias"]
+
+
+def test_torch_reads_what_is_written(tmp_path):
+    grid = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
+    arrays = {"grid": grid, "turned": grid.T, "half": grid.astype(np.float16), "n": np.array(7)}
+    write_weights(tmp_path / "a.bin", arrays)
+    write_weights(tmp_path / "a.safetensors", arrays)
+    for loaded in (
+        torch.load(tmp_path / "a.bin", weights_only=True),
+        safetensors.numpy.load_file(tmp_path / "a.safetensors"),
+    ):
+        for name, array in arrays.items():
+            assert np.asarray(loaded[name]).dtype == array.dtype
+            assert np.asarray(loaded[name]).tolist() == array.tolist()
+
+
+@pytest.mark.engine("torch")
+def test_reads_bf16_safetensors(tmp_path):
+    from safetensors.torch import save_file
+
+    save_file({"x": torch.tensor([1.5, -2]).bfloat16()}, tmp_path / "a.safetensors")
+    assert WeightFile(tmp_path / "a.safetensors")["x"].astype(float).tolist() == [1.5, -2]
+
+
+def test_a_bin_file_s_code_is_not_run(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    with zipfile.ZipFile(tmp_path / "a.bin", "w") as archive:
+        archive.writestr("a/data.pkl", pickle.dumps({"x": Trap()}))
+    with pytest.raises(UserError, match="mkdir"):
+        WeightFile(tmp_path / "a.bin")
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("name", ["a.bin", "a.safetensors"])
+def test_a_file_cut_short_is_named(name, tmp_path):
+    write_weights(tmp_path / name, {"x": np.ones(100, np.float32)})
+    os.truncate(tmp_path / name, 200)
+    with pytest.raises(UserError, match=name):
+        WeightFile(tmp_path / name)
+
+
+ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn1"
+
+
+@pytest.mark.parametrize(
+    ("down", "up", "header", "strength"),
+    [
+        ("unet.{}.to_out.0.lora_A.weight", "unet.{}.to_out.0.lora_B.weight", {}, 1),
+        ("unet.{}.to_out.0.lora.down.weight", "unet.{}.to_out.0.lora.up.weight", {}, 1),
+        ("{}.processor.to_out_lora.down.weight", "{}.processor.to_out_lora.up.weight", {}, 1),
+        (
+            "unet.{}.to_out.0.lora_A.weight",
+            "unet.{}.to_out.0.lora_B.weight",
+            {"unet.lora_alpha": 8},
+            4,
+        ),
+    ],
+)
+def test_lora_spellings(down, up, header, strength, tmp_path):
+    a, b = np.random.default_rng(0).standard_normal((2, 2, 3), np.float32)
+    weights = {down.format(ATTENTION): a, up.format(ATTENTION): b.T.copy()}
+    metadata = {"lora_adapter_metadata": json.dumps(header)}
+    safetensors.numpy.save_file(weights, tmp_path / "a.safetensors", metadata)
+    lora = Lora.read(tmp_path / "a.safetensors", scale=0.5)
+    merged = lora.merged(f"unet.{ATTENTION}.to_out.0", np.eye(3))
+    np.testing.assert_allclose(merged, np.eye(3) + 0.5 * strength * b.T @ a, rtol=1e-5)
+
+
+def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/old").touch()
+    with pytest.raises(RuntimeError), written_aside(tmp_path / "model") as draft:
+        draft.mkdir()
+        raise RuntimeError
+    assert [path.name for path in tmp_path.rglob("*")] == ["model", "old"]

@@ -1,0 +1,14 @@
+"""Draw before_after.png for a demo run of prior preservation: before_after.py RUN_DIR."""
+
+import sys
+from functools import partial
+from pathlib import Path
+
+from latentloom.demo.sheet import draw_sheet
+from latentloom.launch.processes import run_alone
+from latentloom.run_folder import RunFolder
+
+run = RunFolder(Path(sys.argv[1]))
+picture = run.path / "before_after.png"
+run_alone(partial(draw_sheet, run, picture))
+print(f"Before and after: {picture}")
