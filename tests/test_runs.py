@@ -126,9 +126,9 @@ def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
     assert (out / "model_sd_for_inference/pytorch_lora_weights.safetensors").exists()
 
 
-def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, photos, tmp_path):
-    config = ROOT / "tests/libai_style/paired_config.py"
-    words = (*tiny_flags, EAGER, "--class-data", photos, "--class-prompt", "it's a $circle")
+def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, tmp_path):
+    config, classes = ROOT / "tests/libai_style/paired_config.py", shipped.DEMO_SUBJECT
+    words = (*tiny_flags, EAGER, "--class-data", classes, "--class-prompt", "it's a $circle")
     script = ("bash", ROOT / "tools/train.sh", "train_net.py", config, 4)
     said = run(*script, *words, "--out=my run", cwd=tmp_path, PYTHON=sys.executable)
     assert "4 = micro batch 1 x ranks 4" in said.stdout and not said.stderr
@@ -142,7 +142,7 @@ def test_train_sh_finds_the_recipes_and_a_python(prefix):
     words = ("--demo", "--dry-run", "--fast-dev-run", "--engine", ENGINE)
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     said = run("bash", "tools/train.sh", *paths, 3, *words, cwd=ROOT, PATH=path).stdout
-    assert f"engine     {ENGINE}" in said and "LoRA of rank 4" in said and "steps      20 " in said
+    assert f"engine     {ENGINE}" in said and "LoRA of rank 4" in said and "steps      20," in said
 
 
 def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):

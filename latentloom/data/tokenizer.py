@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from latentloom.errors import UserError
-from latentloom.json_files import read_json
+from latentloom.json_files import read_json, write_json
 
 _WORDS = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 _DEFAULT_SPECIALS = {"bos": "<|startoftext|>", "eos": "<|endoftext|>", "pad": "<|endoftext|>"}
@@ -47,6 +47,17 @@ class TokenizerFiles:
             role: _text_of(settings.get(f"{role}_token") or default)
             for role, default in _DEFAULT_SPECIALS.items()
         }
+
+    def write_plain(self, folder: Path, length: int) -> None:
+        """As transformers 4.26 needs it. transformers 5 saves only tokenizer.json."""
+        specials = {f"{role}_token": token for role, token in self.specials.items()}
+        settings = {"tokenizer_class": "CLIPTokenizer", "model_max_length": length}
+        write_json(folder / "vocab.json", self.vocabulary)
+        write_json(folder / "added_tokens.json", self.added)
+        write_json(folder / "tokenizer_config.json", settings | specials)
+        merges = ["#version: 0.2", *map(" ".join, self.merges)]
+        (folder / "merges.txt").write_text("\n".join(merges) + "\n", encoding="utf-8")
+        (folder / "tokenizer.json").unlink(missing_ok=True)
 
 
 class ClipTokenizer:

@@ -10,6 +10,7 @@ from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.json_files import write_json
 from latentloom.pretrained import layout
 from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
+from latentloom.weights import old_stack
 from latentloom.weights.files import Array, Weights, write_weights
 from latentloom.weights.lora_files import Lora
 from latentloom.weights.parts import PartWeights
@@ -33,10 +34,13 @@ def write_for_onediff(
 ) -> None:
     """What the OneFlow stack's old libraries read: .bin files, under the published names."""
     _copy_descriptions(out, base)
-    _write_plain_tokenizer(out / "tokenizer", base)
+    if not (out / "tokenizer/vocab.json").exists():
+        TokenizerFiles(base.folder / "tokenizer").write_plain(out / "tokenizer", base.token_limit)
+    if base.has("feature_extractor"):
+        processor = ["transformers", old_stack.IMAGE_PROCESSOR]
+        write_json(out / layout.INDEX, base.index | {"feature_extractor": processor})
     for weights in _parts(base, trained, lora):
-        # OneFlow cannot take bf16 from torch, and its CPU kernels need fp32.
-        arrays = {name: _widened(weights[name]) for name in weights}
+        arrays = old_stack.for_old_stack(weights.part, weights)
         if weights.part == "vae" and base.latent_scale != USUAL_LATENT_SCALE:
             _rescale_latents(arrays, base.latent_scale / USUAL_LATENT_SCALE)
             config = base.config("vae") | {"scaling_factor": USUAL_LATENT_SCALE}
@@ -58,25 +62,6 @@ def _copy_descriptions(out: Path, base: BaseModel) -> None:
         for file in (base.folder / part).iterdir():
             if layout.is_description(file.name):
                 shutil.copyfile(file, out / part / file.name)
-
-
-def _write_plain_tokenizer(folder: Path, base: BaseModel) -> None:
-    """transformers 5 saves only tokenizer.json, which transformers 4.26 cannot read."""
-    if (folder / "vocab.json").exists():
-        return
-    files = TokenizerFiles(folder)
-    specials = {f"{role}_token": token for role, token in files.specials.items()}
-    settings = {"tokenizer_class": "CLIPTokenizer", "model_max_length": base.token_limit}
-    write_json(folder / "vocab.json", files.vocabulary)
-    write_json(folder / "added_tokens.json", files.added)
-    write_json(folder / "tokenizer_config.json", settings | specials)
-    merges = ["#version: 0.2", *map(" ".join, files.merges)]
-    (folder / "merges.txt").write_text("\n".join(merges) + "\n", encoding="utf-8")
-    (folder / "tokenizer.json").unlink()
-
-
-def _widened(array: Array) -> Array:
-    return array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False)
 
 
 def _rescale_latents(vae: Weights, gain: float) -> None:

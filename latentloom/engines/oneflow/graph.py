@@ -18,10 +18,7 @@ from latentloom.weights.names import qualified_name
 # What a graph calls the state that it adds to the model's.
 _MOMENT_SUFFIXES = dict(zip(MOMENTS, ("-m", "-v"), strict=True))
 _STEP = "System-Train-TrainStep"
-_LOSS_SCALE = {
-    "scale": "System-Train-DynamicLossScale-LossScale",
-    "good_steps": "System-Train-DynamicLossScale-GoodStepCounter",
-}
+_LOSS_SCALE = {"scale": ("LossScale", np.float32), "good_steps": ("GoodStepCounter", np.int64)}
 
 
 class GraphEngine:
@@ -33,10 +30,13 @@ class GraphEngine:
             if parameter.requires_grad
         }
         self.graph = UpdateGraph(job, model, placement)
+        self._scale_variables = {
+            key: (f"System-Train-DynamicLossScale-{self.graph.name}-{name}", dtype)
+            for key, (name, dtype) in _LOSS_SCALE.items()
+            if job.plan.precision == "fp16"
+        }
         if job.resume_from:
-            self._restore(
-                job.resume_from.state, job.resume_from.updates, job.plan.precision == "fp16"
-            )
+            self._restore(job.resume_from.state)
 
     def update(self, batch: Batch, lr: float) -> float:
         """`lr` is already in the graph, which holds the run's whole table of rates."""
@@ -50,25 +50,23 @@ class GraphEngine:
             for name, variable in self._variables.items()
             for moment, suffix in _MOMENT_SUFFIXES.items()
         }
-        scale = {
-            key: gathered(state[name]).item() for key, name in _LOSS_SCALE.items() if name in state
-        }
+        scale = {k: gathered(state[name]).item() for k, (name, _) in self._scale_variables.items()}
         weights = {name: gathered(parameter) for name, parameter in self._trained.items()}
         return TrainedState(weights, moments, gathered(state[_STEP]).item(), scale or None)
 
     def close(self) -> None:
         flow.comm.barrier()
 
-    def _restore(self, state: TrainedState, updates: int, scales_loss: bool) -> None:
+    def _restore(self, state: TrainedState) -> None:
         arrays = {
             variable + suffix: state.moments[f"{name}.{moment}"]
             for name, variable in self._variables.items()
             for moment, suffix in _MOMENT_SUFFIXES.items()
         }
-        arrays[_STEP] = np.array([updates], np.int64)
-        if state.loss_scale and scales_loss:
-            arrays[_LOSS_SCALE["scale"]] = np.array([state.loss_scale["scale"]], np.float32)
-            arrays[_LOSS_SCALE["good_steps"]] = np.array([state.loss_scale["good_steps"]], np.int64)
+        arrays[_STEP] = np.array([state.optimizer_steps], np.int64)
+        for key, (name, dtype) in self._scale_variables.items():
+            if state.loss_scale:
+                arrays[name] = np.array([state.loss_scale[key]], dtype)
         self.graph.load_state_dict({name: self._placement.whole(x) for name, x in arrays.items()})
 
 

@@ -7,12 +7,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import oneflow as flow
 
 from latentloom.errors import UserError
+from latentloom.weights import old_stack
 from latentloom.weights.files import WeightFile
-from latentloom.weights.names import published_name
 
 
 @functools.cache
@@ -25,6 +24,7 @@ def enable() -> None:
     flow.mock_torch.enable()
     _hide_torch_fx()
     _read_weights_through_numpy()
+    _know_newer_image_processors()
     _let_processors_be_modules()
     _keep_attention_global()
 
@@ -55,11 +55,8 @@ def _read_weights_through_numpy() -> None:
 
     def load(file: str, *_: Any, **__: Any) -> dict[str, Any]:
         path = Path(file)
-        tensors = {}
-        for name, array in WeightFile(path).items():
-            known = array.astype(np.float32) if array.dtype.name == "bfloat16" else array
-            tensors[published_name(path.parent.name, name)] = flow.tensor(known)
-        return tensors
+        arrays = old_stack.for_old_stack(path.parent.name, WeightFile(path))
+        return {name: flow.tensor(array) for name, array in arrays.items()}
 
     def save(*_: Any, **__: Any) -> None:
         raise NotImplementedError("Under OneFlow, save with safe_serialization=False.")
@@ -72,6 +69,13 @@ def _read_weights_through_numpy() -> None:
         vars(importlib.import_module(library))["load_state_dict"] = load
     # Of an export's two LoRA files, `load_attn_procs` prefers the one that it cannot read.
     vars(importlib.import_module("diffusers.loaders"))["is_safetensors_available"] = lambda: False
+
+
+def _know_newer_image_processors() -> None:
+    import transformers
+
+    for name in old_stack.NEWER_IMAGE_PROCESSORS:
+        setattr(transformers, name, getattr(transformers, old_stack.IMAGE_PROCESSOR))
 
 
 def _let_processors_be_modules() -> None:

@@ -1,9 +1,12 @@
 """Draw pictures with onediff's pipeline."""
 
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import oneflow as flow
 
+from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.engines.oneflow import mock
 from latentloom.engines.oneflow.hardware import probe
 from latentloom.errors import UserError
@@ -18,6 +21,7 @@ class Sampler:
     ) -> None:
         mock.enable()
         from onediff import OneFlowStableDiffusionPipeline
+        from transformers import CLIPTokenizer
 
         from latentloom.model.parts import load_parts
 
@@ -29,6 +33,9 @@ class Sampler:
         options: dict[str, Any] = load_parts(base, lora)
         # onediff divides by the usual factor whatever the VAE's config says.
         options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
+        with tempfile.TemporaryDirectory() as folder:
+            TokenizerFiles(base.folder / "tokenizer").write_plain(Path(folder), base.token_limit)
+            options["tokenizer"] = CLIPTokenizer.from_pretrained(folder)
         if not safety_checker:
             options |= {"safety_checker": None, "feature_extractor": None}
         self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(str(base.folder), **options)
