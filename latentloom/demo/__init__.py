@@ -24,10 +24,12 @@ def apply(config: DictConfig) -> None:
     ).apply(config)
     if has_class:
         dataset.update(class_data_root="${train.output_dir}/class_images", num_class_images=32)
-    config.optim.lr = 5e-3 if config.model.get("train_with_lora") else 5e-4
-    config.train.update(train_iter=250, train_epoch=0, train_micro_batch_size=4, log_period=25)
+    lr, updates, batch = (1.5e-2, 500, 4) if config.model.get("train_with_lora") else (1e-3, 150, 2)
+    config.optim.lr = lr
+    config.train.update(train_iter=updates, train_epoch=0, train_micro_batch_size=batch)
+    config.train.log_period = 25
 
 
 def sampling_for(model: str) -> dict[str, Any]:
-    """Arguments of `generate` that suit `model`. The usual guidance distorts the built-in one."""
+    """Arguments of `generate` that suit `model`. The built-in one needs less of both."""
     return {"guidance": 3.0, "steps": 20} if model == shipped.DEMO_MODEL_NAME else {}
