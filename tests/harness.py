@@ -59,8 +59,6 @@ def job_for(recipe, *overrides, hardware=CPU, ranks=1, engine=ENGINE, resume=Fal
 def on_two_ranks(function, argument, folder):
     """Rank 0's `function(argument)`. The function must be at the top level of a test file."""
     environments = Cluster.from_environment(2, CPU).environments()
-    for variables in environments.values():
-        variables["PYTHONPATH"] = str(ROOT / "tests")
     run_together(partial(_store, function, argument, folder), environments, folder.joinpath)
     return pickle.loads((folder / "0.pickle").read_bytes())
 

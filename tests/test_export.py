@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from harness import PROMPT, ROOT, latentloom, read_pictures, run, stock
+from harness import ENGINE, PROMPT, ROOT, STOCK_PYTHON, latentloom, read_pictures, run, stock
 
 from latentloom.cli import main
 from latentloom.randomness import Stream, generator
@@ -19,6 +19,8 @@ RUNS = {
     "lora": ("lora", *LORA),
     "text_lora": ("lora", *LORA, "model.train_text_encoder=True"),
 }
+# onediff must also load what the other engine trained and exported.
+FROM_TORCH = ("full", "lora") if ENGINE == "oneflow" else ()
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +30,10 @@ def work(tmp_path_factory, tiny, tiny_flags):
     for name, words in RUNS.items():
         short = ("train.train_iter=6", "graph.enabled=False")
         latentloom("train", *words, *tiny_flags, *short, f"--out={work / name}")
+    for name in FROM_TORCH:
+        there, out = (STOCK_PYTHON, "-m", "latentloom"), work / f"torch-{name}"
+        run(*there, "train", work / name / "config.yaml", "train.amp.enabled=False", "--out", out)
+        run(*there, "export", out, "--format=onediff", "--out", out / "onediff")
     for name, format, *flags in [
         ("full", "onediff"),
         ("lora", "onediff"),
@@ -53,6 +59,8 @@ def drawn(work, tiny):
         name: dict(model=tiny, checkpoint=work / name / "model_final", peft=name != "full" and peft)
         for name in RUNS
     }
+    for name in FROM_TORCH:
+        cases[f"torch-{name}"] = dict(cases[name], checkpoint=work / f"torch-{name}/model_final")
     cases |= {
         "base": dict(model=tiny),
         "full/folder": dict(model=work / "full" / EXPORT),
@@ -87,6 +95,8 @@ def test_exports_load_in_onediff(work, drawn, tiny):
     latentloom("train", work / "lora/config.yaml", *still)
     latentloom("export", work / "still", "--format=onediff", "--merge", "--out", work / "base")
     cases = {
+        "torch-full/eager": dict(model=work / "torch-full/onediff"),
+        "torch-lora/eager": dict(model=work / "base", lora=work / "torch-lora/onediff"),
         "full/eager": dict(model=work / "full-onediff"),
         "lora/run's folder": dict(model=work / "base", lora=work / "lora" / EXPORT),
         "lora/graph": dict(model=work / "base", lora=work / "lora-onediff", graph=True),

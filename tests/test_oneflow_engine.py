@@ -18,7 +18,7 @@ def inspect_graphs(jobs):
     """Runs on each rank. The plans are forced: `make_plan` gives a CPU neither ZeRO nor AMP."""
     rank, found = int(os.environ["RANK"]), {}
     for name, job in jobs.items():
-        engine = engines.module("oneflow", "engine").create(job, rank)
+        engine = engines.create(job, rank)
         batch = job.batches().at([rank])
         found[name] = facts = {}
         if job.plan.zero_stage:  # It compiles on a CPU, but would abort at its first step.

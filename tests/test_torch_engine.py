@@ -19,7 +19,7 @@ def build(tiny, photos):
         job = job_for(recipe, "graph.enabled=False", *overrides, **flags)
         # The plan keeps a CPU without native support in fp32, but it can emulate either type.
         job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, precision=precision))
-        return engines.module("torch", "engine").create(job, 0), job.batches().at([0])
+        return engines.create(job, 0), job.batches().at([0])
 
     return engine_and_batch
 
@@ -90,7 +90,7 @@ def share_held(tensors):
 def measure_shares(job):
     """Runs on each rank: how much of the optimiser's state and of the frozen weights it holds."""
     rank = int(os.environ["RANK"])
-    engine = engines.module("torch", "engine").create(job, rank)
+    engine = engines.create(job, rank)
     batch = job.batches().at([rank])
     engine.update(batch, 1e-3)
     shares = [

@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
     resolved = _resolved_config(arguments)
     check(resolved)  # A mistyped key should not wait for a framework to load.
     with console.silenced():
-        hardware = engines.module(engine, "hardware").probe()
+        hardware = engines.probe(engine)
     cluster = Cluster.from_environment(arguments.nproc, hardware)
     job = prepare(resolved, engine, hardware, cluster.ranks, arguments.resume)
 

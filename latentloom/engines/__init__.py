@@ -6,8 +6,13 @@ Each is imported by name and only when chosen, since an environment holds just o
 import importlib
 import importlib.util
 from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
+from latentloom.engines.interface import Engine, Hardware, Sampler
 from latentloom.errors import UserError
+
+if TYPE_CHECKING:
+    from latentloom.job import Job
 
 _PACKAGES = {"oneflow": "oneflow", "torch": "pytorch"}
 _HOW_TO_INSTALL = {
@@ -34,11 +39,22 @@ def choose(wanted: str = "auto") -> str:
     return found
 
 
-def module(engine: str, name: str) -> ModuleType:
-    """An engine's `hardware` (with `probe`), `engine` (`create`) or `sampler` (`Sampler`)."""
-    return importlib.import_module(f"{__name__}.{_PACKAGES[engine]}.{name}")
+def probe(engine: str) -> Hardware:
+    return cast(Hardware, _module(engine, "hardware").probe())
+
+
+def create(job: "Job", rank: int) -> Engine:
+    return cast(Engine, _module(job.plan.engine, "engine").create(job, rank))
+
+
+def sampler_class(engine: str) -> type[Sampler]:
+    return cast(type[Sampler], _module(engine, "sampler").Sampler)
 
 
 def enable_oneflow() -> None:
     """Call in place of `flow.mock_torch.enable()`, before importing diffusers or onediff."""
-    module(choose("oneflow"), "mock").enable()
+    _module(choose("oneflow"), "mock").enable()
+
+
+def _module(engine: str, name: str) -> ModuleType:
+    return importlib.import_module(f"{__name__}.{_PACKAGES[engine]}.{name}")

@@ -1,11 +1,15 @@
-"""The seam between the core and an engine: one optimiser update."""
+"""The seam between the core and an engine: one optimiser update, or one batch of pictures."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal, Protocol, SupportsFloat
+from typing import Any, Literal, Protocol, SupportsFloat
+
+from PIL.Image import Image
 
 from latentloom.data.batches import Batch
+from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
+from latentloom.weights.lora_files import Lora
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -39,3 +43,16 @@ class Engine(Protocol):
         """Called on every rank. Rank 0's result is whole, and valid until the next update."""
 
     def close(self) -> None: ...
+
+
+class Sampler(Protocol):
+    """The stack's own pipeline, around a base model with any LoRA merged in."""
+
+    def __init__(
+        self, base: BaseModel, lora: Lora | None, precision: str | None, safety_checker: bool
+    ) -> None: ...
+
+    def __call__(
+        self, prompt: str, latents: Array, seeds: list[int], **options: Any
+    ) -> tuple[list[Image], list[bool] | None]:
+        """A picture for each latent, and whether the safety checker blanked it."""

@@ -56,7 +56,7 @@ def generate(
         log.warning("The prompt is cut to %d tokens.", base.token_limit - 2)
 
     checked = safety_checker and base.has("safety_checker")
-    sampler = engines.module(engine, "sampler").Sampler(base, lora, precision, checked)
+    sampler = engines.sampler_class(engine)(base, lora, precision, checked)
     for first in range(seed, seed + num, batch_size):
         seeds = list(range(first, min(first + batch_size, seed + num)))
         noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]

@@ -13,7 +13,8 @@ from latentloom.atomic import write_text
 from latentloom.errors import UserError
 
 
-def main(mailbox: Path) -> None:
+def main(folder: str) -> None:
+    mailbox = Path(folder)
     watch = threading.Thread(target=_end_with_parent, daemon=True)
     watch.start()
     console.take_screen()
@@ -34,7 +35,3 @@ def main(mailbox: Path) -> None:
 def _end_with_parent() -> None:
     os.read(sys.stdin.fileno(), 1)
     os.killpg(0, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

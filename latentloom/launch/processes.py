@@ -15,6 +15,11 @@ from latentloom.errors import UserError
 
 Task = Callable[[], None]
 TAIL_LINES = 40
+# With our own import path: `-m` would put the current folder first, whatever is in it.
+_START = (
+    "import sys; sys.path[:] = sys.argv[2:]; "
+    "from latentloom.launch.child import main; main(sys.argv[1])"
+)
 
 
 class ChildFailed(Exception):
@@ -38,7 +43,7 @@ def run_together(
         for name, environment in environments.items():
             log_of(name).parent.mkdir(parents=True, exist_ok=True)
             children[name] = subprocess.Popen(
-                [sys.executable, "-m", "latentloom.launch.child", mailbox],
+                [sys.executable, "-c", _START, mailbox, *sys.path],
                 env={**os.environ, **environment},
                 stdin=subprocess.PIPE,  # A child ends when this closes, even if we are killed.
                 stderr=stack.enter_context(log_of(name).open("w")),

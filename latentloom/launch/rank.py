@@ -10,7 +10,7 @@ from latentloom.trainer import train
 
 def run_rank(job: Job) -> None:
     rank = int(os.environ["RANK"]) if job.plan.ranks > 1 else 0
-    engine = engines.module(job.plan.engine, "engine").create(job, rank)
+    engine = engines.create(job, rank)
     progress = Progress(job, console.screen()) if rank == 0 else None
     try:
         train(job, engine, rank, progress)

@@ -12,7 +12,7 @@ NEWER_IMAGE_PROCESSORS = (f"{IMAGE_PROCESSOR}Pil", f"{IMAGE_PROCESSOR}Fast")
 
 
 def for_old_stack(part: str, weights: Mapping[str, Array]) -> Weights:
-    """Published names; fp32, since OneFlow takes no bf16 from NumPy or torch; CLIP's position ids."""
+    """Published names, CLIP's position ids, and fp32: OneFlow takes no bf16 from NumPy."""
     arrays = {}
     for spelt, array in weights.items():
         name = published_name(part, spelt)

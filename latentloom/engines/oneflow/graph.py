@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,8 @@ class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
         if plan.precision == "fp16":
             self.config.enable_amp(True)
             self.set_grad_scaler(flow.amp.GradScaler())
+            _leave_half_precision_after(model.vae.quant_conv)
+            _leave_half_precision_after(model.unet.conv_out)
         if plan.zero_stage:
             self.config.enable_zero(True, stage=plan.zero_stage)
         if settings.train.activation_checkpoint.enabled:
@@ -103,6 +106,15 @@ class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
             loss = self.model(*tensors)
         loss.backward()
         return loss
+
+
+def _leave_half_precision_after(layer: Any) -> None:
+    """AMP is a pass over the graph, where the loss's `.float()` leaves no trace."""
+
+    def forward(self: Any, x: Any) -> Any:
+        return flow._C.amp_black_identity(type(layer).forward(self, x))
+
+    layer.forward = MethodType(forward, layer)
 
 
 class _OneGroupAdamW(flow.optim.AdamW):  # type: ignore[misc]

@@ -47,7 +47,6 @@ class Sampler:
     def __call__(
         self, prompt: str, latents: Array, seeds: list[int], guidance_scale: float, **options: Any
     ) -> Any:
-        """The pictures, and whether the safety checker blanked each."""
         generator = flow.Generator(self._device)
         generator.manual_seed(seeds[0])
         return self._pipeline(

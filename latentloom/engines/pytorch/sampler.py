@@ -29,7 +29,6 @@ class Sampler:
         self._pipeline.set_progress_bar_config(disable=True)
 
     def __call__(self, prompt: str, latents: Array, seeds: list[int], **options: Any) -> Any:
-        """The pictures, and whether the safety checker blanked each."""
         return self._pipeline(
             prompt,
             latents=torch.from_numpy(latents).to(self._dtype),
