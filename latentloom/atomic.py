@@ -3,17 +3,20 @@
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+# Hidden, so that listings of pictures and checkpoints pass over what a kill leaves behind.
+PARTIAL = ".partial-"
 
 
 @contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
     """Yield a path at which to create a file or folder, and move it to `target` on success."""
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Hidden, so that listings of pictures and checkpoints pass over what a kill leaves behind.
-    workspace = Path(tempfile.mkdtemp(prefix=".partial-", dir=target.parent))
+    workspace = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
     try:
         draft = workspace / target.name
         yield draft
@@ -29,6 +32,14 @@ def written_aside(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with written_aside(target) as draft:
         draft.write_text(text, encoding="utf-8")
+
+
+def remove_abandoned(folder: Path, older_than: float = 0) -> None:
+    """Delete the drafts that killed processes left in `folder`. The age is in seconds."""
+    for workspace in folder.glob(f"{PARTIAL}*"):
+        with suppress(FileNotFoundError):
+            if not older_than or time.time() - workspace.stat().st_mtime > older_than:
+                shutil.rmtree(workspace, ignore_errors=True)
 
 
 def _sync(path: Path) -> None:

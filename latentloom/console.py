@@ -3,9 +3,15 @@
 import logging
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TextIO
+from typing import TextIO, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+PLAIN_LINE_SECONDS = 30
 
 log = logging.getLogger("latentloom")
 _STDOUT, _STDERR = 1, 2
@@ -35,6 +41,19 @@ def take_screen() -> None:
     """Keep standard output for the log, and send all other printing to standard error."""
     show_log(os.fdopen(os.dup(_STDOUT), "w", errors="backslashreplace"))
     os.dup2(_STDERR, _STDOUT)
+
+
+def counted(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
+    """Show progress through `items`, once it has taken long enough to wonder."""
+    if screen().isatty():
+        yield from tqdm(items, doing, total, leave=False, file=screen(), delay=2)
+        return
+    shown = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - shown > PLAIN_LINE_SECONDS:
+            log.info("%s: %d of %d", doing, done, total)
+            shown = time.monotonic()
+        yield item
 
 
 @contextmanager

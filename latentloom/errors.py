@@ -10,6 +10,10 @@ class UserError(Exception):
     """Names the file or key at fault and the remedy. Commands print it and exit with status 2."""
 
 
+class BadSample(Exception):
+    """A picture or caption that cannot be used. The message continues the sample's name."""
+
+
 def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
     prefix = f"{parent}." if parent else ""
     nearest = difflib.get_close_matches(str(key), list(valid), n=1, cutoff=0)
@@ -17,9 +21,9 @@ def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
     return UserError(f"Unknown config key {prefix}{key}. {remedy}")
 
 
-def listing(items: Sequence[object]) -> str:
+def listing(items: Sequence[object], most: int | None = LISTED_AT_MOST) -> str:
     """Indented lines that continue a message."""
-    lines = [f"\n  {item}" for item in items[:LISTED_AT_MOST]]
-    if len(items) > LISTED_AT_MOST:
-        lines.append(f"\n  ... and {len(items) - LISTED_AT_MOST} more")
+    lines = [f"\n  {item}" for item in items[:most]]
+    if most and len(items) > most:
+        lines.append(f"\n  ... and {len(items) - most} more")
     return "".join(lines)

@@ -1,5 +1,6 @@
 """A run that has been checked and is ready to start: all that a rank needs to know."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from latentloom.cache.choice import Caching
+from latentloom.cache.encodings import Encode, Encodings
 from latentloom.checkpoint import Checkpoint
 from latentloom.config.settings import Settings
 from latentloom.data.batches import Batches
+from latentloom.data.corpus import Corpus
 from latentloom.data.noise import NoiseSchedule
+from latentloom.data.rows import Rows
 from latentloom.data.tokenizer import ClipTokenizer
 from latentloom.plan import Plan
 from latentloom.pretrained.base_model import BaseModel
@@ -22,6 +27,8 @@ class Job:
     settings: Settings
     plan: Plan
     base: BaseModel
+    corpus: Corpus
+    caching: Caching
     tokenizer_folder: Path
     resume_from: Checkpoint | None = None
     first_weights: Checkpoint | None = None  # train.load_weight
@@ -56,12 +63,13 @@ class Job:
         schedule = self.settings.train.scheduler
         return schedule.rates(self.settings.optim.lr, self.plan.updates, self.plan.warmup)
 
-    def batches(self) -> Batches:
-        loader = self.settings.dataloader.train
+    def batches(self, load_encoder: Callable[[], Encode]) -> Batches:
+        base, train = self.base, self.settings.train
         return Batches(
-            loader,
-            ClipTokenizer(self.tokenizer_folder, self.base.token_limit),
-            NoiseSchedule(self.base.config("scheduler")),
-            self.base.latent_shape(loader.size),
-            self.settings.train.seed,
+            Rows(self.corpus, self.plan.global_batch, train.seed),
+            ClipTokenizer(self.tokenizer_folder, base.token_limit),
+            NoiseSchedule(base.config("scheduler")),
+            base.latent_shape(self.corpus.loader.size)[0],
+            base.vae_factor,
+            Encodings(base, self.caching.parts, train.cache.max_gb, load_encoder),
         )

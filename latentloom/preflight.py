@@ -2,14 +2,17 @@
 
 import dataclasses
 import os
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from latentloom.cache.choice import choose
 from latentloom.checkpoint import Checkpoint
 from latentloom.config.settings import check
+from latentloom.data.corpus import Corpus
 from latentloom.data.datasets import DreamBoothDataset, TrainLoader
-from latentloom.data.images import decode
+from latentloom.data.noise import NoiseSchedule
+from latentloom.data.sources import is_on_disk
+from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError, listing
 from latentloom.job import Job
@@ -30,7 +33,7 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
     if not (node and isinstance(node, str)):
         return node
     path = os.path.abspath(os.path.expanduser(node))
-    if key in (*_DATA_FOLDERS, "load_weight", "output_dir"):
+    if key in ("load_weight", "output_dir") or (key in _DATA_FOLDERS and is_on_disk(node)):
         return path
     return path if key == "model_path" and os.path.exists(path) else node
 
@@ -40,19 +43,17 @@ def prepare(
 ) -> Job:
     settings = check(resolved)
     loader, train = settings.dataloader.train, settings.train
-    plan = make_plan(settings, engine, hardware, ranks, len(loader))
-    _check_class_folders(loader, Path(train.output_dir))
-    _check_pictures(loader)
+    _check_folders(loader, Path(train.output_dir))
+    corpus = Corpus.open(loader)
+    plan = make_plan(settings, engine, hardware, ranks, len(corpus))
     base = BaseModel.find(settings.model.model_path, settings.model.revision, weights=False)
-    job = Job(settings, plan, base, _tokenizer_folder(loader, settings.model.model_path, base))
-
-    tokenizer = job.batches().tokenizer
-    captions = {row.caption for dataset in loader.dataset for row in dataset.all_rows}
-    if cut := sum(map(tokenizer.cuts, captions)):
-        warning = f"{cut} of {len(captions)} captions are cut to {tokenizer.length - 2} tokens."
-        job = dataclasses.replace(
-            job, plan=dataclasses.replace(plan, warnings=(*plan.warnings, warning))
-        )
+    rows = plan.updates * plan.global_batch * loader.rows_per_sample
+    tokenizer = _tokenizer_folder(loader, settings.model.model_path, base)
+    job = Job(settings, plan, base, corpus, choose(settings, corpus, base, rows), tokenizer)
+    # Each of these refuses what it cannot read.
+    base.latent_shape(loader.size)
+    TokenizerFiles(tokenizer)
+    NoiseSchedule(base.config("scheduler"))
 
     if resume and (checkpoint := job.folder.latest()):
         _check_same(job, checkpoint, list(job.identity), "Restore them, or start a new run")
@@ -65,35 +66,24 @@ def prepare(
     return job
 
 
-def _check_pictures(loader: TrainLoader) -> None:
-    def problem(image: Path) -> str | None:
-        try:
-            decode(image)
-        except UserError as error:
-            return str(error)
-        return None
-
-    images = dict.fromkeys(row.image for dataset in loader.dataset for row in dataset.all_rows)
-    with ThreadPoolExecutor() as pool:
-        problems = [text for text in pool.map(problem, images) if text]
-    if problems:
-        raise UserError(
-            f"These pictures cannot be read. Replace or remove them:{listing(problems)}"
-        )
-
-
-def _check_class_folders(loader: TrainLoader, run: Path) -> None:
+def _check_folders(loader: TrainLoader, run: Path) -> None:
     for dataset in loader.dataset:
+        if run.is_relative_to(dataset.path):
+            raise UserError(
+                f"The run's folder, {run}, is inside the data, and its pictures would be trained "
+                "on. Pass --out a folder outside --data."
+            )
         if isinstance(dataset, DreamBoothDataset) and dataset.class_data_root:
             folder = Path(dataset.class_data_root)
-            if folder.is_file() or not (folder.parent.is_dir() or folder.is_relative_to(run)):
+            can_exist = folder.parent.is_dir() or folder.is_relative_to(run)
+            if dataset.num_class_images and (folder.is_file() or not can_exist):
                 raise UserError(
                     f"class_data_root is {folder}, where no folder can be made. Check it."
                 )
-            if folder.is_relative_to(dataset.instance_data_root or ""):
+            if folder.is_relative_to(dataset.path):
                 raise UserError(
                     f"The class images in {folder} would count as pictures of the subject. "
-                    "Keep --class-data and --out outside --data."
+                    "Keep --class-data outside --data."
                 )
 
 

@@ -21,6 +21,7 @@ class Update(NamedTuple):
     lr: float
     step_time: float
     data_time: float
+    bad_samples: int
 
 
 class Progress:
@@ -59,8 +60,7 @@ class Progress:
             self._draw_bar(done, total, status)
         if done % self._job.settings.train.log_period == 0 or done == total:
             line = f"update {done}/{total}  {status}"
-            with self._job.folder.log.open("a") as file:
-                print(line, file=file)
+            self._job.folder.note(line)
             if not self._screen.isatty():
                 print(line, file=self._screen, flush=True)
 

@@ -9,9 +9,14 @@ class Stream(enum.IntEnum):
     """Stored runs resume on these numbers: add to them, never change them."""
 
     ORDER = 1
-    ROW = 2
+    NOISE = 2
     ADAPTER = 3
     GENERATION = 4
+    VIEW = 5
+    CAPTION = 6
+    BUCKETS = 7
+    MIX = 8
+    REPLACEMENT = 9
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

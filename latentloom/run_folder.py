@@ -36,6 +36,10 @@ class RunFolder:
     def framework_log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.txt"
 
+    def note(self, *lines: str) -> None:
+        with self.log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("".join(f"{line}\n" for line in lines))
+
     @property
     def holds_results(self) -> bool:
         return self._pointer.exists() or self.export.exists()

@@ -3,19 +3,17 @@
 import math
 import time
 
-from latentloom.data.order import positions
 from latentloom.engines.interface import Engine
 from latentloom.errors import UserError
+from latentloom.feed import Feed
 from latentloom.job import Job
 from latentloom.progress import Progress, Update
 
 
-def train(job: Job, engine: Engine, rank: int, progress: Progress | None) -> None:
+def train(job: Job, engine: Engine, feed: Feed, rank: int, progress: Progress | None) -> None:
     plan, rates = job.plan, job.rates()
     updates = range(job.first_update, plan.updates)
-    batches = job.batches().prefetched(
-        positions(update, plan.global_batch, rank, plan.ranks) for update in updates
-    )
+    batches = feed.batches(engine)
     for update in updates:
         began = time.perf_counter()
         batch = next(batches)
@@ -28,7 +26,9 @@ def train(job: Job, engine: Engine, rank: int, progress: Progress | None) -> Non
         if not math.isfinite(loss) and plan.precision != "fp16":
             raise UserError(f"The loss is {loss} at update {update + 1}. Lower optim.lr.")
         if progress:
-            progress.record(Update(update, loss, lr, ended - began, loaded - began))
+            progress.record(
+                Update(update, loss, lr, ended - began, loaded - began, feed.bad_samples)
+            )
 
         done = update + 1
         if done == plan.updates or done % plan.save_period == 0:

@@ -23,6 +23,8 @@ train = dict(
     activation_checkpoint=dict(enabled=False),
     # Shard over the ranks: 1 the optimiser's state, 2 gradients too, 3 weights too.
     zero_optimization=dict(enabled=False, stage=1),
+    # Encode each picture and caption once, wherever that leaves the result unchanged.
+    cache=dict(enabled=True, max_gb=100),
     # Save every `period` updates, or every n epochs, and keep the newest `max_to_keep`.
     checkpointer=dict(period=5000, max_to_keep=100, save_model_after_n_epoch=None),
     # A checkpoint folder whose weights a new run starts from.

@@ -7,11 +7,18 @@ import sys
 from collections.abc import Sequence
 
 from latentloom import __version__, console
-from latentloom.cli import class_images, export, generate, train
+from latentloom.cli import cache, class_images, export, generate, inspect, train
 from latentloom.errors import UserError
 from latentloom.launch.processes import ChildFailed
 
-COMMANDS = {"train": train, "generate": generate, "export": export, "class-images": class_images}
+COMMANDS = {
+    "train": train,
+    "generate": generate,
+    "export": export,
+    "inspect": inspect,
+    "cache": cache,
+    "class-images": class_images,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -5,10 +5,13 @@ import os
 import shlex
 import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from latentloom import demo
-from latentloom.data.datasets import DreamBoothDataset
+from latentloom.cache.choice import NOUNS
+from latentloom.data.corpus import Part
+from latentloom.errors import BadSample, listing
 from latentloom.job import Job
 
 log = logging.getLogger(__name__)
@@ -33,7 +36,9 @@ def plan_lines(job: Job) -> list[str]:
         "sharding": f"ZeRO stage {plan.zero_stage}" if plan.zero_stage else unsharded,
         "model": job.base.name,
         "training": _trained(job),
-        "data": _data(job),
+        "data": "; ".join(map(_data, job.corpus.parts)),
+        "size": ", ".join(map(str, job.corpus.shapes)),
+        "cache": _cache(job),
         "batch": f"{plan.global_batch} = micro batch {plan.micro_batch} x ranks {plan.ranks} "
         f"x accumulation {plan.accumulation}",
         "steps": f"{plan.updates}, with {plan.warmup} of warm-up, at lr {settings.optim.lr:g}"
@@ -41,7 +46,7 @@ def plan_lines(job: Job) -> list[str]:
         "output": _short(job.folder.path),
     }
     lines = [f"  {name:<10} {value}" for name, value in rows.items()]
-    return ["Plan", *lines, *(f"warning: {warning}" for warning in plan.warnings)]
+    return ["Plan", *lines, *_warnings(job)]
 
 
 def show_result(job: Job) -> None:
@@ -54,7 +59,7 @@ def show_result(job: Job) -> None:
         }
     else:
         options = {"model": export}
-    options["prompt"] = loader.dataset[0].all_rows[0].caption
+    options["prompt"] = _a_prompt(job.corpus.parts[0])
     options |= demo.sampling_for(job.base.name)
     options |= {"size": str(loader.size), "num": "4", "out": _short(job.folder.path / "samples")}
     flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
@@ -69,19 +74,33 @@ def _trained(job: Job) -> str:
     return f"{lora}the {names}"
 
 
-def _data(job: Job) -> str:
-    loader = job.settings.dataloader.train
-    datasets = loader.dataset
-    pictures = sum(len(dataset.all_rows) for dataset in datasets)
-    paired = [d for d in datasets if isinstance(d, DreamBoothDataset) and d.class_data_root]
-    if not paired:
-        return f"{pictures} pictures at {loader.size} px"
-    present = sum(len(dataset.class_rows) for dataset in paired)
-    missing = sum(dataset.missing_class_images for dataset in paired)
-    return (
-        f"{pictures - present} pictures at {loader.size} px, each paired with one of "
-        f"{present + missing} class images" + (f" ({missing} still to draw)" if missing else "")
-    )
+def _data(part: Part) -> str:
+    count, epoch = len(part.pictures.source), part.pictures.length
+    words = f"{count} pictures in {part.pictures.source.kind}"
+    if epoch > count:
+        words += f", {epoch} with repeats"
+    if part.class_count:
+        words += f", each paired with one of {part.class_count} class images"
+    if part.missing_class_images:
+        words += f" ({part.missing_class_images} still to draw)"
+    return words + (f", at weight {part.dataset.weight:g}" if part.dataset.weight else "")
+
+
+def _cache(job: Job) -> str:
+    cached = " and ".join(NOUNS[part] for part in job.caching.parts)
+    return "; ".join(filter(None, (cached, *job.caching.reasons))) or "off"
+
+
+def _warnings(job: Job) -> list[str]:
+    skipped = job.corpus.skipped
+    left_out = [f"Leaving out {len(skipped)} bad samples:{listing(skipped)}"] if skipped else []
+    return [f"warning: {warning}" for warning in (*job.plan.warnings, *left_out)]
+
+
+def _a_prompt(part: Part) -> str:
+    with suppress(BadSample, IndexError):
+        return part.dataset.prompts[0] or part.pictures.source.read(0).captions[0]
+    return "a photo"
 
 
 def _short(path: Path) -> str:

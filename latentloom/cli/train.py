@@ -41,11 +41,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--model",
         help="a diffusers folder or a name on the Hugging Face hub; sets the tokenizer too",
     )
-    add("--data", help="the folder of pictures")
+    add("--data", help="a folder, shards, a URL or a dataset on the hub")
     add("--prompt", help="the prompt of the subject's pictures")
     add("--class-data", help="the folder of class images, for prior preservation")
     add("--class-prompt", help="the prompt of the class images")
     add("--size", type=int, help="the resolution to train at, in pixels")
+    add("--buckets", type=int, help="train on at most this many shapes, not on squares")
+    add("--skip-bad", action="store_true", help="leave out broken or uncaptioned pictures")
     add("--out", help="the run's folder")
     add("--demo", action="store_true", help="use the built-in miniature model and its pictures")
     add("--nproc", type=int, default=1, help="ranks on this machine: one a GPU, else on the CPU")
@@ -84,16 +86,15 @@ def run(arguments: argparse.Namespace) -> None:
         _check_nothing_is_lost(job, arguments.overwrite)
     summary.show_plan(job)
     base = BaseModel.find(job.base.name, job.settings.model.revision)
-    _draw_class_images(job)
-    # Fresh settings list the class folders again.
-    job = dataclasses.replace(job, base=base, settings=check(resolved))
+    if _draw_class_images(job):
+        job = prepare(resolved, engine, hardware, cluster.ranks, arguments.resume)
+    job = dataclasses.replace(job, base=base)
 
     if is_first_node:
         if job.resume_from is None:
             job.folder.forget_training()
         write_text(job.folder.config, as_yaml(resolved))
-        with job.folder.log.open("a", encoding="utf-8") as file:
-            print(*summary.plan_lines(job), sep="\n", file=file)
+        job.folder.note(*summary.plan_lines(job), *(f"Skipped: {s}" for s in job.corpus.skipped))
     if job.first_update < job.plan.updates:
         compiling = ", then compiling it in the first update" if job.plan.compiled else ""
         log.info("Loading the model%s.", compiling)
@@ -137,10 +138,12 @@ def _check_nothing_is_lost(job: Job, overwrite: bool) -> None:
         raise UserError("train.load_weight is a checkpoint that this run would delete. Pass --out.")
 
 
-def _draw_class_images(job: Job) -> None:
-    for dataset in job.settings.dataloader.train.dataset:
-        if isinstance(dataset, DreamBoothDataset) and dataset.missing_class_images:
-            log.info("Drawing %d class images with the base model.", dataset.missing_class_images)
+def _draw_class_images(job: Job) -> bool:
+    """Whether any were missing."""
+    lacking = [part for part in job.corpus.parts if part.missing_class_images]
+    for part in lacking:
+        if isinstance(dataset := part.dataset, DreamBoothDataset):
+            log.info("Drawing %d class images with the base model.", part.missing_class_images)
             task = partial(
                 top_up,
                 Path(str(dataset.class_data_root)),
@@ -151,3 +154,4 @@ def _draw_class_images(job: Job) -> None:
                 **demo.sampling_for(job.base.name),
             )
             run_alone(task)
+    return bool(lacking)

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any, Literal
 
-from latentloom.config.fields import Count, Natural, NonNegative, Share, spec
+from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, spec
 from latentloom.config.lazy import TARGET, call, instantiate, locate
 from latentloom.data.datasets import TrainLoader
 from latentloom.errors import UserError, unknown_key
@@ -25,6 +25,11 @@ class Amp(Switch):
 @spec
 class Zero(Switch):
     stage: Literal[1, 2, 3]
+
+
+@spec
+class Cache(Switch):
+    max_gb: Positive
 
 
 @spec
@@ -65,6 +70,7 @@ class Train:
     amp: Amp
     activation_checkpoint: Switch
     zero_optimization: Zero
+    cache: Cache
     checkpointer: Checkpointer
     load_weight: str | None
     rdma_enabled: bool

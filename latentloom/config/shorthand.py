@@ -21,6 +21,8 @@ class Shorthand:
     out: str | None = None
     class_data: str | None = None
     class_prompt: str | None = None
+    buckets: int | None = None
+    skip_bad: bool = False
 
     def apply(self, config: DictConfig) -> None:
         if self.out is not None:
@@ -28,7 +30,11 @@ class Shorthand:
         if self.model is not None:
             config.model.model_path = escaped(self.model)
             config.model.pop("revision", None)
+        if self.buckets is not None:
+            config.dataloader.train.buckets = self.buckets
         for dataset in datasets(config):
+            if self.skip_bad:
+                dataset.skip_bad = True
             if self.model is not None:
                 dataset.pop("tokenizer_pretrained_folder", None)
             if self.size is not None:
@@ -55,7 +61,7 @@ class Shorthand:
                 if flag != "--data":
                     raise UserError(
                         f"{flag} does not apply: this config reads each picture's caption from "
-                        "its .txt file. For one prompt, use the dreambooth or lora recipe."
+                        "the data. For one prompt, use the dreambooth or lora recipe."
                     )
                 nodes[0].pop("foloder_name", None)
                 key = "folder_name"

@@ -1,26 +1,26 @@
 """Everything that an update needs, random draws included, as NumPy arrays."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentloom.data.datasets import Dataset, Row, TrainLoader
-from latentloom.data.images import CENTRE, crop, decode
+from latentloom.cache.encodings import Array, Encodings, Unencoded
+from latentloom.data.images import Facts, facts_of
 from latentloom.data.noise import NoiseSchedule
-from latentloom.data.order import sample_at
-from latentloom.data.tokenizer import ClipTokenizer
-from latentloom.randomness import Stream, generator
+from latentloom.data.rows import Row, Rows
+from latentloom.data.sources.folder import Folder
+from latentloom.data.tokenizer import ClipTokenizer, tiled
+from latentloom.errors import BadSample, UserError, listing
+from latentloom.randomness import Stream
 
 
 class Batch(NamedTuple):
     """Arrays in the core, tensors in an engine. Rows come first; a sample's rows are adjacent."""
 
-    pixels: Any  # [rows, 3, size, size], from -1 to 1
-    tokens: Any  # [rows, length]
+    image: Any  # [rows, 3, height, width] from -1 to 1; or if cached, the posterior's mean and std
+    text: Any  # [rows, chunks, length] tokens; or if cached, with their encodings on a last axis
     timestep: Any  # [rows]
     noise: Any  # [rows, *latent shape]
     posterior_noise: Any  # likewise
@@ -31,58 +31,113 @@ class Batch(NamedTuple):
     weight: Any
 
     def split(self, pieces: int) -> list["Batch"]:
-        rows = len(self.tokens) // pieces
+        rows = len(self.text) // pieces
         return [Batch(*(x[i * rows : (i + 1) * rows] for x in self)) for i in range(pieces)]
+
+
+class Loaded(NamedTuple):
+    """One rank's rows for one update, as far as a loader's thread can take them."""
+
+    rows: list[Batch]  # each a single row, whose image and text may be `Unencoded`
+    names: list[str]
+    faults: list[str]  # one for each sample that was replaced
+
+    @property
+    def chunks(self) -> int:
+        texts = (row.text for row in self.rows)
+        return max(len(text.input if isinstance(text, Unencoded) else text) for text in texts)
 
 
 @dataclass(frozen=True)
 class Batches:
-    loader: TrainLoader
+    rows: Rows
     tokenizer: ClipTokenizer
     schedule: NoiseSchedule
-    latent_shape: tuple[int, int, int]
-    seed: int
+    latent_channels: int
+    vae_factor: int
+    encodings: Encodings
 
     def at(self, positions: Iterable[int]) -> Batch:
-        rows = [row for position in positions for row in self._sample(position)]
+        loaded = self.load(positions)
+        return self.stack(loaded, loaded.chunks)
+
+    def load(self, positions: Iterable[int]) -> Loaded:
+        loaded = Loaded([], [], [])
+        for position in positions:
+            for row in self.rows.at(position):
+                self._load_or_replace(row, loaded)
+        return loaded
+
+    def stack(self, loaded: Loaded, chunks: int) -> Batch:
+        complete = self.encodings.complete
+        rows = [
+            row._replace(image=complete(row.image), text=tiled(complete(row.text), chunks))
+            for row in loaded.rows
+        ]
+        self.encodings.tick()
         return Batch(*map(np.stack, zip(*rows, strict=True)))
 
-    def prefetched(self, updates: Iterable[Iterable[int]]) -> Iterator[Batch]:
-        """`at` for each update, worked out ahead. Threads suffice: decoding releases the GIL."""
-        workers = self.loader.num_workers
-        if not workers:
-            yield from map(self.at, updates)
-            return
-        pending: deque[Future[Batch]] = deque()
-        with ThreadPoolExecutor(workers) as pool:
-            for positions in updates:
-                pending.append(pool.submit(self.at, positions))
-                if len(pending) > workers:
-                    yield pending.popleft().result()
-            while pending:
-                yield pending.popleft().result()
+    def latent_key(self, row: Row, facts: Facts) -> str:
+        return self.encodings.key("vae", facts.digest, row.view(facts.size))
 
-    def _sample(self, position: int) -> list[Batch]:
-        epoch, index = sample_at(position, len(self.loader), self.seed)
-        for dataset in self.loader.dataset:
-            if index < len(dataset):
-                break
-            index -= len(dataset)
-        return [
-            self._row(dataset, row, generator(self.seed, Stream.ROW, position, number))
-            for number, row in enumerate(dataset.rows(epoch * len(dataset) + index))
-        ]
+    def text_key(self, tokens: Array) -> str:
+        return self.encodings.key("text_encoder", tokens.tobytes())
 
-    def _row(self, dataset: Dataset, row: Row, rng: np.random.Generator) -> Batch:
+    def image(self, row: Row, content: bytes | None = None) -> Array | Unencoded:
+        """Without `content`, the file is read only if the survey's facts find no entry."""
+        source, survey = row.pictures.source, row.pictures.survey
+        is_cached = self.encodings.covers("vae")
+        if content is None and survey and is_cached:
+            found = self.encodings.get(self.latent_key(row, survey.facts(row.sample)))
+            if found is not None:
+                return found
+        content = source.read(row.sample).image if content is None else content
+        facts = facts_of(content)  # Afresh: an entry must never outlive an edit of its file.
+        if not is_cached:
+            return row.view(facts.size).pixels(content)
+        if (found := self.encodings.get(key := self.latent_key(row, facts))) is not None:
+            return found
+        return Unencoded("vae", key, row.view(facts.size).pixels(content), source.name(row.sample))
+
+    def text(self, caption: str) -> Array | Unencoded:
+        tokens = self.tokenizer(caption)
+        if not self.encodings.covers("text_encoder"):
+            return tokens
+        found = self.encodings.get(key := self.text_key(tokens))
+        return Unencoded("text_encoder", key, tokens, repr(caption)) if found is None else found
+
+    def _load_or_replace(self, wanted: Row, loaded: Loaded) -> None:
+        faults = []
+        for row in wanted.candidates():
+            name = row.pictures.source.name(row.sample)
+            try:
+                loaded.rows.append(self._load(row))
+            except BadSample as error:
+                faults.append(f"{name} {error}")
+            else:
+                loaded.names.append(name)
+                loaded.faults.extend(faults[:1])
+                return
+        raise UserError(f"No usable sample was found in {len(faults)} tries:{listing(faults)}")
+
+    def _load(self, row: Row) -> Batch:
+        source = row.pictures.source
+        if isinstance(source, Folder):
+            content, captions = None, source.entries[row.sample].captions
+        else:
+            content, captions = source.read(row.sample)
+        if not (captions or row.dataset.prompts[row.number]):
+            raise BadSample("has no caption")
         # Stored runs resume on this order of draws: add new ones at the end.
-        position = rng.random(), rng.random()
+        rng = row.rng(Stream.NOISE)
         timestep = int(rng.integers(len(self.schedule)))
-        noise, posterior_noise = rng.standard_normal((2, *self.latent_shape), np.float32)
+        width, height = (side // self.vae_factor for side in row.shape)
+        noises = rng.standard_normal((2, self.latent_channels, height, width), np.float32)
+        numbers = (*self.schedule.at(timestep), row.dataset.loss_weights[row.number])
         return Batch(
-            crop(decode(row.image), dataset.size, CENTRE if dataset.center_crop else position),
-            self.tokenizer(row.caption),
+            self.image(row, content),
+            self.text(row.caption(captions)),
             np.float32(timestep),
-            noise,
-            posterior_noise,
-            *(np.full((1, 1, 1), x, np.float32) for x in (*self.schedule.at(timestep), row.weight)),
+            *noises,
+            *np.array(numbers, np.float32).reshape(-1, 1, 1, 1),
         )

@@ -1,14 +1,12 @@
-"""The datasets that a config can name. Each says which rows a sample has, and decodes nothing."""
+"""The datasets that a config can name: their settings only. `corpus.py` opens them."""
 
-from dataclasses import dataclass
-from functools import cached_property
-from pathlib import Path
+from dataclasses import field
 from typing import Annotated, Any
 
+from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from latentloom.config.fields import Count, Natural, NonNegative, spec
-from latentloom.data.folders import IMAGE_SUFFIXES, list_captioned, list_images
+from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, spec
 from latentloom.errors import UserError
 
 
@@ -27,21 +25,38 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def colour(name: str) -> str:
+    """One spelling for each colour, as it keys the cache."""
+    return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
+
+
 TokenizerClass = Annotated[Any, AfterValidator(_clip_only)]
 # [folder] or [repository, subfolder]
 TokenizerFolder = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]
 
 
-@dataclass(frozen=True)
-class Row:
-    image: Path
-    caption: str
-    weight: float = 1.0
+@spec
+class _Common:
+    # By keyword only, so that each dataset's own arguments keep LiBai's order.
+    weight: Positive | None = field(default=None, kw_only=True)
+    split: str | None = field(default=None, kw_only=True)
+    image_column: str | None = field(default=None, kw_only=True)
+    skip_bad: bool = field(default=False, kw_only=True)
+    background: Annotated[str, AfterValidator(colour)] = field(default="#ffffff", kw_only=True)
+    crop_positions: Count | None = field(default=3, kw_only=True)
+    flip: bool = field(default=False, kw_only=True)
+    caption_dropout: Share = field(default=0.0, kw_only=True)
+    shuffle_tags: bool = field(default=False, kw_only=True)
+    keep_tokens: Natural = field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.keep_tokens and not self.shuffle_tags:
+            raise ValueError("keep_tokens needs shuffle_tags=True.")
 
 
 @spec
-class TXTDataset:
-    """Pictures, each with a caption in a .txt file of the same name."""
+class TXTDataset(_Common):
+    """Captioned pictures, in any of the layouts of docs/data.md."""
 
     folder_name: str | None = None
     tokenizer: TokenizerClass = None
@@ -50,29 +65,33 @@ class TXTDataset:
     size: Count = 512
     center_crop: bool = False
     foloder_name: str | None = None  # LiBai's spelling
+    caption_column: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         if self.folder_name and self.foloder_name:
             raise ValueError("folder_name and foloder_name are one setting. Give only one.")
 
-    @cached_property
-    def all_rows(self) -> list[Row]:
-        folder = _image_folder(self.folder_name or self.foloder_name, "--data", "folder_name")
-        return [Row(image, caption) for image, caption in list_captioned(folder)]
-
-    def __len__(self) -> int:
-        return len(self.all_rows)
+    @property
+    def path(self) -> str:
+        return _required(self.folder_name or self.foloder_name, "--data", "folder_name")
 
     @property
-    def rows_per_sample(self) -> int:
-        return 1
+    def prompts(self) -> tuple[None]:
+        """For each of a sample's rows: its prompt, or None for the picture's own caption."""
+        return (None,)
 
-    def rows(self, visit: int) -> list[Row]:
-        return [self.all_rows[visit % len(self)]]
+    @property
+    def loss_weights(self) -> tuple[float, ...]:
+        return (1.0,)
+
+    @property
+    def places(self) -> int | None:
+        return 1 if self.center_crop else self.crop_positions
 
 
 @spec
-class DreamBoothDataset:
+class DreamBoothDataset(_Common):
     """Pictures of one subject under one prompt, each optionally paired with one of its class."""
 
     instance_data_root: str | None = None
@@ -87,46 +106,32 @@ class DreamBoothDataset:
     num_class_images: Count | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("class_prompt", "prior_loss_weight", "num_class_images"):
             if not self.class_data_root and getattr(self, name) not in (None, ""):
                 raise ValueError(f"{name} needs class images. Pass --class-data FOLDER.")
 
-    @cached_property
-    def _instance_rows(self) -> list[Row]:
-        folder = _image_folder(self.instance_data_root, "--data", "instance_data_root")
-        prompt = _required(self.instance_prompt, "--prompt", "instance_prompt")
-        return [Row(image, prompt, self.rows_per_sample) for image in list_images(folder)]
+    @property
+    def path(self) -> str:
+        return _required(self.instance_data_root, "--data", "instance_data_root")
 
-    @cached_property
-    def class_rows(self) -> list[Row]:
+    @property
+    def prompts(self) -> tuple[str, ...]:
+        instance = _required(self.instance_prompt, "--prompt", "instance_prompt")
         if not self.class_data_root:
-            return []
-        prompt = _required(self.class_prompt, "--class-prompt", "class_prompt")
-        folder = Path(self.class_data_root)
-        if not self.num_class_images:
-            folder = _image_folder(self.class_data_root, "--class-data", "class_data_root")
+            return (instance,)
+        return instance, _required(self.class_prompt, "--class-prompt", "class_prompt")
+
+    @property
+    def loss_weights(self) -> tuple[float, ...]:
+        if not self.class_data_root:
+            return (1.0,)
         # The loss is a mean over both rows. Doubling makes it instance + weight x class.
-        weight = 2 * (1.0 if self.prior_loss_weight is None else self.prior_loss_weight)
-        return [Row(image, prompt, weight) for image in list_images(folder)]
+        return 2.0, 2 * (1.0 if self.prior_loss_weight is None else self.prior_loss_weight)
 
     @property
-    def all_rows(self) -> list[Row]:
-        return self._instance_rows + self.class_rows
-
-    @property
-    def missing_class_images(self) -> int:
-        return max(0, (self.num_class_images or 0) - len(self.class_rows))
-
-    def __len__(self) -> int:
-        return max(len(self._instance_rows), len(self.class_rows), self.num_class_images or 0)
-
-    @property
-    def rows_per_sample(self) -> int:
-        return 2 if self.class_data_root else 1
-
-    def rows(self, visit: int) -> list[Row]:
-        """`visit` counts on across epochs, so the shorter list is used evenly."""
-        return [rows[visit % len(rows)] for rows in (self._instance_rows, self.class_rows) if rows]
+    def places(self) -> int | None:
+        return 1 if self.center_crop else self.crop_positions
 
 
 Dataset = TXTDataset | DreamBoothDataset
@@ -141,17 +146,20 @@ def _known_datasets(value: Any) -> Any:
 
 @spec
 class TrainLoader:
-    """Datasets, joined end to end and shuffled together."""
+    """Datasets, shuffled together."""
 
     dataset: Annotated[list[Dataset], BeforeValidator(_known_datasets), Field(min_length=1)]
     num_workers: Natural = 4
+    buckets: Count | None = None
+    shuffle_shards: Count = 8
+    shard_cache_gb: Positive = 50.0
+    max_bad_share: Share = 0.01
 
     def __post_init__(self) -> None:
-        if len({(d.size, d.rows_per_sample) for d in self.dataset}) > 1:
+        if len({(d.size, len(d.loss_weights)) for d in self.dataset}) > 1:
             raise ValueError("all datasets need one size, and class images in all or in none.")
-
-    def __len__(self) -> int:
-        return sum(map(len, self.dataset))
+        if len({d.weight is None for d in self.dataset}) > 1:
+            raise ValueError("give every dataset a weight, or none of them.")
 
     @property
     def size(self) -> int:
@@ -159,20 +167,10 @@ class TrainLoader:
 
     @property
     def rows_per_sample(self) -> int:
-        return self.dataset[0].rows_per_sample
+        return len(self.dataset[0].loss_weights)
 
 
 def _required(value: str | None, flag: str, key: str) -> str:
     if not value:
         raise UserError(f"The dataset has no {key}. Pass {flag}, or try --demo.")
     return value
-
-
-def _image_folder(path: str | None, flag: str, key: str) -> Path:
-    folder = Path(_required(path, flag, key))
-    if not folder.is_dir():
-        raise UserError(f"{key} is {folder}, which is not a folder. Pass {flag} FOLDER.")
-    if not list_images(folder):
-        kinds = ", ".join(sorted(IMAGE_SUFFIXES))
-        raise UserError(f"{folder} has no pictures ({kinds}). Pass another folder to {flag}.")
-    return folder

@@ -1,41 +1,160 @@
-"""Decode a picture as a person sees it, and crop it for the model."""
+"""Decode a picture as a person sees it. The format is judged by content."""
 
-from pathlib import Path
+import functools
+import hashlib
+import importlib
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from latentloom.errors import UserError
+from latentloom.errors import BadSample
 
-CENTRE = (0.5, 0.5)
+PIXEL_LIMIT = 500_000_000  # The largest multi-shot cameras write 400 million.
+DIGEST_BYTES = 16
+# Not all that Pillow knows: some formats run other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF")
+_HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
-def decode(path: Path) -> Image.Image:
-    """The upright RGB picture, with any transparency laid over white."""
+class Size(NamedTuple):
+    width: int
+    height: int
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
+class Facts(NamedTuple):
+    digest: bytes  # of the file's bytes
+    size: Size  # when upright
+
+
+def looks_like_picture(start: bytes) -> bool:
+    """From a file's first 16 bytes. TIFF is left out, as raw camera files start like it."""
+    return (
+        start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8"))
+        or start[8:12] == b"WEBP"
+        or start[4:].startswith((b"ftypavi", *_HEIF_BRANDS))
+    )
+
+
+def facts_of(content: bytes, thorough: bool = False) -> Facts:
+    """From the header alone, or if `thorough` once the whole picture has been decoded."""
+    with _opened(content) as image:
+        size = Size(*image.size)
+        # A TIFF reports its upright size, and turns itself as it loads.
+        if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
+            size = Size(size.height, size.width)
+    if thorough:
+        decode(content, at_least=1)
+    return Facts(hashlib.sha256(content).digest()[:DIGEST_BYTES], size)
+
+
+def decode(content: bytes, background: str = "white", at_least: int | None = None) -> Image.Image:
+    """The upright picture in sRGB. A JPEG may come back smaller, with sides of `at_least`."""
+    with _opened(content) as image:
+        if at_least:
+            image.draft(None, (at_least, at_least))
+        image.load()
+        turn, profile = _UPRIGHT.get(_orientation(image)), image.info.get("icc_profile")
+        colours, alpha = _split_alpha(_to_8_bits(image))
+        picture = _to_srgb(colours, profile)
+        if alpha:
+            picture = Image.composite(picture, Image.new("RGB", picture.size, background), alpha)
+        return picture if turn is None else picture.transpose(turn)
+
+
+@functools.cache
+def _readable_formats() -> tuple[str, ...]:
+    with suppress(ImportError):
+        importlib.import_module("pillow_heif").register_heif_opener()
+    Image.init()
+    # Pillow's own limit refuses a 200-megapixel phone's photos.
+    Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT
+    warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)")
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+@contextmanager
+def _opened(content: bytes) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return image.convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        known = not isinstance(error, UnidentifiedImageError)
-        raise UserError(
-            f"{path}: {error if known else 'not a picture that Pillow reads'}"
-        ) from None
+        image = Image.open(io.BytesIO(content), formats=_readable_formats())
+        if image.width * image.height > PIXEL_LIMIT:
+            raise Image.DecompressionBombError
+        yield image
+    except Image.DecompressionBombError:
+        raise BadSample(f"has more than {PIXEL_LIMIT // 10**6} million pixels") from None
+    except UnidentifiedImageError:
+        raise BadSample(_why_unknown(content)) from None
+    except (BadSample, MemoryError):
+        raise
+    except Exception as error:  # Each decoder has its own errors for a damaged file.
+        raise BadSample(f"is damaged ({error})") from None
 
 
-def crop(image: Image.Image, size: int, position: tuple[float, float]) -> NDArray[np.float32]:
-    """Resize the short side to `size` and cut a square at `position`, from (0, 0) to (1, 1).
+def _why_unknown(content: bytes) -> str:
+    if content[4:].startswith(_HEIF_BRANDS) and "HEIF" not in _readable_formats():
+        return "is HEIC, which needs `pip install pillow-heif`"
+    if content.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer; run `git lfs pull`"
+    return "is not a picture in a known format" if content else "is empty"
 
-    The result is [3, size, size], from -1 to 1.
-    """
-    width, height = (side * size // min(image.size) for side in image.size)
-    left, top = round(position[0] * (width - size)), round(position[1] * (height - size))
-    resized = image.resize((width, height), Image.Resampling.BILINEAR)
-    pixels = np.asarray(resized.crop((left, top, left + size, top + size)), np.float32)
-    return pixels.transpose(2, 0, 1) / np.float32(127.5) - np.float32(1)
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except (SyntaxError, ValueError, TypeError):  # Viewers pass over damaged metadata too.
+        return 1
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Deep greys, which `convert` would clip to white. Pillow reduces deep colour itself."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    levels = np.asarray(image)
+    white = 1 if image.mode == "F" else 65535
+    if not 0 <= levels.min() <= levels.max() <= white:
+        raise BadSample(f"has levels outside 0 to {white}; save it with 8 or 16 bits")
+    grey = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
+    if "transparency" in image.info:
+        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return grey
+
+
+def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+    if not image.has_transparency_data:
+        return image.convert("RGB") if image.mode == "P" else image, None
+    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
+    both = image.convert(f"{mode}A")
+    return both.convert(mode), both.getchannel("A")
+
+
+def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    if profile and (transform := _transform(profile, image.mode)):
+        return transform.apply(image)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@functools.lru_cache(maxsize=16)
+def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that is damaged or for another mode, which browsers ignore too."""
+    try:
+        source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        # Threads share the transform, and its one-pixel cache is not safe for that.
+        return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
+    except (OSError, ImageCms.PyCMSError):
+        return None

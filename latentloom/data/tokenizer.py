@@ -4,6 +4,7 @@ The two engines' releases of transformers split apostrophes, accents and digits 
 which would give one caption two losses.
 """
 
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -76,21 +77,38 @@ class ClipTokenizer:
             [normalizers.NFC(), normalizers.Lowercase()]
         )
         self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-            [
-                pre_tokenizers.Split(Regex(_WORDS), behavior="removed", invert=True),
-                pre_tokenizers.ByteLevel(add_prefix_space=False),
-            ]
+            [_split_words(), pre_tokenizers.ByteLevel(add_prefix_space=False)]
         )
         self._tokenizer.add_special_tokens(list(files.specials.values()))
         self._tokenizer.add_tokens(list(files.added))
 
     def __call__(self, text: str) -> NDArray[np.int64]:
-        """Token ids, cut or padded to the text encoder's length."""
-        ids = [self._bos, *self._tokenizer.encode(text).ids[: self.length - 2], self._eos]
-        return np.array(ids + [self._pad] * (self.length - len(ids)), np.int64)
+        """[chunks, length] token ids. Empty chunks make the count a power of two: see `tiled`."""
+        ids, room = self._tokenizer.encode(text).ids, self.length - 2
+        chunks = 1 << (max(0, len(ids) - 1) // room).bit_length()
+        tokens = np.full((chunks, self.length), self._pad, np.int64)
+        for number, row in enumerate(tokens):
+            piece = [self._bos, *ids[number * room : (number + 1) * room], self._eos]
+            row[: len(piece)] = piece
+        return tokens
 
-    def cuts(self, text: str) -> bool:
-        return len(self._tokenizer.encode(text).ids) > self.length - 2
+    def count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text).ids)
+
+
+def tiled(text: NDArray[Any], chunks: int) -> NDArray[Any]:
+    """Lengthen tokens or their encodings. Attention is unchanged when all its keys are repeated."""
+    return text if len(text) == chunks else np.concatenate([text] * (chunks // len(text)))
+
+
+def count_words(text: str) -> int:
+    """What no CLIP vocabulary can undercut, as each word takes at least one token."""
+    return len(_split_words().pre_tokenize_str(text.lower()))
+
+
+@functools.cache
+def _split_words() -> Any:
+    return pre_tokenizers.Split(Regex(_WORDS), behavior="removed", invert=True)
 
 
 def _text_of(token: str | dict[str, str]) -> str:

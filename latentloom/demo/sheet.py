@@ -6,7 +6,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from latentloom import demo, generate, shipped
-from latentloom.data.folders import list_images
+from latentloom.data.sources.listing import list_images
 from latentloom.run_folder import RunFolder
 
 COLUMNS, TILE, GAP, LABEL = 5, 128, 6, 30

@@ -8,6 +8,7 @@ import importlib.util
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
+from latentloom.cache.encodings import Encode
 from latentloom.engines.interface import Engine, Hardware, Sampler
 from latentloom.errors import UserError
 
@@ -45,6 +46,10 @@ def probe(engine: str) -> Hardware:
 
 def create(job: "Job", rank: int) -> Engine:
     return cast(Engine, _module(job.plan.engine, "engine").create(job, rank))
+
+
+def encoders(job: "Job") -> Encode:
+    return cast(Encode, _module(job.plan.engine, "engine").encoders(job))
 
 
 def sampler_class(engine: str) -> type[Sampler]:

@@ -39,6 +39,9 @@ class Engine(Protocol):
     def update(self, batch: Batch, lr: float) -> SupportsFloat:
         """Train on this rank's rows. Reading the result, the global batch's loss, may wait."""
 
+    def gather(self, *numbers: int) -> list[list[int]]:
+        """For each of `numbers`, every rank's. Every rank calls it, and waits for the others."""
+
     def state(self) -> TrainedState:
         """Called on every rank. Rank 0's result is whole, and valid until the next update."""
 
@@ -53,6 +56,9 @@ class Sampler(Protocol):
     ) -> None: ...
 
     def __call__(
-        self, prompt: str, latents: Array, seeds: list[int], **options: Any
+        self, tokens: Array, latents: Array, seeds: list[int], **options: Any
     ) -> tuple[list[Image], list[bool] | None]:
-        """A picture for each latent, and whether the safety checker blanked it."""
+        """A picture for each latent, and whether the safety checker blanked it.
+
+        `tokens` is [2, chunks, length]: the negative prompt, then the prompt.
+        """

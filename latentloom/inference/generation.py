@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from latentloom import engines
-from latentloom.data.tokenizer import ClipTokenizer
+from latentloom.data.tokenizer import ClipTokenizer, tiled
 from latentloom.errors import UserError
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.randomness import Stream, generator
@@ -52,8 +52,10 @@ def generate(
     shape = base.latent_shape(size)
     if steps >= (timesteps := base.config("scheduler").get("num_train_timesteps", 1000)):
         raise UserError(f"steps must be below the model's {timesteps} timesteps, not {steps}.")
-    if ClipTokenizer(base.folder / "tokenizer", base.token_limit).cuts(prompt):
-        log.warning("The prompt is cut to %d tokens.", base.token_limit - 2)
+    texts = list(
+        map(ClipTokenizer(base.folder / "tokenizer", base.token_limit), (negative_prompt, prompt))
+    )
+    tokens = np.stack([tiled(text, max(map(len, texts))) for text in texts])
 
     checked = safety_checker and base.has("safety_checker")
     sampler = engines.sampler_class(engine)(base, lora, precision, checked)
@@ -61,14 +63,13 @@ def generate(
         seeds = list(range(first, min(first + batch_size, seed + num)))
         noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]
         pictures, blanked = sampler(
-            prompt,
+            tokens,
             np.stack(noise),
             seeds,
             height=size,
             width=size,
             num_inference_steps=steps,
             guidance_scale=guidance,
-            negative_prompt=negative_prompt,
         )
         for flagged_seed in np.compress(blanked or [], seeds):
             log.warning("The safety checker blanked the picture of seed %d.", flagged_seed)

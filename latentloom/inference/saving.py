@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from latentloom.atomic import written_aside
-from latentloom.data.folders import list_images
+from latentloom.data.sources.listing import list_images
 from latentloom.inference.generation import generate
 
 log = logging.getLogger(__name__)

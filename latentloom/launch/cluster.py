@@ -53,6 +53,7 @@ class Cluster:
             meeting |= {
                 "WORLD_SIZE": self.ranks,
                 "LOCAL_RANK": local_rank,
+                "LOCAL_WORLD_SIZE": self.ranks_here,
                 "OMP_NUM_THREADS": threads,
             }
             found[f"rank{rank}"] = {k: str(v) for k, v in meeting.items()} if self.ranks > 1 else {}

@@ -3,6 +3,7 @@
 import os
 
 from latentloom import console, engines
+from latentloom.feed import Feed
 from latentloom.job import Job
 from latentloom.progress import Progress
 from latentloom.trainer import train
@@ -10,10 +11,12 @@ from latentloom.trainer import train
 
 def run_rank(job: Job) -> None:
     rank = int(os.environ["RANK"]) if job.plan.ranks > 1 else 0
+    feed = Feed(job, rank)
+    feed.fill_cache()
     engine = engines.create(job, rank)
     progress = Progress(job, console.screen()) if rank == 0 else None
     try:
-        train(job, engine, rank, progress)
+        train(job, engine, feed, rank, progress)
     finally:
         if progress:
             progress.close()

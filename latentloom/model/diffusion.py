@@ -7,33 +7,34 @@ from torch import nn
 
 from latentloom.data.batches import Batch
 from latentloom.job import Job
+from latentloom.model.encoders import embedding, load_encoder, posterior
 from latentloom.model.lora import add_lora
-from latentloom.model.parts import fill, load_parts
+from latentloom.model.parts import fill, load_part
 from latentloom.weights.names import qualified_name
 
 # By class name: their modules moved between the two stacks' releases.
-_UNET_BLOCKS = ("ResnetBlock2D", "BasicTransformerBlock")
-_TEXT_BLOCKS = ("CLIPEncoderLayer",)
+_BLOCKS = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")
 
 
 class LatentDiffusion(nn.Module):
+    """An encoder is None where the batch brings its output from the cache."""
+
     def __init__(self, unet: Any, vae: Any, text_encoder: Any, latent_scale: float) -> None:
         super().__init__()
         self.unet, self.vae, self.text_encoder = unet, vae, text_encoder
         self.latent_scale = latent_scale
-        del vae.decoder, vae.post_quant_conv
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
         """The mean loss over the rows of a `Batch`."""
         batch = Batch(*tensors)
-        moments = self.vae.quant_conv(self.vae.encoder(batch.pixels)).float()
-        mean, log_variance = moments.chunk(2, dim=1)
-        std = (log_variance.clamp(-30, 20) / 2).exp()
+        latent = batch.image if self.vae is None else posterior(self.vae, batch.image)
+        mean, std = latent.chunk(2, dim=1)
         z = self.latent_scale * (mean + std * batch.posterior_noise)
 
-        text = self.text_encoder(batch.tokens, return_dict=False)[0]
+        text = batch.text if self.text_encoder is None else embedding(self.text_encoder, batch.text)
+        context = text.flatten(1, 2)
         noisy = batch.a * z + batch.s * batch.noise
-        prediction = self.unet(noisy, batch.timestep, text, return_dict=False)[0].float()
+        prediction = self.unet(noisy, batch.timestep, context, return_dict=False)[0].float()
         error = prediction - (batch.c_z * z + batch.c_noise * batch.noise)
         loss: torch.Tensor = (batch.weight * error * error).mean()
         return loss
@@ -45,15 +46,16 @@ class LatentDiffusion(nn.Module):
 
     def blocks(self) -> list[Any]:
         """The repeated blocks that gradients pass: the units of checkpointing and compiling."""
-        text_is_trained = any(p.requires_grad for p in self.text_encoder.parameters())
-        kinds = _UNET_BLOCKS + (_TEXT_BLOCKS if text_is_trained else ())
-        modules = [*self.unet.modules(), *self.text_encoder.modules()]
-        return [module for module in modules if type(module).__name__ in kinds]
+        parts = (part for part in (self.unet, self.text_encoder) if part is not None)
+        trained = (part for part in parts if any(p.requires_grad for p in part.parameters()))
+        return [m for part in trained for m in part.modules() if type(m).__name__ in _BLOCKS]
 
 
 def build_model(job: Job) -> LatentDiffusion:
     base, method = job.base, job.settings.model
-    parts = load_parts(base)
+    parts = {"unet": load_part(base, "unet")}
+    for part in ("vae", "text_encoder"):
+        parts[part] = None if part in job.caching.parts else load_encoder(base, part)
     model = LatentDiffusion(**parts, latent_scale=base.latent_scale)
     wanted = {"unet": True, "text_encoder": method.train_text_encoder, "vae": method.train_vae}
     for part in filter(wanted.get, parts):

@@ -11,29 +11,29 @@ from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from latentloom.errors import UserError, listing
+from latentloom.weights.parts import PartWeights
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.pretrained.layout import TRAINABLE_PARTS
 from latentloom.weights.files import Array
 from latentloom.weights.lora_files import Lora
 from latentloom.weights.names import published_name
-from latentloom.weights.parts import PartWeights
 
 
 def load_parts(base: BaseModel, lora: Lora | None = None) -> dict[str, Any]:
-    """The three parts by name: frozen, in fp32, on the CPU, with `lora` merged in."""
-    weights = [PartWeights(part, base.weight_file(part), lora=lora) for part in TRAINABLE_PARTS]
-    return {each.part: _load_part(base.config(each.part), each) for each in weights}
+    return {part: load_part(base, part, lora) for part in TRAINABLE_PARTS}
 
 
-def _load_part(config: dict[str, Any], weights: PartWeights) -> Any:
+def load_part(base: BaseModel, part: str, lora: Lora | None = None) -> Any:
+    """Frozen, in fp32, on the CPU, with `lora` merged in."""
+    config, weights = base.config(part), PartWeights(part, base.weight_file(part), lora=lora)
     module: Any
     with _without_random_weights():
-        if weights.part == "text_encoder":
+        if part == "text_encoder":
             module = CLIPTextModel(CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
         else:
-            kind: Any = UNet2DConditionModel if weights.part == "unet" else AutoencoderKL
+            kind: Any = UNet2DConditionModel if part == "unet" else AutoencoderKL
             module = kind.from_config(config)
-    parameters = {published_name(weights.part, name): p for name, p in module.named_parameters()}
+    parameters = {published_name(part, name): p for name, p in module.named_parameters()}
     fill(parameters, weights, weights.base.path)
     for parameter in parameters.values():
         parameter.requires_grad = False

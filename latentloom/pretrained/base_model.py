@@ -55,26 +55,30 @@ class BaseModel:
         return int(self.config("text_encoder").get("max_position_embeddings", 77))
 
     @property
+    def text_width(self) -> int:
+        return int(self.config("text_encoder").get("hidden_size", 512))
+
+    @property
     def latent_scale(self) -> float:
         return float(self.config("vae").get("scaling_factor", USUAL_LATENT_SCALE))
 
     @property
     def native_size(self) -> int:
-        return int(self.config("unet").get("sample_size") or 64) * self._vae_factor
+        return int(self.config("unet").get("sample_size") or 64) * self.vae_factor
 
     def latent_shape(self, size: int) -> tuple[int, int, int]:
-        factor = max(self._vae_factor, 8)  # The pipelines insist on 8 whatever the VAE.
+        factor = max(self.vae_factor, 8)  # The pipelines insist on 8 whatever the VAE.
         if size % factor:
             nearest = max(factor, round(size / factor) * factor)
             raise UserError(
                 f"The size must be a multiple of {factor} for this model's VAE, and {size} is not. "
                 f"Try --size {nearest}."
             )
-        side = size // self._vae_factor
+        side = size // self.vae_factor
         return self.config("vae").get("latent_channels", 4), side, side
 
     @property
-    def _vae_factor(self) -> int:
+    def vae_factor(self) -> int:
         return 1 << (len(self.config("vae")["block_out_channels"]) - 1)
 
     def _check_architecture(self) -> None:

@@ -12,11 +12,15 @@ from latentloom.errors import UserError
 from latentloom.pretrained import layout
 
 _REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-_LOG_IN = "log in with a Hugging Face token (`hf auth login`, or `huggingface-cli login`)"
+LOG_IN = "log in with a Hugging Face token (`hf auth login`, or `huggingface-cli login`)"
 
 
 def is_local(name: str) -> bool:
     return name == shipped.DEMO_MODEL_NAME or os.path.exists(os.path.expanduser(name))
+
+
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
@@ -36,24 +40,24 @@ def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
     if not _REPOSITORY.fullmatch(name):
         raise UserError(f"There is no model folder {name!r}. Pass --model a folder or a hub name.")
     try:
-        if os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE"):
+        if is_offline():
             return _cached(name, revision, "HF_HUB_OFFLINE is set")
         return _download(name, revision, weights)
     except UserError:
         raise
     except hub_errors.GatedRepoError:
         raise UserError(
-            f"{name} is gated. Accept its terms at https://huggingface.co/{name} and {_LOG_IN}."
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name} and {LOG_IN}."
         ) from None
     except hub_errors.RevisionNotFoundError:
         raise UserError(f"{name} has no revision {revision!r}.") from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
         raise UserError(
             f"{name} is neither a folder nor a model on the hub. Check the name; if it is private, "
-            f"{_LOG_IN}."
+            f"{LOG_IN}."
         ) from None
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.
-        return _cached(name, revision, f"it could not be downloaded ({_summary(error)})")
+        return _cached(name, revision, f"it could not be downloaded ({summary(error)})")
 
 
 def _download(name: str, revision: str | None, weights: bool) -> Path:
@@ -86,6 +90,6 @@ def _cached(name: str, revision: str | None, reason: str) -> Path:
     return Path(index).parent
 
 
-def _summary(error: Exception) -> str:
+def summary(error: Exception) -> str:
     status = getattr(getattr(error, "response", None), "status_code", None)
     return f"the hub answered {status}" if status else f"offline? {type(error).__name__}"

@@ -51,6 +51,9 @@ class EagerEngine:
         self._optimizer.zero_grad(set_to_none=True)
         return total
 
+    def gather(self, *numbers: int) -> list[list[int]]:
+        return self._placement.gather(*numbers)
+
     def state(self) -> TrainedState:
         adam, gathered = self._optimizer._state, self._placement.gathered
         moments = {

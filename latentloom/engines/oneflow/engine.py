@@ -2,6 +2,7 @@
 
 import oneflow as flow
 
+from latentloom.cache.encodings import Encode
 from latentloom.engines.interface import Engine
 from latentloom.engines.oneflow import mock
 from latentloom.engines.oneflow.eager import EagerEngine
@@ -19,6 +20,13 @@ def create(job: Job, rank: int) -> Engine:
     placement = Placement(job.plan)
     model = placement.module(build_model(job))
     return (GraphEngine if job.plan.compiled else EagerEngine)(job, model, placement)
+
+
+def encoders(job: Job) -> Encode:
+    mock.enable()
+    from latentloom.model.encoders import FrozenEncoders
+
+    return FrozenEncoders(job.base, job.plan.hardware.device)
 
 
 def _tune_communication(job: Job) -> None:

@@ -19,41 +19,69 @@ from latentloom.weights.names import qualified_name
 # What a graph calls the state that it adds to the model's.
 _MOMENT_SUFFIXES = dict(zip(MOMENTS, ("-m", "-v"), strict=True))
 _STEP = "System-Train-TrainStep"
-_LOSS_SCALE = {"scale": ("LossScale", np.float32), "good_steps": ("GoodStepCounter", np.int64)}
+_LOSS_SCALE = {
+    "scale": ("System-Train-DynamicLossScale-{}-LossScale", np.float32),
+    "good_steps": ("System-Train-DynamicLossScale-{}-GoodStepCounter", np.int64),
+}
 
 
 class GraphEngine:
+    """One graph for each shape of batch. They share the weights and the optimiser's state."""
+
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
-        self._placement, self._trained = placement, model.trained()
+        self._job, self._model, self._placement = job, model, placement
+        self._trained = model.trained()
         self._variables = {
             qualified_name(name): f"model.{name}"
             for name, parameter in model.named_parameters()
             if parameter.requires_grad
         }
-        self.graph = UpdateGraph(job, model, placement)
-        self._scale_variables = {
-            key: (f"System-Train-DynamicLossScale-{self.graph.name}-{name}", dtype)
-            for key, (name, dtype) in _LOSS_SCALE.items()
-            if job.plan.precision == "fp16"
-        }
+        self.graphs: dict[tuple[Any, ...], Any] = {}
+        # The tensors that a graph adds to the model's, by names without the graph's own.
+        self._added: dict[str, Any] = {}
+        if job.plan.precision == "fp16":
+            _leave_half_precision_after(model.unet.conv_out)
+            if model.vae is not None:
+                _leave_half_precision_after(model.vae.quant_conv)
         if job.resume_from:
             self._restore(job.resume_from.state)
 
     def update(self, batch: Batch, lr: float) -> float:
         """`lr` is already in the graph, which holds the run's whole table of rates."""
-        losses = self.graph(*map(self._placement.rows, batch))
-        return float(self._placement.gathered(losses).mean())
+        tensors = list(map(self._placement.rows, batch))
+        shapes = (batch.image.shape, batch.text.shape)
+        if shapes not in self.graphs:
+            self.graphs[shapes] = self.compile(tensors)
+        return float(self._placement.gathered(self.graphs[shapes](*tensors)).mean())
+
+    def compile(self, tensors: list[Any]) -> Any:
+        self._model.zero_grad(set_to_none=True)  # An earlier graph's would be added to.
+        graph = UpdateGraph(self._job, self._model, self._placement)
+        if self._added:  # A graph adopts the tensors that it is given, and copies none.
+            graph.load_state_dict({name.format(graph.name): x for name, x in self._added.items()})
+        graph._compile(*tensors)
+        self._added = {
+            name.replace(graph.name, "{}"): tensor
+            for name, tensor in graph.state_dict().items()
+            if isinstance(tensor, flow.Tensor)
+        }
+        return graph
+
+    def gather(self, *numbers: int) -> list[list[int]]:
+        return self._placement.gather(*numbers)
 
     def state(self) -> TrainedState:
-        state, gathered = self.graph.state_dict(), self._placement.gathered
+        added, gathered = self._added, self._placement.gathered
         moments = {
-            f"{name}.{moment}": gathered(state[variable + suffix])
+            f"{name}.{moment}": gathered(added[variable + suffix])
             for name, variable in self._variables.items()
             for moment, suffix in _MOMENT_SUFFIXES.items()
         }
-        scale = {k: gathered(state[name]).item() for k, (name, _) in self._scale_variables.items()}
+        scale = None
+        if self._job.plan.precision == "fp16":
+            scale = {key: gathered(added[name]).item() for key, (name, _) in _LOSS_SCALE.items()}
         weights = {name: gathered(parameter) for name, parameter in self._trained.items()}
-        return TrainedState(weights, moments, gathered(state[_STEP]).item(), scale or None)
+        return TrainedState(weights, moments, gathered(added[_STEP]).item(), scale)
 
     def close(self) -> None:
         flow.comm.barrier()
@@ -65,10 +93,10 @@ class GraphEngine:
             for moment, suffix in _MOMENT_SUFFIXES.items()
         }
         arrays[_STEP] = np.array([state.optimizer_steps], np.int64)
-        for key, (name, dtype) in self._scale_variables.items():
-            if state.loss_scale:
+        if state.loss_scale and self._job.plan.precision == "fp16":
+            for key, (name, dtype) in _LOSS_SCALE.items():
                 arrays[name] = np.array([state.loss_scale[key]], dtype)
-        self.graph.load_state_dict({name: self._placement.whole(x) for name, x in arrays.items()})
+        self._added = {name: self._placement.whole(array) for name, array in arrays.items()}
 
 
 class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
@@ -85,8 +113,6 @@ class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
         if plan.precision == "fp16":
             self.config.enable_amp(True)
             self.set_grad_scaler(flow.amp.GradScaler())
-            _leave_half_precision_after(model.vae.quant_conv)
-            _leave_half_precision_after(model.unet.conv_out)
         if plan.zero_stage:
             self.config.enable_zero(True, stage=plan.zero_stage)
         if settings.train.activation_checkpoint.enabled:

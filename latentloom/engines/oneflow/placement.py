@@ -34,6 +34,14 @@ class Placement:
             tensor = tensor.to_global(self._ranks, flow.sbp.broadcast).to_local()
         return np.asarray(tensor.detach().numpy())
 
+    def gather(self, *numbers: int) -> list[list[int]]:
+        table = np.array([numbers], np.int64)
+        if self._ranks is not None:
+            hosts = flow.placement("cpu", self._ranks.ranks)
+            mine = flow.tensor(table).to_global(hosts, flow.sbp.split(0))
+            table = mine.to_global(hosts, flow.sbp.broadcast).to_local().numpy()
+        return list(map(list, table.T.tolist()))
+
     def scope(self) -> AbstractContextManager[Any]:
         """Makes global the tensors that a model creates as it runs, such as its causal mask."""
         if self._ranks is None:

@@ -45,12 +45,19 @@ class Sampler:
         self._pipeline.set_progress_bar_config(disable=True)
 
     def __call__(
-        self, prompt: str, latents: Array, seeds: list[int], guidance_scale: float, **options: Any
+        self, tokens: Array, latents: Array, seeds: list[int], guidance_scale: float, **options: Any
     ) -> Any:
+        from latentloom.model.encoders import embedding
+
+        with flow.no_grad():
+            ids = flow.tensor(tokens, device=self._device)
+            text = embedding(self._pipeline.text_encoder, ids).flatten(1, 2)
+        # This pipeline has no argument for embeddings, and would cut a long prompt.
+        self._pipeline._encode_prompt = lambda *_: text.repeat_interleave(len(latents), dim=0)
         generator = flow.Generator(self._device)
         generator.manual_seed(seeds[0])
         return self._pipeline(
-            prompt,
+            "",
             latents=flow.tensor(latents, dtype=self._dtype),
             generator=generator,
             num_images_per_prompt=len(latents),

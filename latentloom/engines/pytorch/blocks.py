@@ -16,8 +16,8 @@ def checkpoint_blocks(blocks: list[nn.Module]) -> None:
 
 def compile_blocks(blocks: list[nn.Module], backend: str, debug: int) -> None:
     """Blocks of one shape share their compiled code, so this costs far less than a whole UNet."""
-    # Dynamo counts each shape of block as a recompile, and past the limit it silently runs eager.
-    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
+    # Dynamo counts each shape of block in each bucket as a recompile, and allows only eight.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**4
     if debug >= 0:
         level = logging.DEBUG if debug > 1 else logging.INFO
         torch._logging.set_logs(dynamo=level, recompiles=True, graph_code=debug > 0)

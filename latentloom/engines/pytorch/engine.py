@@ -11,6 +11,7 @@ from latentloom.engines.pytorch import sharding
 from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
 from latentloom.job import Job
 from latentloom.model.diffusion import build_model
+from latentloom.model.encoders import FrozenEncoders
 from latentloom.weights.files import Array
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -20,7 +21,10 @@ class TorchEngine:
     def __init__(self, job: Job, rank: int) -> None:
         self._plan, self._rank = job.plan, rank
         self._clip = job.settings.optim.params
-        self._device = _join(job)
+        self._device = _device(job)
+        if job.plan.ranks > 1:
+            dist.init_process_group("nccl" if self._device.type == "cuda" else "gloo")
+            self._hosts = dist.new_group(backend="gloo")  # Its messages wait for no GPU.
         self._dtype = DTYPES[job.plan.precision]
 
         self.model = build_model(job)
@@ -69,6 +73,12 @@ class TorchEngine:
             dist.all_reduce(total)
         return total / plan.ranks
 
+    def gather(self, *numbers: int) -> list[list[int]]:
+        table = [torch.tensor(numbers) for _ in range(self._plan.ranks)]
+        if self._plan.ranks > 1:
+            dist.all_gather(table, torch.tensor(numbers), self._hosts)
+        return torch.stack(table, dim=1).tolist()
+
     def state(self) -> TrainedState:
         weights: dict[str, Array] = {}
         moments: dict[str, Array] = {}
@@ -109,12 +119,13 @@ class TorchEngine:
 create = TorchEngine
 
 
-def _join(job: Job) -> torch.device:
-    """Take this rank's device, and meet the other ranks."""
+def encoders(job: Job) -> FrozenEncoders:
+    return FrozenEncoders(job.base, str(_device(job)))
+
+
+def _device(job: Job) -> torch.device:
     device = torch.device(job.plan.hardware.device)
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(device)
-    if job.plan.ranks > 1:
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     return device

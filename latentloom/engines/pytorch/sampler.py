@@ -7,6 +7,7 @@ from diffusers import StableDiffusionPipeline
 
 from latentloom.engines.pytorch.engine import DTYPES
 from latentloom.engines.pytorch.hardware import probe
+from latentloom.model.encoders import embedding
 from latentloom.model.parts import load_parts
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
@@ -28,9 +29,13 @@ class Sampler:
         self._pipeline = pipeline.from_pretrained(base.folder, **options).to(device, self._dtype)
         self._pipeline.set_progress_bar_config(disable=True)
 
-    def __call__(self, prompt: str, latents: Array, seeds: list[int], **options: Any) -> Any:
+    def __call__(self, tokens: Array, latents: Array, seeds: list[int], **options: Any) -> Any:
+        ids = torch.tensor(tokens, device=self._pipeline.device)
+        with torch.no_grad():
+            negative, positive = embedding(self._pipeline.text_encoder, ids).flatten(1, 2).chunk(2)
         return self._pipeline(
-            prompt,
+            prompt_embeds=positive,
+            negative_prompt_embeds=negative,
             latents=torch.from_numpy(latents).to(self._dtype),
             generator=[torch.Generator().manual_seed(seed) for seed in seeds],
             num_images_per_prompt=len(latents),

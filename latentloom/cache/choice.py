@@ -1,0 +1,72 @@
+"""Which encoders a run replaces with the cache."""
+
+import shutil
+from typing import NamedTuple
+
+from latentloom.cache.store import GB, Store, root
+from latentloom.config.settings import Settings
+from latentloom.data.corpus import Corpus, Part
+from latentloom.pretrained.base_model import BaseModel
+
+NOUNS = {"vae": "latents", "text_encoder": "text"}
+
+
+class Caching(NamedTuple):
+    parts: tuple[str, ...] = ()
+    reasons: tuple[str, ...] = ()  # for leaving out the others
+
+
+def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Caching:
+    """Cache each part whose inputs come round again, and whose entries for `rows` rows fit."""
+    if not settings.train.cache.enabled:
+        return Caching()
+    model, datasets = settings.model, settings.dataloader.train.dataset
+    objections = {
+        "vae": {
+            "the VAE is trained": model.train_vae,
+            "crop_positions is None": any(d.places is None for d in datasets),
+        },
+        "text_encoder": {
+            "the text encoder is trained": model.train_text_encoder,
+            "tags are shuffled": any(d.shuffle_tags for d in datasets),
+        },
+    }
+    channels, height, width = base.latent_shape(settings.dataloader.train.size)
+    latents = sum(_views(part, len(corpus.shapes)) for part in corpus.parts)
+    captions = sum(map(_captions, corpus.parts))
+    needs = {
+        "vae": min(rows, latents) * 2 * channels * height * width * 4,
+        "text_encoder": min(rows, captions) * base.token_limit * base.text_width * 4,
+    }
+    room, limit = settings.train.cache.max_gb * GB, "train.cache.max_gb"
+    if sum(needs.values()) > _free() / 2 and (disk := _disk_share()) < room:
+        room, limit = disk, "half of the free disk"
+    parts, reasons = [], []
+    for part, noun in NOUNS.items():
+        too_big = {f"{needs[part] / GB:.3g} GB would not fit {limit}": needs[part] > room}
+        reason = next((why for why, holds in (objections[part] | too_big).items() if holds), None)
+        if reason:
+            reasons.append(f"no {noun}: {reason}")
+        else:
+            parts.append(part)
+            room -= needs[part]
+    return Caching(tuple(parts), tuple(reasons))
+
+
+def _views(part: Part, shapes: int) -> int:
+    pictures = len(part.pictures.source) + part.class_count * shapes
+    return pictures * (part.dataset.places or 1) * (2 if part.dataset.flip else 1)
+
+
+def _captions(part: Part) -> int:
+    return 3 if part.dataset.prompts[0] else len(part.pictures.source) + 1
+
+
+def _free() -> int:
+    existing = next(folder for folder in (root(), *root().parents) if folder.exists())
+    return shutil.disk_usage(existing).free
+
+
+def _disk_share() -> float:
+    """The cache must not take the room that checkpoints need."""
+    return (_free() + sum(entry.size for entry in Store("encodings").entries())) / 2

@@ -1,0 +1,73 @@
+"""Report on a dataset, and draw what the model will see."""
+
+import argparse
+import logging
+from pathlib import Path
+
+from latentloom.cache.store import root
+from latentloom.data.datasets import colour
+from latentloom.data.sources import open_source
+from latentloom.data.sources.interface import Reading
+from latentloom.data.survey import survey
+from latentloom.data.tokenizer import ClipTokenizer, count_words
+from latentloom.errors import UserError, listing
+from latentloom.inspection.findings import Findings
+from latentloom.inspection.pictures import dump, write_sheet
+from latentloom.pretrained.base_model import BaseModel
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("data", metavar="DATA", help="anything that train's --data takes")
+    add("--size", type=int, default=512, help="the resolution, in pixels (default 512)")
+    add("--buckets", type=int, help="at most this many shapes (default: one square)")
+    add("--model", help="count tokens with this model's tokenizer, not by words")
+    add("--split", help="as the dataset's key")
+    add("--image-column", help="as the dataset's key")
+    add("--caption-column", help="as the dataset's key")
+    add("--background", type=colour, default="white", help="under transparency (default white)")
+    add("--limit", type=int, help="look only at the first so many samples")
+    add("--sheet", type=Path, help="where to write the contact sheet (default: in the cache)")
+    add("--dump", type=Path, metavar="DIR", help="a new folder for each sample and samples.jsonl")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    count_tokens, limit = count_words, 75
+    if arguments.model:
+        base = BaseModel.find(arguments.model, weights=False)
+        count_tokens = ClipTokenizer(base.folder / "tokenizer", base.token_limit).count
+        limit = base.token_limit - 2
+    columns = {"image_column": arguments.image_column, "caption_column": arguments.caption_column}
+    source = open_source(arguments.data, Reading(split=arguments.split, **columns))
+    if not (len(source) or source.problems):
+        raise UserError(f"{arguments.data} has no samples.")
+    found = survey(source, thorough=True, limit=arguments.limit)
+    findings = Findings(source, found, arguments.size, arguments.buckets, arguments.background)
+
+    lines = findings.lines(count_tokens, limit, is_exact=bool(arguments.model))
+    log.info("\n".join([arguments.data, *lines]))
+    if findings.good:
+        sheet = arguments.sheet or root() / "contact_sheet.png"
+        write_sheet(findings, sheet)
+        log.info("Contact sheet: %s", sheet)
+    if arguments.dump:
+        dump(findings, arguments.dump.resolve())
+        log.info("Samples: %s", arguments.dump)
+    if findings.problems:
+        raise UserError(
+            f"Fix these, or train with --skip-bad:{listing(findings.problems, most=None)}"
+        )
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    for flag, least in (("size", 8), ("buckets", 1), ("limit", 1)):
+        if (value := getattr(arguments, flag)) is not None and value < least:
+            raise UserError(f"--{flag} must be at least {least}, not {value}.")
+    for out in filter(None, (arguments.sheet, arguments.dump)):
+        if out.resolve().is_relative_to(Path(arguments.data).expanduser().resolve()):
+            raise UserError(f"{out} is inside the data, and would be trained on. Write elsewhere.")
+    if arguments.dump and (arguments.dump.is_file() or any(arguments.dump.glob("*"))):
+        raise UserError(f"{arguments.dump} already exists. Pass --dump a new or empty folder.")

@@ -1,0 +1,51 @@
+"""A few shapes of about one area, chosen to crop the data least."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentloom.data.images import Size
+
+WIDEST = 4  # to 1
+
+
+def choose_shapes(sizes: NDArray[Any], side: int, most: int) -> list[Size]:
+    """At most `most` shapes, from tall to wide, for pictures whose `sizes` are [n, 2]."""
+    candidates = _candidates(side)
+    counts = np.bincount(nearest(sizes, candidates), minlength=len(candidates))
+    aspects = _aspects(np.array(candidates))
+    distance = np.abs(aspects[:, None] - aspects)
+    kept = np.flatnonzero(counts).tolist()
+
+    def crop_without(dropped: int) -> float:
+        others = [index for index in kept if index != dropped]
+        # Rounded, so that a tie falls the same way on every machine.
+        return round(float(counts @ distance[:, others].min(axis=1)), 6)
+
+    while len(kept) > most:
+        kept.remove(min(kept, key=crop_without))
+    return [candidates[index] for index in kept]
+
+
+def nearest(sizes: NDArray[Any], shapes: Sequence[Size]) -> NDArray[np.intp]:
+    """For each size, the place in `shapes` of the nearest aspect ratio."""
+    aspects = _aspects(np.array(shapes))
+    borders = np.round((aspects[1:] + aspects[:-1]) / 2, 9)
+    return np.searchsorted(borders, np.round(_aspects(sizes), 9))
+
+
+def _candidates(side: int) -> list[Size]:
+    step = min(64, max(8, side // 64 * 8))  # 64 from 512 px, as other trainers have it
+    wide = []
+    for width in range(side + step, math.isqrt(WIDEST * side * side) + 1, step):
+        height = side + (side * side // width - side) // step * step
+        if width <= WIDEST * height:
+            wide.append(Size(width, height))
+    return [*(Size(h, w) for w, h in reversed(wide)), Size(side, side), *wide]
+
+
+def _aspects(sizes: NDArray[Any]) -> NDArray[np.float64]:
+    return np.asarray(np.log(sizes[:, 0] / sizes[:, 1]))

@@ -1,0 +1,192 @@
+"""A loader's datasets, opened and checked."""
+
+import dataclasses
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+
+from latentloom.data import buckets
+from latentloom.data.datasets import Dataset, DreamBoothDataset, TrainLoader, TXTDataset
+from latentloom.data.images import Size, facts_of
+from latentloom.data.order import Indices, Order, Shuffle
+from latentloom.data.sources import is_on_disk, open_source
+from latentloom.data.sources.folder import Folder
+from latentloom.data.sources.interface import Reading, Source
+from latentloom.data.sources.listing import list_images
+from latentloom.data.sources.shards import ShardSet
+from latentloom.data.survey import Survey, survey
+from latentloom.errors import BadSample, UserError, listing
+
+_TRIAL = 32  # samples that a shard set gets to show one good one
+
+
+@dataclass(frozen=True)
+class Pictures:
+    source: Source
+    survey: Survey | None  # Shard sets have one only where buckets need their sizes.
+
+    @property
+    def length(self) -> int:
+        """With repeats."""
+        return sum(map(len, self.source.shards()))
+
+
+@dataclass(frozen=True)
+class Part:
+    dataset: Dataset
+    pictures: Pictures
+    classes: Pictures | None
+
+    @property
+    def class_count(self) -> int:
+        """With those that are still to be drawn."""
+        return (len(self.classes.source) if self.classes else 0) + self.missing_class_images
+
+    @property
+    def missing_class_images(self) -> int:
+        wanted = self.dataset.num_class_images if isinstance(self.dataset, DreamBoothDataset) else 0
+        return max(0, (wanted or 0) - (len(self.classes.source) if self.classes else 0))
+
+    @property
+    def length(self) -> int:
+        return max(self.pictures.length, self.class_count)
+
+
+@dataclass(frozen=True)
+class Corpus:
+    loader: TrainLoader
+    parts: Sequence[Part]
+    shapes: Sequence[Size]
+    skipped: Sequence[str]
+
+    @classmethod
+    def open(cls, loader: TrainLoader) -> "Corpus":
+        opener = _Opener(loader)
+        parts = [opener.part(dataset) for dataset in loader.dataset]
+        if opener.refused:
+            raise UserError(
+                "The data has problems. Fix them, or leave these samples out with --skip-bad:"
+                + listing(opener.refused, most=None)
+                + opener.hint
+            )
+        shapes = [Size(loader.size, loader.size)]
+        if loader.buckets:
+            sizes = [part.pictures.survey.sizes for part in parts if part.pictures.survey]
+            shapes = buckets.choose_shapes(np.concatenate(sizes), loader.size, loader.buckets)
+        return cls(loader, parts, shapes, opener.skipped)
+
+    def __len__(self) -> int:
+        """The samples of an epoch."""
+        return sum(part.length for part in self.parts)
+
+    def order(self, global_batch: int, seed: int) -> Order:
+        weights = [Fraction(str(part.dataset.weight or part.length)) for part in self.parts]
+        columns = [
+            [Shuffle(s, self.loader.shuffle_shards, seed, number, 0) for s in self._by_bucket(part)]
+            for number, part in enumerate(self.parts)
+        ]
+        shares = [len(self) * weight / sum(weights) for weight in weights]
+        return Order(list(zip(*columns, strict=True)), shares, global_batch, seed)
+
+    def fingerprint(self) -> str:
+        """Changes with the samples or their order, and not with where they are kept."""
+        digest = hashlib.sha256()
+        for pictures in (p for part in self.parts for p in (part.pictures, part.classes) if p):
+            source = pictures.source
+            digest.update(repr([len(shard) for shard in source.shards()]).encode())
+            if isinstance(source, Folder) and pictures.survey:
+                digest.update(pictures.survey.digests.tobytes())
+                digest.update(ascii([entry[1:] for entry in source.entries]).encode())
+            elif isinstance(source, ShardSet):
+                digest.update(repr([file.size for file in source.files()]).encode())
+        return digest.hexdigest()[:16]
+
+    def _by_bucket(self, part: Part) -> list[Sequence[Indices]]:
+        shards = part.pictures.source.shards()
+        if len(self.shapes) == 1 or not part.pictures.survey:
+            return [shards]
+        chosen = buckets.nearest(part.pictures.survey.sizes, self.shapes)
+        members = [np.asarray(shard) for shard in shards]
+        return [[m[chosen[m] == bucket] for m in members] for bucket in range(len(self.shapes))]
+
+
+class _Opener:
+    """Gathers the problems of all datasets, so that one message can name them."""
+
+    def __init__(self, loader: TrainLoader) -> None:
+        self._loader = loader
+        self.refused: list[str] = []
+        self.skipped: list[str] = []
+        self.hint = ""
+
+    def part(self, dataset: Dataset) -> Part:
+        path, loader = dataset.path, self._loader
+        reading = Reading(
+            captioned=dataset.prompts[0] is None,
+            split=dataset.split,
+            image_column=dataset.image_column,
+            caption_column=dataset.caption_column if isinstance(dataset, TXTDataset) else None,
+            shuffle_shards=loader.shuffle_shards,
+            shard_cache_gb=loader.shard_cache_gb,
+        )
+        pictures, classes = self._open(path, dataset, reading, bool(loader.buckets)), None
+        if isinstance(dataset, DreamBoothDataset) and (folder := dataset.class_data_root):
+            if dataset.num_class_images and not is_on_disk(folder):
+                raise UserError(
+                    f"Cannot draw class images into {folder}: set num_class_images=None."
+                )
+            if not dataset.num_class_images or list_images(Path(folder)):
+                reading = dataclasses.replace(reading, split=None, image_column=None)
+                classes = self._open(folder, dataset, reading, needs_sizes=False)
+        return Part(dataset, pictures, classes)
+
+    def _open(self, path: str, dataset: Dataset, reading: Reading, needs_sizes: bool) -> Pictures:
+        source = open_source(path, reading)
+        if isinstance(source, Folder):
+            pictures, problems = self._check_folder(source, reading.captioned)
+        else:
+            if len(source):
+                _try_out(source, reading.captioned)
+            found = survey(source, thorough=False) if needs_sizes else None
+            pictures, problems = Pictures(source, found), list(source.problems)
+        (self.skipped if dataset.skip_bad else self.refused).extend(problems)
+        if not len(pictures.source) and (dataset.skip_bad or not problems):
+            raise UserError(f"{path} has no usable samples.{listing(problems)}{self.hint}")
+        return pictures
+
+    def _check_folder(self, folder: Folder, captioned: bool) -> tuple[Pictures, list[str]]:
+        found = survey(folder, thorough=True)
+        problems, good = [*folder.problems, *found.problems.values()], []
+        for index, entry in enumerate(folder.entries):
+            if captioned and not entry.captions:
+                problems.append(f"{folder.name(index)} has no caption")
+                self.hint = (
+                    "\nThe caption of a.jpg goes in a.txt or in metadata.csv. To train on one "
+                    "prompt, use the dreambooth or lora recipe."
+                )
+            elif index not in found.problems:
+                good.append(index)
+        kept = dataclasses.replace(folder, entries=[folder.entries[index] for index in good])
+        return Pictures(kept, found.only(good)), problems
+
+
+def _try_out(source: Source, captioned: bool) -> None:
+    """A wrong column spoils every sample, and should not wait for the weights to load."""
+    faults = []
+    for index in range(min(_TRIAL, len(source))):
+        try:
+            record = source.read(index)
+            facts_of(record.image)
+            if record.captions or not captioned:
+                return
+            raise BadSample("has no caption")
+        except BadSample as error:
+            faults.append(f"{source.name(index)} {error}")
+    raise UserError(
+        "None of the first samples can be used. Check the shards, and the dataset's image_column "
+        f"and caption_column:{listing(faults, most=3)}"
+    )

@@ -1,0 +1,55 @@
+"""Do the loader's work before the trainer asks for it."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import TypeVar
+
+from latentloom.data.batches import Batches, Loaded
+from latentloom.data.corpus import Corpus
+from latentloom.data.sources.shards import ShardSet
+from latentloom.errors import UserError
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+def ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
+    """`map`, a few items ahead. Threads suffice: decoding and drawing release the GIL."""
+    if not workers:
+        yield from map(work, items)
+        return
+    pending: deque[Future[B]] = deque()
+    with ThreadPoolExecutor(workers) as pool:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def load_updates(batches: Batches, corpus: Corpus, updates: Iterable[range]) -> Iterator[Loaded]:
+    """Each update's rows, while the shards that come next are downloaded or unpacked."""
+    sources = [part.pictures.source for part in corpus.parts]
+    copied = [source for source in sources if isinstance(source, ShardSet) and source.is_copied]
+    # Under a window's length, so that no more than two windows are ever wanted.
+    smallest = min((len(s) // len(s.shards()) for s in copied), default=0)
+    lead = smallest * corpus.loader.shuffle_shards // 2
+
+    def open_shard(position: int) -> None:
+        row = batches.rows.at(position)[0]
+        if isinstance(source := row.pictures.source, ShardSet):
+            with suppress(UserError):  # The update that needs it tries again, and reports.
+                source.open(source.shard_of(row.sample))
+
+    def announced() -> Iterator[range]:
+        opening: Future[None] | None = None
+        for positions in updates:
+            if lead and (opening is None or opening.done()):
+                opening = downloader.submit(open_shard, positions.start + lead)
+            yield positions
+
+    with ThreadPoolExecutor(1) as downloader:
+        yield from ahead(batches.load, announced(), corpus.loader.num_workers)

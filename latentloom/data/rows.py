@@ -1,0 +1,85 @@
+"""What the seed decides about each row before anything is read."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from latentloom.data.corpus import Corpus, Pictures
+from latentloom.data.datasets import Dataset
+from latentloom.data.images import Size
+from latentloom.data.order import Shuffle
+from latentloom.data.sources.shards import ShardSet
+from latentloom.data.views import View
+from latentloom.randomness import Stream, generator
+
+REPLACEMENTS = 50
+
+
+class Row(NamedTuple):
+    dataset: Dataset
+    pictures: Pictures
+    sample: int  # its index in the source
+    shape: Size
+    seed: int
+    position: int
+    number: int  # 0 for the sample's own picture, 1 for its class image
+
+    def rng(self, stream: Stream) -> np.random.Generator:
+        return generator(self.seed, stream, self.position, self.number)
+
+    def view(self, size: Size) -> View:
+        dataset = self.dataset
+        place, coin = self.rng(Stream.VIEW).random(2).tolist()
+        if dataset.places:  # The middles of equal stretches, so that one place is the centre.
+            place = (int(place * dataset.places) + 0.5) / dataset.places
+        return View.of(size, self.shape, place, dataset.flip and coin < 0.5, dataset.background)
+
+    def caption(self, captions: tuple[str, ...]) -> str:
+        """`captions` are the picture's own, which a prompt replaces."""
+        dataset, prompt = self.dataset, self.dataset.prompts[self.number]
+        captions = (prompt,) if prompt else captions
+        if len(captions) == 1 and not (dataset.caption_dropout or dataset.shuffle_tags):
+            return captions[0]
+        rng = self.rng(Stream.CAPTION)
+        if rng.random() < dataset.caption_dropout:
+            return ""
+        caption = captions[int(rng.random() * len(captions))]
+        if not dataset.shuffle_tags:
+            return caption
+        tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
+        kept, loose = tags[: dataset.keep_tokens], tags[dataset.keep_tokens :]
+        return ", ".join(kept + [loose[index] for index in rng.permutation(len(loose))])
+
+    def candidates(self) -> Iterator["Row"]:
+        """This row, then those that stand in if it is bad: from its shard, while that may help."""
+        yield self
+        source, rng = self.pictures.source, self.rng(Stream.REPLACEMENT)
+        near = everywhere = range(len(source))
+        if isinstance(source, ShardSet):
+            near = source.shards()[source.shard_of(self.sample)]
+        for attempt in range(REPLACEMENTS):
+            choices = near if attempt < 10 else everywhere
+            yield self._replace(sample=choices[rng.integers(len(choices))])
+
+
+class Rows:
+    def __init__(self, corpus: Corpus, global_batch: int, seed: int) -> None:
+        self._corpus, self._seed = corpus, seed
+        self._order = corpus.order(global_batch, seed)
+        window = corpus.loader.shuffle_shards
+        self._classes = [
+            Shuffle(part.classes.source.shards(), window, seed, number, 1) if part.classes else None
+            for number, part in enumerate(corpus.parts)
+        ]
+
+    def at(self, position: int) -> list[Row]:
+        """The rows of the sample at `position`. A class image takes its partner's shape."""
+        bucket, number, index = self._order.at(position)
+        part, shape = self._corpus.parts[number], self._corpus.shapes[bucket]
+        rows = [Row(part.dataset, part.pictures, index, shape, self._seed, position, 0)]
+        if part.classes and (classes := self._classes[number]):
+            rows.append(
+                rows[0]._replace(pictures=part.classes, sample=classes.at(position), number=1)
+            )
+        return rows

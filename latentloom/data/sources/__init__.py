@@ -1,0 +1,103 @@
+"""Recognise a dataset's layout from its path, and open it as a `Source`."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+from latentloom.data.sources import hub, mds, synthetic, tar
+from latentloom.data.sources.folder import read_folder
+from latentloom.data.sources.interface import Reading, Source
+from latentloom.data.sources.listing import in_split, is_picture, list_files
+from latentloom.data.sources.storage import File, find_files, is_remote, local_file
+from latentloom.errors import UserError
+
+_LAYOUTS = "pictures, or tar, MDS, Parquet or Arrow shards"
+
+
+def is_on_disk(path: str) -> bool:
+    """Whether `path` is a place on this machine, as opposed to a name or a URL."""
+    return not (is_remote(path) or path.startswith(synthetic.PREFIX) or hub.is_hub_name(path))
+
+
+def open_source(path: str, reading: Reading) -> Source:
+    if match := re.fullmatch(rf"{synthetic.PREFIX}(:([1-9]\d*))?", path):
+        return synthetic.Synthetic(int(match[2] or synthetic.DEFAULT_SAMPLES))
+    local = Path(path).expanduser().absolute()
+    if hub.is_hub_name(path):
+        local = hub.download(path, reading.split)
+    if local.is_dir():
+        return _open_folder(local, reading)
+    if local.is_file():
+        return _open_file(local, reading)
+    files = find_files(path if is_remote(path) else str(local))
+    if not files:
+        raise UserError(f"The data is {path}, which is not a folder, a shard or a pattern of any.")
+    shared = len(os.path.commonpath([os.path.dirname(file.url) for file in files]))
+    by_name = {file.url[shared:]: file for file in files}
+    chosen = [by_name[name] for name in in_split(list(by_name), reading.split, path)]
+    if source := _open_shards(chosen, reading):
+        return source
+    raise UserError(
+        f"{path} has no tar, MDS or Parquet shards. Loose pictures are read from a folder on "
+        "this machine: pass that to --data."
+    )
+
+
+def _open_folder(folder: Path, reading: Reading) -> Source:
+    everything = list_files(folder)
+    names = in_split(everything, reading.split, folder)
+    pictures = [name for name in names if is_picture(folder, name)]
+    if pictures and (shard := next(filter(_is_shard, names), None)):
+        raise UserError(
+            f"{folder} holds both pictures ({pictures[0]}) and shards ({shard}). Move one kind "
+            f"away, or name the shards with a pattern such as '{folder}/*.tar'."
+        )
+    if pictures:
+        source = read_folder(folder, names, pictures, reading)
+        held_out = sorted(set(everything) - set(names))
+        return dataclasses.replace(source, passed_over=[*source.passed_over, *held_out])
+    files = [local_file(folder / name) for name in names if (folder / name).is_file()]
+    if shards := _open_shards(files, reading):
+        return shards
+    archive = next((name for name in names if name.lower().endswith((".zip", ".7z", ".rar"))), None)
+    remedy = f"Unpack {archive} first" if archive else "Pass another folder to --data"
+    raise UserError(f"{folder} has no {_LAYOUTS}. {remedy}.")
+
+
+def _open_file(file: Path, reading: Reading) -> Source:
+    if file.stem.lower() == "metadata" or file.name == mds.INDEX:
+        return _open_folder(file.parent, reading)
+    if reading.split:
+        raise UserError(f"{file} is one file, so it has no split {reading.split!r}. Leave it out.")
+    if source := _open_shards([local_file(file)], reading):
+        return source
+    raise UserError(
+        f"{file} is not a shard. Pass --data a folder of {_LAYOUTS}; unpack a zip first."
+    )
+
+
+def _is_shard(name: str) -> bool:
+    return bool(tar.SUFFIX.search(name)) or _is_mds(name)
+
+
+def _is_mds(name: str) -> bool:
+    return bool(re.search(r"\.mds(\.\w+)?$", name))
+
+
+def _open_shards(files: list[File], reading: Reading) -> Source | None:
+    beside = {file.url: file for file in files}
+    if any(_is_mds(url) for url in beside):
+        if indexes := [file for file in files if file.url.endswith(f"/{mds.INDEX}")]:
+            return mds.open_mds(indexes, beside, reading)
+        raise UserError(f"MDS shards need their {mds.INDEX}. Pass --data the folder that has it.")
+    # Before Parquet: img2dataset leaves a table of addresses beside each tar.
+    if shards := [file for file in files if tar.SUFFIX.search(file.url)]:
+        return tar.open_tar(shards, beside, reading)
+    # `datasets` leaves the results of `map` and `filter` beside what it saved.
+    tables = [f for f in files if re.search(r"/(?!cache-)[^/]*\.(parquet|arrow)$", f.url.lower())]
+    if tables:
+        from latentloom.data.sources.arrow import open_arrow  # pyarrow is slow to import.
+
+        return open_arrow(tables, reading)
+    return None

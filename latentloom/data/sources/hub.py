@@ -1,0 +1,72 @@
+"""Download a dataset from the Hugging Face hub. It is then read like any folder."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import utils as hub_errors
+
+from latentloom.data.sources.listing import in_split
+from latentloom.errors import UserError
+from latentloom.pretrained.hub import LOG_IN, is_offline, summary
+
+_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?")
+_SHARDS = (".parquet", ".arrow", ".tar", ".tar.gz", ".tgz")
+
+
+def is_hub_name(path: str) -> bool:
+    """`org/name`, unless a folder here is called `org`: then it is a mistyped path."""
+    return bool(_NAME.fullmatch(path)) and not os.path.exists(path.partition("/")[0])
+
+
+def download(path: str, split: str | None) -> Path:
+    match = _NAME.fullmatch(path)
+    assert match
+    name, revision, folder = match["name"], match["revision"], match["folder"] or ""
+
+    def snapshot(files: list[str] | None) -> Path:
+        found = huggingface_hub.snapshot_download(
+            name,
+            repo_type="dataset",
+            revision=revision,
+            allow_patterns=files and list(map(glob.escape, files)),
+            local_files_only=files is None,
+        )
+        return Path(str(found), folder)
+
+    reason = "HF_HUB_OFFLINE is set"
+    try:
+        if not is_offline():
+            info = huggingface_hub.dataset_info(name, revision=revision, timeout=30)
+            return snapshot(
+                _wanted([f.rfilename for f in info.siblings or ()], folder, split, path)
+            )
+    except UserError:
+        raise
+    except hub_errors.GatedRepoError:
+        raise UserError(f"{name} is gated. Accept its terms on the hub and {LOG_IN}.") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError):
+        raise UserError(
+            f"{path} is neither a folder nor a dataset on the hub. Check the name; if it is "
+            f"private, {LOG_IN}."
+        ) from None
+    except Exception as error:  # Each release of the client raises its own HTTP library's errors.
+        reason = f"it could not be downloaded ({summary(error)})"
+    try:
+        return snapshot(None)
+    except (OSError, ValueError):
+        raise UserError(
+            f"{path} is not a folder, it is not in the Hugging Face cache, and {reason}. "
+            "Check the name and the connection."
+        ) from None
+
+
+def _wanted(files: list[str], folder: str, split: str | None, path: str) -> list[str]:
+    """Shards if there are any, and so not the pictures on the dataset's card."""
+    files = in_split([f for f in files if f.startswith(os.path.join(folder, ""))], split, path)
+    if not files:
+        raise UserError(f"{path} has no files on the hub.")
+    shards = [f for f in files if f.endswith(_SHARDS) and not f.endswith("metadata.parquet")]
+    return shards or files

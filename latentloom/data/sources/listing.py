@@ -1,0 +1,84 @@
+"""List a folder's files in one order on every machine, and tell pictures from the rest."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from latentloom.data.images import looks_like_picture
+from latentloom.errors import UserError
+
+# These count even where they cannot be decoded: they are then named, not passed over.
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif"),
+    *(".tif", ".tiff", ".avif", ".heic", ".heif"),
+)
+CAPTION_SUFFIXES = (".txt", ".caption")
+_NEVER_PICTURES = (*CAPTION_SUFFIXES, ".json", ".npz", ".bak", ".part", ".crdownload", "~")
+_LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
+_LITTER |= {"$recycle.bin", "system volume information", "lost+found", "__pycache__"}
+_HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev")
+
+
+def is_litter(name: str) -> bool:
+    """Whether any step of the relative path `name` was left by a system, not by a person."""
+    return any(
+        (step.startswith((".", "~$")) and step not in (".", ".."))
+        or step.endswith(":zone.identifier")
+        or step in _LITTER
+        for step in name.lower().split("/")
+    )
+
+
+def list_files(folder: Path) -> list[str]:
+    """Relative paths, through linked folders too."""
+    return list(_walk(str(folder), "", frozenset()))
+
+
+def is_picture(folder: Path, name: str) -> bool:
+    if name.lower().endswith(IMAGE_SUFFIXES + _NEVER_PICTURES):
+        return name.lower().endswith(IMAGE_SUFFIXES)
+    if not (folder / name).is_file():
+        return False
+    try:
+        with (folder / name).open("rb") as file:
+            return looks_like_picture(file.read(16))
+    except OSError:
+        return False
+
+
+def list_images(folder: Path) -> list[Path]:
+    names = list_files(folder) if folder.is_dir() else []
+    return [folder / name for name in names if is_picture(folder, name)]
+
+
+def in_split(names: Sequence[str], split: str | None, where: object) -> list[str]:
+    """The files of `split`. By default all, but for held-out splits beside a `train` one."""
+    if split:
+        if chosen := [name for name in names if split.lower() in _labels(name)]:
+            return chosen
+        raise UserError(f"{where} has no split {split!r}: no folder or shard is named for it.")
+    if not any("train" in _labels(name) for name in names):
+        return list(names)
+    return [n for n in names if "train" in _labels(n) or _labels(n).isdisjoint(_HELD_OUT)]
+
+
+def _labels(name: str) -> set[str]:
+    """A file's folders, and for a shard such as test-00001.parquet the words of its name."""
+    *folders, file = name.lower().split("/")
+    words = re.split(r"[^a-z]+", file) if re.search(r"\.(parquet|arrow|tar|tgz)\b", file) else ()
+    return {*folders, *words}
+
+
+def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+    if (real := os.path.realpath(folder)) in ancestors:
+        return
+    with os.scandir(folder) as scan:
+        entries = sorted((entry.is_dir(), entry.name) for entry in scan)
+    for is_folder, name in entries:
+        if is_litter(name):
+            continue
+        if is_folder:
+            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", ancestors | {real})
+        else:
+            yield prefix + name

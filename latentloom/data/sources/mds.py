@@ -1,0 +1,122 @@
+"""MosaicML's MDS shards. Only the two chosen columns are decoded, and never a pickle."""
+
+import io
+import json
+import posixpath
+import struct
+from collections.abc import Mapping
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from PIL import Image
+
+from latentloom.data.sources.interface import (
+    CAPTION_COLUMNS,
+    IMAGE_COLUMNS,
+    Reading,
+    Record,
+    find_column,
+    no_column,
+)
+from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet
+from latentloom.data.sources.storage import File, decompress, peek
+from latentloom.data.text import as_captions
+from latentloom.errors import BadSample, UserError, listing
+
+INDEX = "index.json"
+_CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
+_ENCODINGS = {
+    "image_column": ("bytes", "jpeg", "png", "pil"),
+    "caption_column": ("str", "bytes", "json"),
+}
+
+
+class Columns(NamedTuple):
+    sizes: tuple[int | None, ...]  # None where each sample gives its own
+    encodings: tuple[str, ...]
+    image: int
+    caption: int | None
+
+
+class MdsShards(ShardSet):
+    format = "MDS"
+
+    def reader(self, shard: Shard, content: Bytes) -> Reader:
+        return partial(_read, content, shard.layout)
+
+
+def open_mds(indexes: list[File], beside: Mapping[str, File], reading: Reading) -> MdsShards:
+    shards: dict[str, Shard] = {}  # by URL, since a merged index repeats those below it
+    missing = []
+    for index in indexes:
+        try:
+            for entry in peek(index, json.load)["shards"]:
+                if shard := _shard(posixpath.dirname(index.url), entry, beside, reading):
+                    shards[shard.file.url] = shard
+                else:
+                    missing.append((entry["zip_data"] or entry["raw_data"])["basename"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"{index.url} is not an MDS index ({error!r}).") from None
+        if missing:
+            raise UserError(f"{index.url} lists shards that are not there:{listing(missing)}")
+    return MdsShards([shards[url] for url in sorted(shards)], reading)
+
+
+def _shard(folder: str, entry: Any, beside: Mapping[str, File], reading: Reading) -> Shard | None:
+    described = (tuple(entry[f"column_{key}"]) for key in ("names", "encodings", "sizes"))
+    columns, raw = _columns(folder, reading, *described), entry["raw_data"]
+    if file := beside.get(f"{folder}/{raw['basename']}"):
+        return Shard(file, entry["samples"], None, columns)
+    if entry["zip_data"] and (file := beside.get(f"{folder}/{entry['zip_data']['basename']}")):
+        unpack = partial(decompress, _CODECS[entry["compression"].partition(":")[0]], raw["bytes"])
+        return Shard(file, entry["samples"], unpack, columns)
+    return None
+
+
+@lru_cache(maxsize=1)  # A set's thousands of shards share one.
+def _columns(
+    folder: str,
+    reading: Reading,
+    names: tuple[str, ...],
+    encodings: tuple[str, ...],
+    sizes: tuple[int | None, ...],
+) -> Columns:
+    def find(key: str, usual: tuple[str, ...]) -> int:
+        usable = [n for n, e in zip(names, encodings, strict=True) if e in _ENCODINGS[key]]
+        if not (name := find_column(usable, getattr(reading, key), usual)):
+            raise no_column(folder, key, getattr(reading, key), usable)
+        return names.index(name)
+
+    image = find("image_column", IMAGE_COLUMNS)
+    caption = find("caption_column", CAPTION_COLUMNS) if reading.captioned else None
+    return Columns(sizes, encodings, image, caption)
+
+
+def _read(content: Bytes, columns: Columns, offset: int) -> Record:
+    """A shard is a count, offsets, and samples; a sample is its cells' sizes, then the cells."""
+    start, end = struct.unpack("<2I", content.at(4 + 4 * offset, 8))
+    sample = io.BytesIO(content.at(start, end - start))
+    sizes = [size or int.from_bytes(sample.read(4), "little") for size in columns.sizes]
+    if sample.tell() + sum(sizes) != end - start:
+        raise BadSample("is damaged: its columns do not add up")
+    cells = [sample.read(size) for size in sizes]
+    image = cells[columns.image]
+    caption: Any = None if columns.caption is None else cells[columns.caption]
+    try:
+        if columns.encodings[columns.image] == "pil":
+            image = _as_file(image)
+        if columns.caption is not None and columns.encodings[columns.caption] == "json":
+            caption = json.loads(caption)
+    except (ValueError, OSError, struct.error) as error:
+        raise BadSample(f"is damaged ({error})") from None
+    return Record(image, as_captions(caption))
+
+
+def _as_file(raw: bytes) -> bytes:
+    """The `pil` encoding is a size, a mode and bare pixels."""
+    width, height, length = struct.unpack_from("<3I", raw)
+    if width * height > 8 * len(raw):
+        raise ValueError("it has fewer pixels than it says")
+    image = Image.frombytes(raw[12 : 12 + length].decode(), (width, height), raw[12 + length :])
+    image.save(file := io.BytesIO(), "TIFF")
+    return file.getvalue()

@@ -1,0 +1,154 @@
+"""Shard files, on this machine or behind any URL that fsspec knows."""
+
+import glob
+import os
+import shutil
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple, TypeVar
+
+from braceexpand import braceexpand
+
+from latentloom.cache.store import Store, key_of
+from latentloom.data.sources.listing import is_litter
+from latentloom.errors import UserError, listing
+
+T = TypeVar("T")
+Unpack = Callable[[Path, Path], None]  # from a file, to a form with random access
+RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
+_CHANGE_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified")
+
+
+class File(NamedTuple):
+    url: str  # or a local path
+    size: int
+    stamp: str  # changes with the content
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path
+
+
+def local_file(path: Path) -> File:
+    status = path.stat()
+    return File(str(path), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+
+
+def find_files(pattern: str) -> list[File]:
+    """The files of a remote folder, or of a pattern with * or {000..099}, in sorted order."""
+    try:
+        patterns = list(braceexpand(pattern))
+    except ValueError:  # An unmatched brace is part of a name.
+        patterns = [pattern]
+    found = {p: _find_remote(p) if is_remote(p) else _find_local(p) for p in patterns}
+    if len(patterns) > 1 and (missing := [p for p in patterns if not found[p]]):
+        raise UserError(f"These shards of {pattern} do not exist:{listing(missing)}")
+    return sorted({file for files in found.values() for file in files})
+
+
+def peek(file: File, read: Callable[[BinaryIO], T]) -> T:
+    """`read` of the file, which is not downloaded whole for it."""
+
+    def attempt() -> T:
+        system, path = _system(file.url)
+        with system.open(path, "rb") as stream:
+            return read(stream)
+
+    if is_remote(file.url):
+        return _with_retries(file.url, attempt)
+    with open(file.url, "rb") as stream:
+        return read(stream)
+
+
+def fetch(file: File, unpack: Unpack | None, store: Store) -> BinaryIO:
+    """The file in place if it can be, and otherwise its downloaded and unpacked copy in `store`."""
+    if not (unpack or is_remote(file.url)):
+        return open(file.url, "rb")
+
+    def write(draft: Path) -> None:
+        packed = Path(file.url)
+        if is_remote(file.url):
+            packed = draft.with_name("packed") if unpack else draft
+            _with_retries(file.url, partial(_download, file, packed))
+        if unpack:
+            unpack(packed, draft)
+
+    key = key_of(*file)
+    if found := store.open(key):
+        return found
+    with store.lock(key):
+        return store.open(key) or store.add(key, write)
+
+
+def decompress(codec: str, size: int | None, packed: Path, out: Path) -> None:
+    import pyarrow
+
+    if codec == "snappy":  # It has no streaming form.
+        out.write_bytes(pyarrow.decompress(packed.read_bytes(), size, codec))
+        return
+    with pyarrow.CompressedInputStream(str(packed), codec) as stream, out.open("wb") as file:
+        shutil.copyfileobj(stream, file)
+
+
+def _find_local(pattern: str) -> list[File]:
+    return [local_file(Path(p)) for p in glob.glob(pattern, recursive=True) if os.path.isfile(p)]
+
+
+def _find_remote(url: str) -> list[File]:
+    def attempt() -> list[File]:
+        system, path = _system(url)
+        if "*" in path:
+            found = system.glob(path, detail=True)
+        elif system.isfile(path):
+            found = {path: system.info(path)}
+        else:
+            found = system.find(path, detail=True)
+        return [
+            File(
+                system.unstrip_protocol(name),
+                info.get("size") or 0,
+                str(next((info[mark] for mark in _CHANGE_MARKS if mark in info), "")),
+            )
+            for name, info in found.items()
+            if info["type"] == "file" and not is_litter(name[len(os.path.dirname(path)) :])
+        ]
+
+    # Someone is watching the start of a run, and would rather hear of a wrong address soon.
+    return _with_retries(url, attempt, RETRY_SECONDS[:2])
+
+
+def _download(file: File, out: Path) -> None:
+    system, path = _system(file.url)
+    system.get_file(path, str(out))
+    if file.size and out.stat().st_size != file.size:
+        raise ConnectionError(f"got {out.stat().st_size} of {file.size} bytes")
+
+
+def _system(url: str) -> tuple[Any, str]:
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise UserError(f"Cannot read {url}: {error}.") from None
+    return system, path
+
+
+def _with_retries(
+    url: str, attempt: Callable[[], T], waits: tuple[float, ...] = RETRY_SECONDS
+) -> T:
+    for wait in (*waits, None):
+        try:
+            return attempt()
+        except (UserError, ValueError):  # A damaged file reads the same next time.
+            raise
+        except Exception as error:  # Each back end raises its own client's errors.
+            if wait is None or isinstance(error, FileNotFoundError | PermissionError):
+                raise UserError(
+                    f"Cannot read {url} ({type(error).__name__}: {error}). "
+                    "Check the address, the credentials and the connection."
+                ) from None
+            time.sleep(wait)
+    raise AssertionError("unreachable")

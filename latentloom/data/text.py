@@ -1,0 +1,57 @@
+"""Text as editors and spreadsheets save it."""
+
+import codecs
+
+# UTF-32 first: its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class NotText(ValueError):
+    """The message continues a sentence that starts with the file's name."""
+
+
+def decode_text(content: bytes) -> str:
+    """Legacy code pages are refused: the bytes do not say which one they are in."""
+    encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
+    try:
+        text = content.decode(encoding or _unmarked(content))
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise NotText(f"is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
+    # Files that were joined have a mark in the middle, and DOS ends a file with Ctrl-Z.
+    text = text.replace("\ufeff", "").rstrip("\x1a\0")
+    if "\0" in text or text.startswith("{\\rtf"):
+        raise NotText("is not plain text; save it as plain UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def as_captions(value: object) -> tuple[str, ...]:
+    """A file's, cell's or field's captions, each on one line. A list offers a choice."""
+    if isinstance(value, list | tuple):
+        return tuple(caption for item in value for caption in as_captions(item))
+    if isinstance(value, bytes):
+        value = decode_text(value)
+    if isinstance(value, dict):
+        raise NotText("holds a group of fields, not a caption")
+    if value is None or value != value:  # pandas writes NaN for an empty cell.
+        return ()
+    try:
+        str(value).encode()
+    except UnicodeError:
+        raise NotText("holds half of a character") from None
+    caption = " ".join(str(value).split())
+    return (caption,) if caption else ()
+
+
+def _unmarked(content: bytes) -> str:
+    """UTF-16 with no mark shows by the zero beside each Latin letter."""
+    body = content.rstrip(b"\0")
+    for zeros, encoding in ((body[1::2], "utf-16-le"), (body[::2], "utf-16-be")):
+        if zeros.count(0) > len(zeros) / 2:
+            return encoding
+    return "utf-8"

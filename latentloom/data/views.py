@@ -1,0 +1,53 @@
+"""The part of a picture that the model sees."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from latentloom.data.images import Size, decode
+
+
+class View(NamedTuple):
+    """With the picture's bytes, this fixes every pixel, and so it keys the cache."""
+
+    shape: Size
+    scaled: Size  # the whole picture, just covering `shape`
+    left: int
+    top: int
+    flip: bool
+    background: str
+
+    @classmethod
+    def of(
+        cls,
+        size: Size,
+        shape: Size,
+        place: float = 0.5,
+        flip: bool = False,
+        background: str = "white",
+    ) -> "View":
+        """`place` runs from 0 to 1 along the side that overhangs."""
+        scale = max(shape.width / size.width, shape.height / size.height)
+        scaled = Size(round(size.width * scale), round(size.height * scale))
+        left, top = (round(place * (whole - cut)) for whole, cut in zip(scaled, shape, strict=True))
+        return cls(shape, scaled, left, top, flip, background)
+
+    def picture(self, content: bytes) -> Image.Image:
+        # Twice the size leaves the resize, not the JPEG decoder, to set the sharpness.
+        image = decode(content, self.background, at_least=2 * min(self.scaled))
+        right, bottom = self.left + self.shape.width, self.top + self.shape.height
+        box = (
+            self.left * image.width / self.scaled.width,
+            self.top * image.height / self.scaled.height,
+            right * image.width / self.scaled.width,
+            bottom * image.height / self.scaled.height,
+        )
+        image = image.resize(self.shape, Image.Resampling.BILINEAR, box)
+        return image.transpose(Image.Transpose.FLIP_LEFT_RIGHT) if self.flip else image
+
+    def pixels(self, content: bytes) -> NDArray[np.float32]:
+        """[3, height, width], from -1 to 1."""
+        pixels = np.asarray(self.picture(content)).transpose(2, 0, 1).astype(np.float32, order="C")
+        return pixels / np.float32(127.5) - np.float32(1)

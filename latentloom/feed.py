@@ -1,0 +1,69 @@
+"""One rank's supply of batches."""
+
+import logging
+import os
+from collections.abc import Iterator
+
+from latentloom import engines
+from latentloom.cache.filling import fill
+from latentloom.data.batches import Batch, Loaded
+from latentloom.data.order import positions
+from latentloom.data.prefetch import load_updates
+from latentloom.engines.interface import Engine
+from latentloom.errors import UserError
+from latentloom.job import Job
+
+# The share of bad samples is judged on at least this many, or the first one would end a run.
+JUDGED_ON = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Feed:
+    def __init__(self, job: Job, rank: int) -> None:
+        self._job, self._rank = job, rank
+        self._batches = job.batches(lambda: engines.encoders(job))
+        self._rows = 0
+        self.bad_samples = 0  # on all ranks, since the run started or resumed
+        self.names: list[str] = []  # of this rank's rows in the last batch
+
+    def fill_cache(self) -> None:
+        job, plan = self._job, self._job.plan
+        span = range(job.first_update * plan.global_batch, plan.updates * plan.global_batch)
+        # Each machine has its own cache, which its ranks fill together.
+        here = (
+            (os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]) if plan.ranks > 1 else (0, 1)
+        )
+        fill(self._batches, job.corpus, span, *map(int, here))
+
+    def batches(self, engine: Engine) -> Iterator[Batch]:
+        job, plan = self._job, self._job.plan
+        self._report_encoded(engine)  # This also waits for the other ranks to fill their share.
+        updates = range(job.first_update, plan.updates)
+        shares = (positions(u, plan.global_batch, self._rank, plan.ranks) for u in updates)
+        for loaded in load_updates(self._batches, job.corpus, shares):
+            chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
+            self._count_bad(loaded, sum(faults))
+            self.names = loaded.names
+            yield self._batches.stack(loaded, max(chunks))
+
+    def _report_encoded(self, engine: Engine) -> None:
+        encoded = self._batches.encodings.encoded
+        counts = engine.gather(encoded.get("vae", 0), encoded.get("text_encoder", 0))
+        latents, captions = map(sum, counts)
+        if self._rank == 0 and latents + captions:
+            log.info("New in the cache: latents %d, captions %d.", latents, captions)
+
+    def _count_bad(self, loaded: Loaded, everywhere: int) -> None:
+        job = self._job
+        for fault in loaded.faults:
+            log.warning("Replaced a bad sample: %s", fault)
+            job.folder.note(f"Replaced a bad sample: {fault}")
+        self._rows += len(loaded.rows) * job.plan.ranks
+        self.bad_samples += everywhere
+        share = job.settings.dataloader.train.max_bad_share
+        if self.bad_samples > share * max(self._rows, JUDGED_ON):
+            raise UserError(
+                f"{self.bad_samples} of {self._rows} samples were bad; {job.folder.log} names "
+                f"them. Fix the data, or raise dataloader.train.max_bad_share from {share:g}."
+            )
