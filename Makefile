@@ -10,7 +10,7 @@ demo: install
 	@$(BIN)/python tools/before_after.py $(DEMO)
 
 # Both engines are tested against stock diffusers and PEFT, which live in the torch environment.
-test: install .venvs/torch/installed
+test: install .venvs/torch/installed .venvs/rclone
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venvs/torch/installed
@@ -20,6 +20,11 @@ lint: .venvs/torch/installed
 	.venvs/torch/bin/lint-imports
 
 install: .venvs/$(ENGINE)/installed
+
+# The S3 server that the tests read from. Without micromamba, that one test is skipped.
+.venvs/rclone:
+	@! command -v micromamba >/dev/null || \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge rclone=1.73
 
 .venvs/%/installed: requirements/%.txt pyproject.toml setup.py
 	@bash tools/install.sh $*

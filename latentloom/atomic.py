@@ -20,8 +20,7 @@ def written_aside(target: Path) -> Iterator[Path]:
     try:
         draft = workspace / target.name
         yield draft
-        for path in (draft, *draft.rglob("*")):
-            _sync(path)
+        sync(draft, *draft.rglob("*"))
         if draft.is_dir() and target.is_dir():
             target.rename(workspace / f"{target.name}.old")
         draft.replace(target)
@@ -32,6 +31,7 @@ def written_aside(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with written_aside(target) as draft:
         draft.write_text(text, encoding="utf-8")
+    sync(target.parent)
 
 
 def remove_abandoned(folder: Path, older_than: float = 0) -> None:
@@ -42,9 +42,11 @@ def remove_abandoned(folder: Path, older_than: float = 0) -> None:
                 shutil.rmtree(workspace, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def sync(*paths: Path) -> None:
+    """Wait until these files, or the names in these folders, would survive a power cut."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,7 +1,9 @@
 """Mistakes that the user can put right."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+import errno
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 LISTED_AT_MOST = 20
 
@@ -12,6 +14,20 @@ class UserError(Exception):
 
 class BadSample(Exception):
     """A picture or caption that cannot be used. The message continues the sample's name."""
+
+
+@contextmanager
+def explain_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        where = f" while writing {error.filename}" if error.filename else ""
+        raise UserError(
+            f"The disk filled up{where}. Earlier checkpoints and exports are whole. "
+            "Free some room and run the command again; to train, add --resume."
+        ) from None
 
 
 def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:

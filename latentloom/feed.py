@@ -25,7 +25,6 @@ class Feed:
         self._batches = job.batches(lambda: engines.encoders(job))
         self._rows = 0
         self.bad_samples = 0  # on all ranks, since the run started or resumed
-        self.names: list[str] = []  # of this rank's rows in the last batch
 
     def fill_cache(self) -> None:
         job, plan = self._job, self._job.plan
@@ -44,8 +43,13 @@ class Feed:
         for loaded in load_updates(self._batches, job.corpus, shares):
             chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
             self._count_bad(loaded, sum(faults))
-            self.names = loaded.names
             yield self._batches.stack(loaded, max(chunks))
+
+    def names(self, update: int) -> list[str]:
+        """The samples of an update, on all ranks."""
+        places = positions(update, self._job.plan.global_batch, 0, 1)
+        rows = (row for position in places for row in self._batches.rows.at(position))
+        return list(dict.fromkeys(row.pictures.source.name(row.sample) for row in rows))
 
     def _report_encoded(self, engine: Engine) -> None:
         encoded = self._batches.encodings.encoded

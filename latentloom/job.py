@@ -10,16 +10,17 @@ from numpy.typing import NDArray
 
 from latentloom.cache.choice import Caching
 from latentloom.cache.encodings import Encode, Encodings
-from latentloom.checkpoint import Checkpoint
 from latentloom.config.settings import Settings
 from latentloom.data.batches import Batches
 from latentloom.data.corpus import Corpus
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.rows import Rows
 from latentloom.data.tokenizer import ClipTokenizer
+from latentloom.engines.interface import TrainedState
 from latentloom.plan import Plan
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.run_folder import RunFolder
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Job:
     corpus: Corpus
     caching: Caching
     tokenizer_folder: Path
+    identity: dict[str, Any]  # See runs/identity.py.
     resume_from: Checkpoint | None = None
     first_weights: Checkpoint | None = None  # train.load_weight
 
@@ -41,23 +43,8 @@ class Job:
     def first_update(self) -> int:
         return self.resume_from.updates if self.resume_from else 0
 
-    @property
-    def identity(self) -> dict[str, Any]:
-        """What a checkpoint's weights and position mean, and so what a resumed run must share."""
-        model = self.settings.model
-        lora = model.train_with_lora
-        return {
-            "model.model_path": self.base.name,
-            "model.revision": self.base.revision,
-            "model.train_text_encoder": model.train_text_encoder,
-            "model.train_vae": model.train_vae,
-            "model.train_with_lora": lora,
-            "model.lora_rank": model.rank if lora else None,
-            "model.lora_alpha": model.alpha if lora else None,
-            "train.seed": self.settings.train.seed,
-            "train.global_batch_size": self.plan.global_batch,
-            "samples": self.plan.samples,
-        }
+    def saved_state(self) -> TrainedState | None:
+        return self.resume_from.state() if self.resume_from else None
 
     def rates(self) -> NDArray[np.float64]:
         schedule = self.settings.train.scheduler

@@ -3,6 +3,10 @@
 from latentloom.config.fields import Count, Positive, spec
 
 DEFAULT_LORA_RANK = 4
+LORA_PROJECTIONS = {
+    "unet": (".to_q", ".to_k", ".to_v", ".to_out.0"),
+    "text_encoder": (".q_proj", ".k_proj", ".v_proj", ".out_proj"),
+}
 
 
 @spec
@@ -24,6 +28,11 @@ class StableDiffusion:
             raise ValueError(
                 "a LoRA file cannot hold a VAE. Turn off train_vae or train_with_lora."
             )
+
+    @property
+    def trained_parts(self) -> list[str]:
+        wanted = {"unet": True, "text_encoder": self.train_text_encoder, "vae": self.train_vae}
+        return [part for part, is_trained in wanted.items() if is_trained]
 
     @property
     def rank(self) -> int:

@@ -1,7 +1,7 @@
 """Settings, hardware and the dataset's size, resolved into the numbers that a run follows."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
@@ -81,6 +81,13 @@ def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
     """The micro batch and the accumulation, from global = micro x ranks x accumulation."""
     micro, total = train.train_micro_batch_size, train.global_batch_size
     steps = train.num_accumulation_steps
+    if micro == "auto":
+        if total is None or steps:
+            raise UserError(
+                "train.train_micro_batch_size=auto divides up train.global_batch_size. "
+                "Set that, and leave train.num_accumulation_steps as None."
+            )
+        micro = None  # The largest comes first: see `with_smaller_micro_batch`.
     if total is None:
         if micro is None:
             raise UserError("Set train.train_micro_batch_size or train.global_batch_size.")
@@ -94,6 +101,13 @@ def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
             f"train.num_accumulation_steps ({steps or 'unset'}). Change one, or set it to None."
         )
     return found_micro, found_steps
+
+
+def with_smaller_micro_batch(plan: Plan) -> Plan:
+    """The next size down that keeps the global batch, or 1."""
+    share = plan.micro_batch * plan.accumulation
+    micro = max((size for size in range(1, plan.micro_batch) if share % size == 0), default=1)
+    return replace(plan, micro_batch=micro, accumulation=share // micro)
 
 
 def _exact(number: float) -> Fraction:

@@ -2,26 +2,28 @@
 
 import dataclasses
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from latentloom.cache.choice import choose
-from latentloom.checkpoint import Checkpoint
 from latentloom.config.settings import check
 from latentloom.data.corpus import Corpus
 from latentloom.data.datasets import DreamBoothDataset, TrainLoader
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.sources import is_on_disk
+from latentloom.data.sources.storage import is_remote
 from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.engines.interface import Hardware
-from latentloom.errors import UserError, listing
+from latentloom.errors import UserError
 from latentloom.job import Job
 from latentloom.plan import make_plan
 from latentloom.pretrained import hub
 from latentloom.pretrained.base_model import BaseModel
+from latentloom.runs import identity
+from latentloom.runs.checkpoint import Checkpoint
 
-_DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "class_data_root")
-_METHOD_KEYS = ("train_text_encoder", "train_vae", "train_with_lora", "lora_rank", "lora_alpha")
+_DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root")
 
 
 def with_absolute_paths(node: Any, key: str = "") -> Any:
@@ -33,14 +35,14 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
     if not (node and isinstance(node, str)):
         return node
     path = os.path.abspath(os.path.expanduser(node))
-    if key in ("load_weight", "output_dir") or (key in _DATA_FOLDERS and is_on_disk(node)):
+    # Class images go to a folder that may not exist yet, and is no name on the hub for that.
+    is_new = key in ("load_weight", "output_dir", "class_data_root") and not is_remote(node)
+    if is_new or (key in _DATA_FOLDERS and is_on_disk(node)):
         return path
     return path if key == "model_path" and os.path.exists(path) else node
 
 
-def prepare(
-    resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int, resume: bool = False
-) -> Job:
+def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int) -> Job:
     settings = check(resolved)
     loader, train = settings.dataloader.train, settings.train
     _check_folders(loader, Path(train.output_dir))
@@ -49,19 +51,31 @@ def prepare(
     base = BaseModel.find(settings.model.model_path, settings.model.revision, weights=False)
     rows = plan.updates * plan.global_batch * loader.rows_per_sample
     tokenizer = _tokenizer_folder(loader, settings.model.model_path, base)
-    job = Job(settings, plan, base, corpus, choose(settings, corpus, base, rows), tokenizer)
     # Each of these refuses what it cannot read.
     base.latent_shape(loader.size)
     TokenizerFiles(tokenizer)
     NoiseSchedule(base.config("scheduler"))
+    caching = choose(settings, corpus, base, rows)
+    run = identity.describe(settings, plan, base, corpus)
+    return Job(settings, plan, base, corpus, caching, tokenizer, run)
 
+
+def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
+    """The job with the checkpoint that it starts from, if any."""
     if resume and (checkpoint := job.folder.latest()):
-        _check_same(job, checkpoint, list(job.identity), "Restore them, or start a new run")
-        return dataclasses.replace(job, resume_from=checkpoint)
-    if train.load_weight:
-        checkpoint = Checkpoint.open(Path(train.load_weight))
-        keys = [f"model.{key}" for key in _METHOD_KEYS]
-        _check_same(job, checkpoint, keys, "Match them, or export it and pass that to --model")
+        changes = identity.check_resumable(checkpoint, job.identity, allowed)
+        if checkpoint.updates > job.plan.updates:
+            raise UserError(
+                f"{checkpoint.folder} has made {checkpoint.updates} updates, and the config asks "
+                f"for {job.plan.updates}. Raise train.train_iter, or export that checkpoint."
+            )
+        warnings = (*job.plan.warnings, *(f"Resuming although {change}." for change in changes))
+        plan = dataclasses.replace(job.plan, warnings=warnings)
+        return dataclasses.replace(job, plan=plan, resume_from=checkpoint)
+    if path := job.settings.train.load_weight:
+        checkpoint = Checkpoint.open(Path(path))
+        remedy = "Match these keys, or export it and pass that to --model"
+        identity.check_method(checkpoint, job.identity, remedy)
         return dataclasses.replace(job, first_weights=checkpoint)
     return job
 
@@ -96,13 +110,3 @@ def _tokenizer_folder(loader: TrainLoader, model_path: str, base: BaseModel) -> 
     name, *subfolder = sources.pop()
     root = base.folder if name == model_path else hub.locate(name, weights=False)
     return root.joinpath(*subfolder)
-
-
-def _check_same(job: Job, checkpoint: Checkpoint, keys: list[str], remedy: str) -> None:
-    changes = [
-        f"{key} was {checkpoint.run[key]!r} and is now {job.identity[key]!r}"
-        for key in keys
-        if checkpoint.run[key] != job.identity[key]
-    ]
-    if changes:
-        raise UserError(f"{checkpoint.folder} had other settings. {remedy}:{listing(changes)}")

@@ -22,6 +22,7 @@ class Update(NamedTuple):
     step_time: float
     data_time: float
     bad_samples: int
+    skipped_updates: int
 
 
 class Progress:

@@ -34,6 +34,11 @@ LIMITS = (
         ("torch",),
         lambda s: _own_decay(s, s.optim.params.weight_decay_bias),
     ),
+    Limit(
+        "train.train_micro_batch_size=auto",
+        ("torch",),
+        lambda s: s.train.train_micro_batch_size == "auto",
+    ),
     Limit("optim.do_bias_correction=False", ("oneflow",), lambda s: not s.optim.do_bias_correction),
     Limit("train.evaluation.enabled=True", (), lambda s: s.train.evaluation.enabled),
     Limit(

@@ -4,6 +4,7 @@ import pytest
 from harness import ENGINE, PROMPT, stock, write_noise_pictures
 from hypothesis import settings
 
+from latentloom import console
 from latentloom.cli import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -19,6 +20,24 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache(tmp_path_factory):
+    os.environ["LATENTLOOM_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def no_stale_screen():
+    yield
+    console.log.handlers.clear()  # `main` points it at a stream that pytest then closes.
+
+
+@pytest.fixture
+def cache(tmp_path_factory, monkeypatch):
+    """An empty cache for one test."""
+    monkeypatch.setenv("LATENTLOOM_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
+    return folder
 
 
 @pytest.fixture(scope="session")

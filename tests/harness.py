@@ -1,19 +1,27 @@
 """Run the product, and the other stack, the way that a user does."""
 
+import io
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
+import tarfile
+import tempfile
+import time
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import warm
 from PIL import Image
 
-from latentloom import engines, load_config
+from latentloom import DreamBoothDataset, TrainLoader, TXTDataset, engines, load_config
 from latentloom.config.files import edit, resolve
 from latentloom.config.shorthand import Shorthand
+from latentloom.data.corpus import Corpus
 from latentloom.engines.interface import Hardware
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.processes import run_together
@@ -24,6 +32,9 @@ ENGINE = engines.choose()
 # Stock diffusers and PEFT are the oracle for both engines, and live in the torch environment.
 STOCK_PYTHON = sys.executable if ENGINE == "torch" else ROOT / ".venvs/torch/bin/python"
 PROMPT = "a photo of sks circle"
+SHARDS = ROOT / "tests/fixtures/shards"
+EAGER = "graph.enabled=False"
+DATASET = "dataloader.train.dataset[0]"
 CPU = Hardware("cpu", "CPU")
 
 
@@ -40,8 +51,67 @@ def run(*command, status=0, cwd=None, **variables):
     return done
 
 
-def latentloom(*arguments, **options):
-    return run(sys.executable, "-m", "latentloom", *arguments, **options)
+class Started:
+    """A latentloom command in the background. With `cold` or variables, in a new interpreter."""
+
+    def __init__(self, *arguments, cwd=None, cold=False, **variables):
+        self._folder = tempfile.TemporaryDirectory()
+        self._outputs = [Path(self._folder.name, name) for name in ("out", "err")]
+        arguments, cwd = list(map(str, arguments)), cwd or os.getcwd()
+        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        with self._outputs[0].open("a") as out, self._outputs[1].open("a") as err:
+            if cold or variables or ENGINE != "torch":
+                command = [sys.executable, "-m", "latentloom", *arguments]
+                self._process = subprocess.Popen(
+                    command, cwd=cwd, env=environment, stdout=out, stderr=err
+                )
+            else:
+                self._process = warm.Command(arguments, cwd, environment, *self._outputs)
+        self.pid = self._process.pid
+
+    @property
+    def stdout(self):
+        return self._outputs[0].read_text()
+
+    @property
+    def stderr(self):
+        return self._outputs[1].read_text()
+
+    @property
+    def ranks(self):
+        return list(
+            map(int, Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split())
+        )
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert self._process.poll() is None, self.stdout + self.stderr
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+
+    def finish(self, status=0, timeout=900):
+        try:
+            assert self._process.wait(timeout) == status, self.stdout + self.stderr
+        finally:
+            if self._process.poll() is None:
+                os.kill(self.pid, signal.SIGKILL)
+        return self
+
+
+def latentloom(*arguments, status=0, **options):
+    return Started(*arguments, **options).finish(status)
+
+
+def have_ended(pids):
+    def is_running(pid):
+        with suppress(OSError):
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        return False
+
+    for _ in range(200):
+        time.sleep(0.05 * any(map(is_running, pids)))
+    return not any(map(is_running, pids))
 
 
 def stock(script, *arguments):
@@ -49,11 +119,57 @@ def stock(script, *arguments):
     return run(STOCK_PYTHON, ROOT / "tests/scripts" / script, *arguments)
 
 
-def job_for(recipe, *overrides, hardware=CPU, ranks=1, engine=ENGINE, resume=False, **flags):
+def job_for(recipe, *overrides, hardware=CPU, ranks=1, engine=ENGINE, **flags):
+    """Uncached unless an override says otherwise, so that its batches hold pixels and tokens."""
     config = load_config(recipe)
-    Shorthand(**{k: v if k == "size" else str(v) for k, v in flags.items()}).apply(config)
-    edit(config, overrides)
-    return prepare(resolve(config), engine, hardware, ranks, resume)
+    Shorthand(**{k: v if isinstance(v, int) else str(v) for k, v in flags.items()}).apply(config)
+    edit(config, ["train.cache.enabled=False", *overrides])
+    return prepare(resolve(config), engine, hardware, ranks)
+
+
+def batches_of(job):
+    return job.batches(partial(engines.encoders, job))
+
+
+def corpus_of(path, captioned=True, loader=None, **keys):
+    dataset = (
+        TXTDataset(str(path), **keys) if captioned else DreamBoothDataset(str(path), "x", **keys)
+    )
+    return Corpus.open(TrainLoader([dataset], **loader or {}))
+
+
+def captions_of(corpus):
+    source = corpus.parts[0].pictures.source
+    return [caption for index in range(len(source)) for caption in source.read(index).captions]
+
+
+def encoded(picture=None, format="PNG", **options):
+    (picture or Image.new("RGB", (8, 8), "red")).save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def put(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def tar_of(files):
+    with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
+        for name, content in files.items():
+            content = content.encode() if isinstance(content, str) else content
+            (member := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return file.getvalue()
+
+
+def numbered_tar(numbers, broken=()):
+    """Sample n is captioned with its number."""
+    pictures = {n: b"broken" if n in broken else encoded() for n in numbers}
+    return tar_of(
+        {f"{n}.{k}": v for n in numbers for k, v in (("png", pictures[n]), ("txt", str(n)))}
+    )
 
 
 def on_two_ranks(function, argument, folder):
@@ -63,7 +179,7 @@ def on_two_ranks(function, argument, folder):
     return pickle.loads((folder / "0.pickle").read_bytes())
 
 
-def _store(function, argument, folder):
+def _store(function, argument, folder, _stop):
     (folder / f"{os.environ['RANK']}.pickle").write_bytes(pickle.dumps(function(argument)))
 
 

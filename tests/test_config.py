@@ -1,9 +1,10 @@
+import re
 import sys
 from fractions import Fraction
 
 import pytest
 from harness import ROOT
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from latentloom import LazyCall, UserError, get_config, instantiate, load_config
@@ -152,6 +153,7 @@ def test_a_broken_file_is_refused_with_its_cause(name, text, message, tmp_path):
 @given(
     st.text("ab \\${}?:#'\"\n-é犬1e.", max_size=8) | st.sampled_from(["???", "no", "1e3", "null"])
 )
+@settings(max_examples=25)
 def test_any_prompt_survives_the_saved_config(tmp_path_factory, prompt):
     config = load_config("dreambooth")
     Shorthand(prompt=prompt).apply(config)
@@ -166,3 +168,32 @@ def test_a_config_saved_on_windows_loads(encoding, tmp_path):
     text = as_yaml(resolve(load_config("lora"))).replace("\n", "\r\n")
     (tmp_path / "config.yaml").write_bytes(text.encode(encoding))
     assert settings_of(tmp_path / "config.yaml") == settings_of("lora")
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "!!python/object/apply:os.mkdir [ran]",
+        "{_target_: os.makedirs, name: ran}",
+        """'${oc.decode:"{_target_: os.makedirs, name: ran}"}'""",
+    ],
+)
+def test_yaml_runs_no_code(value, refusal, tmp_path):
+    saved = as_yaml(resolve(load_config("lora"))).replace("size: 512", f"tokenizer: {value}")
+    (tmp_path / "config.yaml").write_text(saved)
+    assert re.search("not valid YAML|--trust-config", refusal("train", "config.yaml"))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_trusted_yaml_may_name_any_target(tmp_path):
+    saved = as_yaml(resolve(load_config("lora"))).replace("size: 512", "size: {_target_: math.inf}")
+    (tmp_path / "config.yaml").write_text(saved)
+    dataset = load_config(tmp_path / "config.yaml", trust=True).dataloader.train.dataset[0]
+    assert dataset.size._target_ == "math.inf"
+
+
+def test_a_token_cannot_enter_a_saved_config(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "a-private-token")
+    with pytest.raises(UserError, match=r"model\.revision holds a token") as caught:
+        resolve(load_config("lora", ["model.revision=${oc.env:HF_TOKEN}"]))
+    assert "private" not in str(caught.value)

@@ -121,6 +121,14 @@ def test_generate_draws_what_stock_diffusers_draws(name, work, drawn, tiny, tmp_
     assert said.stdout.split() == sorted(map(str, tmp_path.iterdir())) and not said.stderr
 
 
+def test_generate_reads_all_of_a_long_prompt(tiny, tmp_path):
+    for last in ("red", "blue"):
+        prompt = f"--prompt={'a circle ' * 20}{last}"
+        latentloom("generate", "--model", tiny, prompt, "--steps=2", "--out", tmp_path)
+    first, second = read_pictures(tmp_path)
+    assert (first != second).any()
+
+
 def test_export_keeps_the_base_s_names_and_untrained_parts(work, tiny):
     export = work / "full" / EXPORT
     files = {file.relative_to(tiny) for file in tiny.rglob("*.*")}
@@ -151,6 +159,7 @@ def test_export_refuses_what_it_cannot_honour(work, refusal, tmp_path):
     assert "trained none" in refusal("export", work / "full", "--merge", "--out=x")
     assert "--merge" in refusal("export", work / "text_lora", "--format=onediff", "--out=x")
     assert "already exists" in refusal("export", work / "full", "--out", work / "lora")
+    assert "train.ema.enabled" in refusal("export", work / "full", "--ema", "--out=x")
     assert "no checkpoint" in refusal("export", work, "--out=x")
     assert "another architecture" in refusal("export", work / "full", "--model=@demo", "--out=x")
     assert not list(tmp_path.iterdir())

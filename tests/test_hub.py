@@ -2,17 +2,19 @@
 
 import hashlib
 import json
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import numpy as np
 import pytest
-from harness import latentloom
+from harness import SHARDS, latentloom
 
 from latentloom.shipped import DEMO_MODEL
 from latentloom.weights.files import WeightFile, write_weights
 
+TOKEN = "hf_" + "x" * 34
 COMMIT = "a" * 40
 UNET = "unet/diffusion_pytorch_model"
 TEXT = "text_encoder/model.safetensors"
@@ -20,7 +22,9 @@ TEXT = "text_encoder/model.safetensors"
 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
-        steps = urlparse(self.path).path.strip("/").removeprefix("api/models/").split("/")
+        steps = urlparse(self.path).path.strip("/")
+        steps = re.sub(r"^(api/)?(models|datasets)/", "", steps).split("/")
+        self.server.tokens.add(self.headers.get("Authorization"))
         _, name, action, revision, *path = [*steps, "", ""]
         files, path = self.server.files, "/".join(filter(None, path))
         if name not in ("model", "gated"):
@@ -73,7 +77,7 @@ def hub(tmp_path):
     files |= {"vae/diffusion_pytorch_model.bin": b"unwanted", "model.ckpt": b"unwanted too"}
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files, server.asked = files, set()
+        server.files, server.asked, server.tokens = files, set(), set()
         server.variables = dict(
             HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE=0
         )
@@ -88,7 +92,15 @@ def test_a_hub_model_trains_and_then_works_offline(hub, tmp_path):
     latentloom(*train, "--dry-run", **hub.variables)
     assert all(file.endswith((".json", ".txt")) for file in hub.asked)
 
-    latentloom(*train, "train.train_iter=1", "graph.enabled=False", **hub.variables)
+    secret = dict(HF_TOKEN=TOKEN, HUGGING_FACE_HUB_TOKEN=TOKEN)
+    said = latentloom(
+        *train, "train.train_iter=1", "graph.enabled=False", **hub.variables, **secret
+    )
+    written = b"".join(
+        file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()
+    )
+    assert f"Bearer {TOKEN}" in hub.tokens
+    assert TOKEN not in said.stdout + said.stderr and TOKEN.encode() not in written
     assert set(hub.files) - hub.asked == {"vae/diffusion_pytorch_model.bin", "model.ckpt"}
 
     offline = hub.variables | {"HF_HUB_OFFLINE": 1}
@@ -110,6 +122,17 @@ def test_a_hub_model_trains_and_then_works_offline(hub, tmp_path):
 def test_the_hub_s_refusals_are_explained(arguments, words, hub):
     said = latentloom("train", "lora", "--demo", *arguments, status=2, **hub.variables)
     assert words in said.stderr and "Traceback" not in said.stderr
+
+
+def test_a_hub_dataset_is_read_and_then_works_offline(hub):
+    shards = {f"data/{file.name}": file.read_bytes() for file in SHARDS.glob("parquet/data/*")}
+    hub.files = shards | {"README.md": b"a card", "preview.png": b"unwanted"}
+    for offline in (0, 1):
+        said = latentloom("inspect", "org/model", **hub.variables | {"HF_HUB_OFFLINE": offline})
+        assert "6 usable" in said.stdout
+    assert hub.asked == {name for name in shards if "train" in name}
+    absent = latentloom("inspect", "org/absent", status=2, **hub.variables)
+    assert "neither a folder nor a dataset" in absent.stderr
 
 
 def test_a_hub_that_cannot_be_reached_is_explained(hub):

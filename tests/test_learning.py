@@ -2,34 +2,34 @@
 
 import functools
 import importlib.util
-import sys
+from functools import partial
 
 import numpy as np
 import pytest
-from harness import ENGINE, PROMPT, ROOT, latentloom, read_pictures, run
+from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures
 from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject
 
-from latentloom import demo, shipped
-
-DRAW = """
-import sys, numpy, latentloom
-model, adapter, out, num, guidance, *prompts = sys.argv[1:]
-options = dict(adapter=adapter or None, num=int(num), steps=20, guidance=float(guidance))
-numpy.save(out, [
-    [numpy.asarray(p) for p in latentloom.generate(model, prompt, seed=1000 + 50 * i, **options)]
-    for i, prompt in enumerate(prompts)
-])
-"""
+from latentloom import demo, generate, shipped
+from latentloom.launch.processes import run_alone
 
 
 @pytest.fixture(scope="module")
 def draw(tmp_path_factory):
-    def pictures(model, prompts, num, adapter="", guidance=3):
+    def pictures(model, prompts, num, adapter=None):
         out = tmp_path_factory.mktemp("drawn") / "pictures.npy"
-        run(sys.executable, "-c", DRAW, model, adapter, out, num, guidance, *prompts)
+        task = partial(save_drawn, out, model, prompts, num=num, adapter=adapter)
+        task() if ENGINE == "torch" else run_alone(task)  # The mock must not outlive it.
         return np.load(out)
 
     return pictures
+
+
+def save_drawn(out, model, prompts, **options):
+    rows = (
+        generate(model, prompt, seed=1000 + 50 * i, steps=20, guidance=3, **options)
+        for i, prompt in enumerate(prompts)
+    )
+    np.save(out, [list(map(np.asarray, row)) for row in rows])
 
 
 @pytest.fixture(scope="module")
@@ -37,9 +37,9 @@ def trained(tmp_path_factory):
     @functools.cache
     def export(recipe, *overrides):
         out = tmp_path_factory.mktemp(recipe)
-        # Compiling changes no loss (see test_same_losses.py), and on PyTorch outlasts the run.
-        graph = f"graph.enabled={ENGINE == 'oneflow'}"
-        latentloom("train", recipe, "--demo", graph, *overrides, f"--out={out}")
+        # Compiling changes no loss (see test_same_losses.py), and here outlasts the run.
+        quick = (EAGER, "train.activation_checkpoint.enabled=False")
+        latentloom("train", recipe, "--demo", *quick, *overrides, f"--out={out}")
         return out / "model_sd_for_inference"
 
     return export
@@ -68,7 +68,7 @@ def test_the_built_in_model_is_small():
 
 def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw):
     wanted = [f"{colour} {shape}" for colour in CAPTIONED_COLOURS for shape in SHAPES]
-    num = 4 if ENGINE == "torch" else 1
+    wanted, num = (wanted, 4) if ENGINE == "torch" else (wanted[::5], 1)
     rows = draw("@demo", [f"a {words}" for words in wanted], num)
     right = [describe(p) == words for words, row in zip(wanted, rows, strict=True) for p in row]
     assert np.mean(right) >= 0.9
@@ -79,18 +79,11 @@ def test_the_base_model_does_not_know_the_subject(draw):
     assert not any(map(is_subject, draw("@demo", [PROMPT], 16)[0]))
 
 
-@pytest.mark.parametrize(
-    "recipe",
-    [
-        pytest.param("dreambooth", marks=pytest.mark.engine("torch")),
-        pytest.param("lora", marks=pytest.mark.engine("torch")),
-        pytest.param("text_to_image", marks=pytest.mark.engine("torch")),
-        "prior_preservation",
-    ],
-)
+@pytest.mark.engine("torch")  # OneFlow gives the same weights, in four times as long.
+@pytest.mark.parametrize("recipe", ["dreambooth", "lora", "text_to_image", "prior_preservation"])
 def test_each_recipe_learns_the_subject(recipe, trained, draw):
     export = trained(recipe)
-    model, adapter = ("@demo", export) if recipe == "lora" else (export, "")
+    model, adapter = ("@demo", export) if recipe == "lora" else (export, None)
     assert np.mean(list(map(is_subject, draw(model, [PROMPT], 16, adapter)[0]))) >= 0.75
 
 

@@ -3,11 +3,13 @@
 import dataclasses
 import math
 import os
+import pickle
 import sys
+import zipfile
 
 import numpy as np
 import pytest
-from harness import PROMPT, job_for, on_two_ranks, run
+from harness import PROMPT, batches_of, job_for, on_two_ranks, run
 
 from latentloom import engines
 
@@ -19,16 +21,17 @@ def inspect_graphs(jobs):
     rank, found = int(os.environ["RANK"]), {}
     for name, job in jobs.items():
         engine = engines.create(job, rank)
-        batch = job.batches().at([rank])
+        batch = batches_of(job).at([rank])
         found[name] = facts = {}
         if job.plan.zero_stage:  # It compiles on a CPU, but would abort at its first step.
-            engine.graph._compile(*map(engine._placement.rows, batch))
+            graph = engine.compile(list(map(engine._placement.rows, batch)))
         else:
-            facts["loss"] = engine.update(batch, 0)
+            facts["loss"] = engine.update(batch, 0).loss
+            (graph,) = engine.graphs.values()
             state = engine.state()
             facts["loss_scale"] = state.loss_scale
             facts["moment"] = np.linalg.norm(state.moments["unet.conv_in.weight.exp_avg"])
-        ops = engine.graph._compiled_graph_proto.net.op
+        ops = graph._compiled_graph_proto.net.op
         facts["recomputed"] = sum("checkpointing" in op.name.lower() for op in ops)
         variables = [op.variable_conf for op in ops if op.name.startswith("model.unet")]
         sizes = [
@@ -42,7 +45,11 @@ def inspect_graphs(jobs):
 def graphs(tiny, photos, tmp_path_factory):
     def job(recompute=False, **plan):
         flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)
-        made = job_for("dreambooth", f"train.activation_checkpoint.enabled={recompute}", **flags)
+        overrides = (
+            f"train.activation_checkpoint.enabled={recompute}",
+            f"train.cache.enabled={not recompute}",
+        )
+        made = job_for("dreambooth", *overrides, **flags)
         return dataclasses.replace(made, plan=dataclasses.replace(made.plan, **plan))
 
     jobs = {"plain": job(), "amp": job(recompute=True, precision="fp16")}
@@ -70,3 +77,15 @@ def test_the_loss_scale_is_saved_and_leaves_the_gradient_alone(graphs):
 def test_enable_oneflow_must_come_before_diffusers():
     script = "import diffusers, latentloom; latentloom.enable_oneflow()"
     assert "before importing diffusers" in run(sys.executable, "-c", script, status=1).stderr
+
+
+def test_a_user_s_script_loads_no_code_from_a_lora_file(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    with zipfile.ZipFile(file := tmp_path / "pytorch_lora_weights.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", pickle.dumps({"x": Payload()}))
+    script = f"import latentloom; latentloom.enable_oneflow(); import torch; torch.load('{file}')"
+    assert "only plain tensors" in run(sys.executable, "-c", script, status=1).stderr
+    assert not (tmp_path / "ran").exists()

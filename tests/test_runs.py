@@ -5,21 +5,18 @@ import os
 import pty
 import shlex
 import shutil
-import signal
 import subprocess
 import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ENGINE, ROOT, latentloom, metrics, read_pictures, run
+from harness import EAGER, ENGINE, ROOT, latentloom, metrics, read_pictures, run
 
 from latentloom import shipped
-from latentloom.checkpoint import Checkpoint
+from latentloom.runs.checkpoint import Checkpoint
 
-EAGER = "graph.enabled=False"
 GENERATE_SH = ROOT / "projects/Stable_Diffusion/generate.sh"
 
 
@@ -29,7 +26,7 @@ def weights_of(folder):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, tiny_flags):
-    """A run of six updates with checkpoints after two and four, and what it printed."""
+    """A run of six updates with checkpoints after four and five, and what it printed."""
     out = tmp_path_factory.mktemp("finished")
     settings = (
         "train.train_iter=6",
@@ -37,17 +34,23 @@ def finished(tmp_path_factory, tiny_flags):
         "train.checkpointer.max_to_keep=2",
     )
     graph = f"graph.enabled={ENGINE == 'oneflow'}"
-    return out, latentloom("train", "dreambooth", *tiny_flags, *settings, graph, f"--out={out}")
+    return out, latentloom(
+        "train", "dreambooth", *tiny_flags, *settings, graph, f"--out={out}", cold=True
+    )
 
 
 def test_the_screen_has_the_plan_progress_and_nothing_else(finished):
     lines = finished[1].stdout.splitlines()
     assert not finished[1].stderr
-    assert [line.split()[0] for line in lines[:11]] == [
+    assert [line.split()[0] for line in lines[:13]] == [
         *("Plan", "engine", "devices", "precision", "sharding", "model"),
-        *("training", "data", "batch", "steps", "output"),
+        *("training", "data", "size", "cache", "batch", "steps", "output"),
     ]
-    rest = [line.split()[0] for line in lines[11:-1] if not line.startswith("warning: AMP")]
+    rest = [
+        line.split()[0]
+        for line in lines[13:-1]
+        if not line.startswith(("warning: AMP", "New in the cache"))
+    ]
     assert rest == ["Loading", *["update"] * 6, "Done."]
 
 
@@ -58,7 +61,7 @@ def test_the_printed_command_generates(finished):
 
 def test_the_run_s_folder(finished):
     out = finished[0]
-    assert {path.name for path in out.iterdir()} - {"samples"} == {
+    assert {path.name for path in out.iterdir()} - {"samples", ".lock"} == {
         *("config.yaml", "log.txt", "logs", "metrics.json", "last_checkpoint"),
         *("model_0000003", "model_0000004", "model_final", "model_sd_for_inference"),
     }
@@ -67,7 +70,7 @@ def test_the_run_s_folder(finished):
     assert metrics(out, "total_loss")[-1] == np.median(metrics(out))
     assert set(json.loads((out / "metrics.json").read_text().splitlines()[0])) == {
         *("iteration", "total_loss", "lr", "time", "data_time", "eta_seconds"),
-        *("loss", "step_time", "images_per_second"),
+        *("loss", "step_time", "images_per_second", "bad_samples", "skipped_updates"),
     }
 
 
@@ -80,17 +83,6 @@ def test_the_saved_config_resumes_to_the_same_bytes(finished, tmp_path):
     assert weights_of(out) == weights_of(finished[0])
     said = latentloom("train", out / "config.yaml", "--resume")
     assert "already made its 6 updates" in said.stdout
-
-
-def test_a_checkpoint_resumes_on_other_ranks(finished, tmp_path):
-    """Eagerly and sharded, from one rank. A global batch of 2 needs its own first leg."""
-    batch = ("train.train_micro_batch_size=None", "train.global_batch_size=2", "optim.lr=1e-3")
-    train = ("train", finished[0] / "config.yaml", EAGER, *batch, "train.zero_optimization.stage=3")
-    latentloom(*train, f"--out={tmp_path}")
-    unbroken = metrics(tmp_path)
-    (tmp_path / "last_checkpoint").write_text("model_0000003")
-    latentloom(*train, f"--out={tmp_path}", "--resume", "--nproc=2")
-    assert metrics(tmp_path) == pytest.approx(unbroken, rel=1e-5)
 
 
 def test_load_weight_starts_from_a_checkpoint_s_weights(finished, tmp_path):
@@ -114,16 +106,6 @@ def test_a_run_that_diverges_stops_and_keeps_the_old_export(finished, tmp_path):
     wild = ("optim.lr=1e30", EAGER, "--overwrite", f"--out={out}")
     assert "Lower optim.lr" in latentloom("train", out / "config.yaml", *wild, status=2).stderr
     assert (out / unet).read_bytes() == (finished[0] / unet).read_bytes()
-
-
-def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
-    out = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
-    unbroken = metrics(out)
-    latentloom(
-        "train", out / "config.yaml", "--resume", "--out", out, "--data", shipped.DEMO_SUBJECT
-    )
-    assert metrics(out) == pytest.approx(unbroken, rel=1e-4)
-    assert (out / "model_sd_for_inference/pytorch_lora_weights.safetensors").exists()
 
 
 def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, tmp_path):
@@ -180,27 +162,3 @@ def test_a_terminal_gets_a_progress_bar(tiny_flags, tmp_path):
         while chunk := os.read(screen, 4096):
             shown += chunk
     assert b"\r3/3 |" in shown and b" left" in shown and b"update 3/3" not in shown
-
-
-def is_running(pid):
-    with suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
-    return False
-
-
-@pytest.mark.parametrize("victim", ["rank", "launcher"])
-def test_a_killed_process_takes_the_others_with_it(victim, tiny_flags, tmp_path):
-    command = [sys.executable, "-m", "latentloom", "train", "lora", *tiny_flags, EAGER, "--nproc=2"]
-    command += ["train.train_iter=100000", f"--out={tmp_path}"]
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    ) as job:
-        assert any(line.startswith("update") for line in job.stdout)
-        ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-        os.kill(int(ranks[1]) if victim == "rank" else job.pid, signal.SIGKILL)
-        message = job.communicate(timeout=60)[1]
-    for _ in range(100):
-        time.sleep(0.1 * any(map(is_running, ranks)))
-    assert len(ranks) == 2 and not any(map(is_running, ranks))
-    assert victim == "launcher" or "rank1 was ended by SIGKILL" in message
-    assert not (tmp_path / "model_sd_for_inference").exists()

@@ -6,9 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from harness import PROMPT, job_for, latentloom, metrics, stock, write_noise_pictures
+from harness import (
+    EAGER,
+    PROMPT,
+    batches_of,
+    job_for,
+    latentloom,
+    metrics,
+    stock,
+    write_noise_pictures,
+)
 
-from latentloom.checkpoint import Checkpoint
+from latentloom.runs.checkpoint import Checkpoint
 from latentloom.shipped import DEMO_MODEL
 
 UPDATES, GLOBAL_BATCH, CLASS_PROMPT = 10, 8, "a circle's edge"
@@ -28,7 +37,7 @@ METHODS = {
     "lora": Method(lr=2e-2, clip=0.017, lora={"r": 3, "lora_alpha": 5}),
     "v_prediction": Method(lr=1e-4, clip=5.0, on_demo_model=True),
 }
-EAGER = "graph.enabled=False"
+NO_CACHE = "train.cache.enabled=False"
 NO_ZERO = "train.zero_optimization.enabled=False"
 NO_RECOMPUTE = "train.activation_checkpoint.enabled=False"
 
@@ -43,9 +52,9 @@ def zero(stage):
 
 
 LAYOUTS = [
-    layout("eager", 1, 1, EAGER, NO_RECOMPUTE),
+    layout("eager-uncached", 1, 1, EAGER, NO_RECOMPUTE, NO_CACHE),
     layout("eager-2-ranks-accumulated", 2, 2, EAGER, NO_ZERO),
-    layout("graph", 1, 1, NO_RECOMPUTE, engine="oneflow"),
+    layout("graph-uncached", 1, 1, NO_RECOMPUTE, NO_CACHE, engine="oneflow"),
     layout("graph-accumulated", 1, 4, engine="torch"),
     layout("graph-2-ranks-accumulated", 2, 2, zero(2)),
     layout("zero-1", 2, 2, EAGER, zero(1), engine="torch"),
@@ -83,9 +92,9 @@ def plain_run(tmp_path_factory, tiny, photos):
         arguments = ["train", "prior_preservation", *overrides]
         arguments += [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
 
-        batches = job_for("prior_preservation", *overrides, **flags).batches()
+        batches = batches_of(job_for("prior_preservation", *overrides, **flags))
         rows = [batches.at(range(t * GLOBAL_BATCH, (t + 1) * GLOBAL_BATCH)) for t in range(UPDATES)]
-        drawn = ("pixels", "timestep", "noise", "posterior_noise")
+        drawn = ("image", "timestep", "noise", "posterior_noise")
         inputs = {key: np.stack([getattr(batch, key) for batch in rows]) for key in drawn}
         if method.lora:  # At a rate of 0, a run ends on its first weights.
             still = ("optim.lr=0", "train.train_iter=1", EAGER, f"--out={folder / 'first'}")
@@ -123,6 +132,7 @@ def test_ten_updates_match_a_plain_loop(method, flags, plain_run, tmp_path):
     assert_same_run(tmp_path, expected)
 
 
+@pytest.mark.engine("torch")  # The target is numbers in the batch, the same for both engines.
 def test_v_prediction_matches_a_plain_loop(plain_run, tmp_path):
     arguments, expected = plain_run("v_prediction")
     latentloom(*arguments, EAGER, f"--out={tmp_path}")

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from harness import PROMPT, job_for, latentloom, on_two_ranks
+from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks
 
 from latentloom import engines
 
@@ -19,7 +19,7 @@ def build(tiny, photos):
         job = job_for(recipe, "graph.enabled=False", *overrides, **flags)
         # The plan keeps a CPU without native support in fp32, but it can emulate either type.
         job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, precision=precision))
-        return engines.create(job, 0), job.batches().at([0])
+        return engines.create(job, 0), batches_of(job).at([0])
 
     return engine_and_batch
 
@@ -31,9 +31,7 @@ def test_amp_computes_in_half_precision_and_keeps_fp32_weights(precision, build)
     seen = set()
     mixed.model.unet.conv_out.register_forward_hook(lambda _, __, out: seen.add(str(out.dtype)))
     for _ in range(3):
-        assert float(mixed.update(batch, 1e-4)) == pytest.approx(
-            float(exact.update(batch, 1e-4)), 0.03
-        )
+        assert mixed.update(batch, 1e-4).loss == pytest.approx(exact.update(batch, 1e-4).loss, 0.03)
     assert seen == {"torch.bfloat16" if precision == "bf16" else "torch.float16"}
     assert {weight.dtype for weight in mixed.state().weights.values()} == {np.dtype(np.float32)}
 
@@ -91,7 +89,7 @@ def measure_shares(job):
     """Runs on each rank: how much of the optimiser's state and of the frozen weights it holds."""
     rank = int(os.environ["RANK"])
     engine = engines.create(job, rank)
-    batch = job.batches().at([rank])
+    batch = batches_of(job).at([rank])
     engine.update(batch, 1e-3)
     shares = [
         share_held(state["exp_avg"] for state in engine._optimizer.state.values()),

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from latentloom.demo.sheet import draw_sheet
 from latentloom.launch.processes import run_alone
-from latentloom.run_folder import RunFolder
+from latentloom.runs.folder import RunFolder
 
 run = RunFolder(Path(sys.argv[1]))
 picture = run.path / "before_after.png"

@@ -7,6 +7,7 @@ train = dict(
     # Updates between progress lines. metrics.json gets every update.
     log_period=20,
     # global = micro x ranks x accumulation. Any two give the third; accumulation defaults to 1.
+    # A micro batch of "auto" is the largest that fits in memory.
     train_micro_batch_size=32,
     global_batch_size=None,
     num_accumulation_steps=None,
@@ -25,6 +26,8 @@ train = dict(
     zero_optimization=dict(enabled=False, stage=1),
     # Encode each picture and caption once, wherever that leaves the result unchanged.
     cache=dict(enabled=True, max_gb=100),
+    # An average of the trained weights, for `export --ema`. Warm-up starts the decay low.
+    ema=dict(enabled=False, decay=0.9999, warmup=True, on_cpu=False),
     # Save every `period` updates, or every n epochs, and keep the newest `max_to_keep`.
     checkpointer=dict(period=5000, max_to_keep=100, save_model_after_n_epoch=None),
     # A checkpoint folder whose weights a new run starts from.

@@ -1,12 +1,12 @@
 """The frozen VAE's and text encoder's outputs, keyed by everything that went into them."""
 
-import hashlib
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from latentloom.cache.digests import part_digest
 from latentloom.cache.store import GB, Store, key_of
 from latentloom.errors import UserError
 from latentloom.pretrained.base_model import BaseModel
@@ -38,7 +38,7 @@ class Encodings:
     ) -> None:
         self.store = Store("encodings", cap_gb * GB)
         self.encoded = dict.fromkeys(parts, 0)
-        self._digests = {part: _digest(base, part) for part in parts}
+        self._digests = {part: part_digest(base, part) for part in parts}
         self._load_encoder = load_encoder
         self._encode: Encode | None = None
         self._idle = 0
@@ -79,11 +79,3 @@ class Encodings:
 
     def release(self) -> None:
         self._encode = None
-
-
-def _digest(base: BaseModel, part: str) -> str:
-    digest = hashlib.sha256(repr(sorted(base.config(part).items())).encode())
-    with base.weight_file(part).open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()

@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 from latentloom import __version__, console
 from latentloom.cli import cache, class_images, export, generate, inspect, train
-from latentloom.errors import UserError
+from latentloom.errors import UserError, explain_full_disk
 from latentloom.launch.processes import ChildFailed
+from latentloom.launch.stopping import Stopped
 
 COMMANDS = {
     "train": train,
@@ -27,13 +28,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     console.show_log(sys.stdout)
     try:
-        COMMANDS[name].run(arguments)
+        with explain_full_disk():
+            COMMANDS[name].run(arguments)
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except ChildFailed as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        return 128 + stop.number
     except KeyboardInterrupt:
         print("\nInterrupted.", file=sys.stderr)
         return 128 + signal.SIGINT

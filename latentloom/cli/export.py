@@ -4,11 +4,11 @@ import argparse
 import logging
 from pathlib import Path
 
-from latentloom.checkpoint import STATE, Checkpoint
 from latentloom.errors import UserError
 from latentloom.export import FORMATS, export
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.run_folder import RunFolder
+from latentloom.runs.checkpoint import STATE, Checkpoint
+from latentloom.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -18,6 +18,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("run", type=Path, metavar="RUN_DIR", help="a run's folder, or one checkpoint in it")
     add("--format", choices=list(FORMATS), default="diffusers")
     add("--merge", action="store_true", help="fold the LoRA into its base, giving a whole pipeline")
+    add("--ema", action="store_true", help="export the averaged weights")
     add("--model", help="where the base model is now, if it has moved since training")
     add("--out", type=Path, required=True, help="a new or empty folder")
 
@@ -32,5 +33,5 @@ def run(arguments: argparse.Namespace) -> None:
     if out.is_file() or any(out.glob("*")):
         raise UserError(f"{arguments.out} already exists. Pass --out a new or empty folder.")
     base = BaseModel.find(arguments.model) if arguments.model else None
-    export(checkpoint, out, arguments.format, arguments.merge, base)
+    export(checkpoint, out, arguments.format, arguments.merge, base, arguments.ema)
     log.info("Wrote %s, from %s.", arguments.out, checkpoint.folder)

@@ -63,15 +63,21 @@ def show_result(job: Job) -> None:
     options |= demo.sampling_for(job.base.name)
     options |= {"size": str(loader.size), "num": "4", "out": _short(job.folder.path / "samples")}
     flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
+    if job.settings.train.ema.enabled:
+        run, out = (shlex.quote(_short(job.folder.path / name)) for name in ("", "ema"))
+        log.info(
+            "To export the averaged weights:\n  %s export %s --ema --out=%s", _command(), run, out
+        )
     log.info("Done. To generate from the result:\n  %s generate %s", _command(), " ".join(flags))
 
 
 def _trained(job: Job) -> str:
     model = job.settings.model
-    parts = {"UNet": True, "text encoder": model.train_text_encoder, "VAE encoder": model.train_vae}
-    names = " and ".join(name for name, trained in parts.items() if trained)
+    nouns = {"unet": "UNet", "text_encoder": "text encoder", "vae": "VAE encoder"}
+    names = " and ".join(nouns[part] for part in model.trained_parts)
+    ema = job.settings.train.ema
     lora = f"LoRA of rank {model.rank}, alpha {model.alpha:g}, on " if model.train_with_lora else ""
-    return f"{lora}the {names}"
+    return f"{lora}the {names}" + (f", with an EMA of decay {ema.decay:g}" if ema.enabled else "")
 
 
 def _data(part: Part) -> str:

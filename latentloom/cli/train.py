@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,11 +19,13 @@ from latentloom.errors import UserError
 from latentloom.export import export
 from latentloom.inference.saving import top_up
 from latentloom.job import Job
+from latentloom.launch.attempts import run_job
 from latentloom.launch.cluster import Cluster, refuse_outer_launcher
-from latentloom.launch.processes import run_alone, run_together
-from latentloom.launch.rank import run_rank
-from latentloom.preflight import prepare, with_absolute_paths
+from latentloom.launch.processes import run_alone
+from latentloom.preflight import prepare, with_absolute_paths, with_start
 from latentloom.pretrained.base_model import BaseModel
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.space import check_space
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +59,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")
     add("--fast-dev-run", action="store_true", help="train for 20 updates, logging each")
     add("--eval-only", action="store_true", help=argparse.SUPPRESS)
+    add("--max-restarts", type=int, default=0, metavar="N", help="resume after up to N crashes")
+    add(
+        "--allow-change",
+        action="append",
+        default=[],
+        metavar="KEY",
+        help="resume although this has changed; may be repeated, or be 'all'",
+    )
+    add("--trust-config", action="store_true", help="let a YAML config run any Python code")
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier(
         "--resume", action="store_true", help="continue from the folder's last checkpoint, if any"
@@ -64,10 +76,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if arguments.eval_only:
-        raise UserError(
-            "--eval-only is not supported. To see a model's work, use latentloom generate."
-        )
+    _check_flags(arguments)
     refuse_outer_launcher()
     engine = engines.choose(arguments.engine)
     resolved = _resolved_config(arguments)
@@ -75,35 +84,60 @@ def run(arguments: argparse.Namespace) -> None:
     with console.silenced():
         hardware = engines.probe(engine)
     cluster = Cluster.from_environment(arguments.nproc, hardware)
-    job = prepare(resolved, engine, hardware, cluster.ranks, arguments.resume)
-
+    prepared = partial(prepare, resolved, engine, hardware, cluster.ranks)
+    started = partial(with_start, resume=arguments.resume, allowed=arguments.allow_change)
+    job, is_first_node = prepared(), cluster.node_rank == 0
+    if cluster.nodes > 1 and job.settings.train.train_micro_batch_size == "auto":
+        raise UserError("Several machines cannot agree on a micro batch of auto. Give a number.")
     if arguments.dry_run:
-        summary.show_plan(job)
-        log.info("The config and the data are in order. Nothing was loaded or written.")
+        summary.show_plan(started(job))
+        log.info("The config and the data are in order. Nothing was loaded or trained.")
         return
-    is_first_node = cluster.node_rank == 0
-    if is_first_node and not arguments.resume:
-        _check_nothing_is_lost(job, arguments.overwrite)
-    summary.show_plan(job)
-    base = BaseModel.find(job.base.name, job.settings.model.revision)
-    if _draw_class_images(job):
-        job = prepare(resolved, engine, hardware, cluster.ranks, arguments.resume)
-    job = dataclasses.replace(job, base=base)
+    if not arguments.resume:
+        job = started(job)  # before the folder is made, which a mistake should not leave behind
 
-    if is_first_node:
-        if job.resume_from is None:
-            job.folder.forget_training()
-        write_text(job.folder.config, as_yaml(resolved))
-        job.folder.note(*summary.plan_lines(job), *(f"Skipped: {s}" for s in job.corpus.skipped))
-    if job.first_update < job.plan.updates:
-        compiling = ", then compiling it in the first update" if job.plan.compiled else ""
-        log.info("Loading the model%s.", compiling)
-        run_together(partial(run_rank, job), cluster.environments(), job.folder.framework_log)
-    else:
-        log.info("This run has already made its %d updates.", job.first_update)
-    if is_first_node and (checkpoint := job.folder.latest()):
-        export(checkpoint, job.folder.export, base=base)
-        summary.show_result(job)
+    with job.folder.locked() if is_first_node else nullcontext():
+        if arguments.resume:
+            job = started(job)
+        elif is_first_node:
+            _check_nothing_is_lost(job, arguments.overwrite)
+        summary.show_plan(job)
+        base = BaseModel.find(job.base.name, job.base.revision)  # Downloads the weights.
+        if is_first_node:
+            job.folder.tidy()
+            check_space(job)
+        if _draw_class_images(job):
+            job = started(prepared())
+        if is_first_node:
+            job = _open_folder(job, resolved)
+        if job.first_update == job.plan.updates:
+            log.info("This run has already made its %d updates.", job.first_update)
+        run_job(job, cluster, arguments.max_restarts)
+        if is_first_node and (checkpoint := job.folder.latest()):
+            export(checkpoint, job.folder.export, base=base)
+            summary.show_result(job)
+
+
+def _check_flags(arguments: argparse.Namespace) -> None:
+    if arguments.eval_only:
+        raise UserError(
+            "--eval-only is not supported. To see a model's work, use latentloom generate."
+        )
+    if arguments.allow_change and not arguments.resume:
+        raise UserError("--allow-change applies to a resumed run. Add --resume, or leave it out.")
+    if arguments.max_restarts < 0:
+        raise UserError(f"--max-restarts must be at least 0, not {arguments.max_restarts}.")
+
+
+def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
+    folder, checkpoint = job.folder, job.resume_from
+    if checkpoint is None:
+        folder.forget_training()
+    elif checkpoint.updates < job.plan.updates:
+        job = dataclasses.replace(job, resume_from=Checkpoint.open(folder.reopen(checkpoint)))
+    write_text(folder.config, as_yaml(resolved))
+    folder.note(*summary.plan_lines(job), *(f"Skipped: {line}" for line in job.corpus.skipped))
+    return job
 
 
 def _resolved_config(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -114,7 +148,7 @@ def _resolved_config(arguments: argparse.Namespace) -> dict[str, Any]:
         if source is None:
             raise UserError(f"Name a config file or a recipe: {', '.join(shipped.RECIPE_FILES)}.")
         overrides.remove(source)
-    config = load_config(source)
+    config = load_config(source, trust=arguments.trust_config)
     if arguments.demo:
         # Which demo suits a config can depend on its overrides, and they also have the last word.
         edit(config, overrides)

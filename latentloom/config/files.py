@@ -11,17 +11,24 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+import latentloom
 from latentloom import shipped
 from latentloom.config.lazy import TARGET, as_config, importable_name
 from latentloom.config.overrides import apply_override, escaped
 from latentloom.config.python_files import get_config, load_python
+from latentloom.config.secrets import refuse_secrets
 from latentloom.errors import UserError, unknown_key
 
 SECTIONS = ("model", "dataloader", "optim", "graph", "train")
 
 
-def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -> DictConfig:
-    """A recipe's name, a .py file or a run's config.yaml, with `key=value` overrides applied."""
+def load_config(
+    source: str | os.PathLike[str], overrides: Sequence[str] = (), *, trust: bool = False
+) -> DictConfig:
+    """A recipe's name, a .py file or a run's config.yaml, with `key=value` overrides applied.
+
+    YAML may name only latentloom's own classes as targets, unless you `trust` it to run code.
+    """
     file = Path(source).expanduser()
     if not file.is_file():
         file = shipped.RECIPE_FILES.get(str(source), file)
@@ -32,6 +39,9 @@ def load_config(source: str | os.PathLike[str], overrides: Sequence[str] = ()) -
         )
     with _config_errors():
         config = load_python(file) if file.suffix == ".py" else _load_yaml(file)
+        if file.suffix != ".py" and not trust:
+            # Resolved, because an interpolation can build a target.
+            _refuse_foreign_targets(OmegaConf.to_container(config, resolve=True), file)
         if missing := [name for name in SECTIONS if not isinstance(config.get(name), DictConfig)]:
             raise UserError(f"{file} must define {', '.join(missing)}.")
     edit(config, overrides)
@@ -51,10 +61,12 @@ def edit(config: DictConfig, overrides: Sequence[str]) -> None:
 def resolve(config: DictConfig) -> dict[str, Any]:
     """The five sections as plain data: no interpolation, and classes by dotted name."""
     with _config_errors():
-        return {
+        resolved = {
             name: _plain(OmegaConf.to_container(config[name], resolve=True), name)
             for name in SECTIONS
         }
+    refuse_secrets(resolved)
+    return resolved
 
 
 def as_yaml(resolved: dict[str, Any]) -> str:
@@ -81,6 +93,18 @@ def _load_yaml(file: Path) -> DictConfig:
         if name not in SECTIONS:
             raise unknown_key("", name, SECTIONS)
     return as_config({str(name): value for name, value in content.items()})
+
+
+def _refuse_foreign_targets(node: Any, file: Path) -> None:
+    if isinstance(node, dict):
+        own = (f"latentloom.{name}" for name in latentloom.__all__ if name[0].isupper())
+        if TARGET in node and str(node[TARGET]) not in set(own) - {"latentloom.LazyCall"}:
+            raise UserError(
+                f"{file} would run {node[TARGET]}. If you trust it, pass --trust-config."
+            )
+        node = list(node.values())
+    for item in node if isinstance(node, list) else ():
+        _refuse_foreign_targets(item, file)
 
 
 def _refill(node: Any, defaults: DictConfig) -> None:

@@ -1,7 +1,9 @@
 """A config as checked, typed objects. Defaults and meanings are in configs/common/."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, spec
 from latentloom.config.lazy import TARGET, call, instantiate, locate
@@ -10,6 +12,12 @@ from latentloom.errors import UserError, unknown_key
 from latentloom.method import StableDiffusion
 from latentloom.optimizer import AdamW
 from latentloom.schedules import Schedule
+
+
+def _micro_batch(value: Any) -> Any:
+    if value not in (None, "auto") and not (type(value) is int and value >= 1):
+        raise ValueError(f'{value!r} is not a whole number from 1, "auto" or None.')
+    return value
 
 
 @spec
@@ -30,6 +38,19 @@ class Zero(Switch):
 @spec
 class Cache(Switch):
     max_gb: Positive
+
+
+@spec
+class Ema(Switch):
+    decay: Share
+    warmup: bool
+    on_cpu: bool
+
+    def decay_at(self, steps: int) -> float:
+        """After `steps` earlier optimiser steps. The warm-up is that of diffusers' EMAModel."""
+        if not self.warmup:
+            return self.decay
+        return min(self.decay, (1 + steps) / (10 + steps)) if steps else 0.0
 
 
 @spec
@@ -60,7 +81,7 @@ class Train:
     output_dir: str
     seed: Natural
     log_period: Count
-    train_micro_batch_size: Count | None
+    train_micro_batch_size: Annotated[Any, AfterValidator(_micro_batch)]
     global_batch_size: Count | None
     num_accumulation_steps: Count | None
     train_iter: Natural
@@ -71,6 +92,7 @@ class Train:
     activation_checkpoint: Switch
     zero_optimization: Zero
     cache: Cache
+    ema: Ema
     checkpointer: Checkpointer
     load_weight: str | None
     rdma_enabled: bool

@@ -39,7 +39,6 @@ class Loaded(NamedTuple):
     """One rank's rows for one update, as far as a loader's thread can take them."""
 
     rows: list[Batch]  # each a single row, whose image and text may be `Unencoded`
-    names: list[str]
     faults: list[str]  # one for each sample that was replaced
 
     @property
@@ -62,7 +61,7 @@ class Batches:
         return self.stack(loaded, loaded.chunks)
 
     def load(self, positions: Iterable[int]) -> Loaded:
-        loaded = Loaded([], [], [])
+        loaded = Loaded([], [])
         for position in positions:
             for row in self.rows.at(position):
                 self._load_or_replace(row, loaded)
@@ -109,13 +108,11 @@ class Batches:
     def _load_or_replace(self, wanted: Row, loaded: Loaded) -> None:
         faults = []
         for row in wanted.candidates():
-            name = row.pictures.source.name(row.sample)
             try:
                 loaded.rows.append(self._load(row))
             except BadSample as error:
-                faults.append(f"{name} {error}")
+                faults.append(f"{row.pictures.source.name(row.sample)} {error}")
             else:
-                loaded.names.append(name)
                 loaded.faults.extend(faults[:1])
                 return
         raise UserError(f"No usable sample was found in {len(faults)} tries:{listing(faults)}")

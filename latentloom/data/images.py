@@ -19,6 +19,7 @@ DIGEST_BYTES = 16
 # Not all that Pillow knows: some formats run other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF")
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
+_PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -57,7 +58,7 @@ def facts_of(content: bytes, thorough: bool = False) -> Facts:
     with _opened(content) as image:
         size = Size(*image.size)
         # A TIFF reports its upright size, and turns itself as it loads.
-        if image.format != "TIFF" and _orientation(image) in (5, 6, 7, 8):
+        if image.format != "TIFF" and _orientation(image, content) in (5, 6, 7, 8):
             size = Size(size.height, size.width)
     if thorough:
         decode(content, at_least=1)
@@ -70,7 +71,7 @@ def decode(content: bytes, background: str = "white", at_least: int | None = Non
         if at_least:
             image.draft(None, (at_least, at_least))
         image.load()
-        turn, profile = _UPRIGHT.get(_orientation(image)), image.info.get("icc_profile")
+        turn, profile = _UPRIGHT.get(_orientation(image, content)), image.info.get("icc_profile")
         colours, alpha = _split_alpha(_to_8_bits(image))
         picture = _to_srgb(colours, profile)
         if alpha:
@@ -114,7 +115,10 @@ def _why_unknown(content: bytes) -> str:
     return "is not a picture in a known format" if content else "is empty"
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, content: bytes) -> int:
+    # Pillow decodes a whole PNG to look for metadata at its end.
+    if image.format == "PNG" and not any(mark in content for mark in _PNG_METADATA):
+        return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
     except (SyntaxError, ValueError, TypeError):  # Viewers pass over damaged metadata too.

@@ -7,7 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from latentloom import demo, generate, shipped
 from latentloom.data.sources.listing import list_images
-from latentloom.run_folder import RunFolder
+from latentloom.runs.folder import RunFolder
 
 COLUMNS, TILE, GAP, LABEL = 5, 128, 6, 30
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, SupportsFloat
+from typing import Any, Literal, NamedTuple, Protocol
 
 from PIL.Image import Image
 
@@ -25,25 +25,37 @@ class Hardware:
 
 @dataclass(frozen=True)
 class TrainedState:
-    """All that training changes, whole and under published names, whatever the engine."""
+    """All that training changes, under published names, whatever the engine."""
 
     weights: Mapping[str, Array]
     moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>"
-    optimizer_steps: int  # fewer than the updates if fp16 overflowed
+    ema: Mapping[str, Array] | None
+    optimizer_steps: int  # the updates that were not skipped
     loss_scale: dict[str, float] | None  # "scale", and "good_steps" since it last changed
+
+
+class Outcome(NamedTuple):
+    loss: float  # of the global batch
+    applied: bool  # False where it or a gradient was not finite, and so nothing changed
 
 
 class Engine(Protocol):
     """Built from a Job, with the Job's checkpoint already loaded."""
 
-    def update(self, batch: Batch, lr: float) -> SupportsFloat:
-        """Train on this rank's rows. Reading the result, the global batch's loss, may wait."""
+    def update(self, batch: Batch, lr: float) -> Outcome:
+        """Train on this rank's rows."""
+
+    def average(self, decay: float) -> None:
+        """Move the EMA towards the weights."""
 
     def gather(self, *numbers: int) -> list[list[int]]:
         """For each of `numbers`, every rank's. Every rank calls it, and waits for the others."""
 
-    def state(self) -> TrainedState:
-        """Called on every rank. Rank 0's result is whole, and valid until the next update."""
+    def state(self, whole: bool = True) -> TrainedState:
+        """Called on every rank, and valid until the next update.
+
+        If `whole`, rank 0 gets everything. If not, each rank gets its rows of each tensor.
+        """
 
     def close(self) -> None: ...
 

@@ -1,16 +1,20 @@
 """The entry point of a process that `processes.run_together` starts."""
 
+import faulthandler
+import gc
 import os
 import pickle
 import signal
 import sys
 import threading
+import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 
 from latentloom import console
-from latentloom.atomic import write_text
-from latentloom.errors import UserError
+from latentloom.errors import UserError, explain_full_disk
+from latentloom.launch.stopping import StopRequest
 
 
 def main(folder: str) -> None:
@@ -18,18 +22,30 @@ def main(folder: str) -> None:
     watch = threading.Thread(target=_end_with_parent, daemon=True)
     watch.start()
     console.take_screen()
+    faulthandler.enable(all_threads=False)
+    # Importing a framework makes a million lasting objects, which each collection would visit.
+    gc.set_threshold(100_000)
     try:
-        pickle.loads((mailbox / "task").read_bytes())()
+        with explain_full_disk():
+            pickle.loads((mailbox / "task").read_bytes())(StopRequest(mailbox))
     except UserError as error:
-        write_text(mailbox / f"mistake-{os.getpid()}", str(error))
+        _report(mailbox, "mistake", str(error))
     except Exception:
-        traceback.print_exc()
-        os._exit(1)  # An orderly exit would wait for the other OneFlow ranks, for ever.
+        _report(mailbox, "crash", traceback.format_exc())
+        with suppress(OSError):
+            traceback.print_exc()
     else:
-        (mailbox / f"done-{os.getpid()}").touch()
+        _report(mailbox, "done", "")
     # The parent ends all ranks together, so that none mistakes another's exit for a crash.
-    sys.stdout.flush()
     watch.join()
+
+
+def _report(mailbox: Path, outcome: str, text: str) -> None:
+    """Named by the time, so that the parent can tell the first failure from those it caused."""
+    draft = mailbox / f"draft-{os.getpid()}"
+    with suppress(OSError):  # With no room for the text, the name still tells what happened.
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+    draft.rename(mailbox / f"{time.time_ns()}-{os.getpid()}.{outcome}")
 
 
 def _end_with_parent() -> None:

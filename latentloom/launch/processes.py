@@ -1,35 +1,58 @@
 """Run a task in child processes, each with its own log for whatever a framework prints."""
 
+import logging
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from latentloom.errors import UserError
+from latentloom.launch.stopping import Stopped, StopRequest, on_signal
 
-Task = Callable[[], None]
+Task = Callable[[StopRequest], None]
+Children = dict[str, "subprocess.Popen[bytes]"]
 TAIL_LINES = 40
 # With our own import path: `-m` would put the current folder first, whatever is in it.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from latentloom.launch.child import main; main(sys.argv[1])"
 )
+_NO_MEMORY = re.compile(
+    r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|could not create a primitive",
+    re.IGNORECASE,
+)
+
+log = logging.getLogger(__name__)
 
 
 class ChildFailed(Exception):
     """A crash, as opposed to a user's mistake. The message ends with the child's last output."""
 
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(f"{summary}.{details}")
+        self.summary = summary
 
-def run_alone(task: Task) -> None:
+
+class ChildKilled(ChildFailed):
+    """By SIGKILL, which is how the system takes memory back."""
+
+
+class ChildOutOfMemory(ChildFailed):
+    pass
+
+
+def run_alone(task: Callable[[], None]) -> None:
     """Run `task` in one child, and keep its log only as part of a failure's message."""
     with tempfile.TemporaryDirectory() as folder:
-        run_together(task, {"the worker": {}}, lambda _: Path(folder, "log.txt"))
+        run_together(partial(_plainly, task), {"the worker": {}}, lambda _: Path(folder, "log.txt"))
 
 
 def run_together(
@@ -39,9 +62,11 @@ def run_together(
     with ExitStack() as stack:
         mailbox = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (mailbox / "task").write_bytes(pickle.dumps(task))
-        children = {}
+        received: list[int] = []
+        stack.enter_context(on_signal(received.append))
+        children: Children = {}
         for name, environment in environments.items():
-            log_of(name).parent.mkdir(parents=True, exist_ok=True)
+            _set_aside(log_of(name))
             children[name] = subprocess.Popen(
                 [sys.executable, "-c", _START, mailbox, *sys.path],
                 env={**os.environ, **environment},
@@ -51,28 +76,70 @@ def run_together(
             )
             stack.callback(_end, children[name])
 
-        while len(list(mailbox.glob("done-*"))) < len(children):
-            failed = [name for name, child in children.items() if child.poll() is not None]
-            if mistakes := sorted(mailbox.glob("mistake-*")):
-                raise UserError(mistakes[0].read_text(encoding="utf-8"))
-            if failed:
-                # A rank that a signal killed is the cause; the others only lost their peer.
-                name = min(failed, key=lambda name: children[name].returncode)
-                raise ChildFailed(_describe(name, children[name].returncode, log_of(name)))
+        stop, relayed = StopRequest(mailbox), False
+        while len(list(mailbox.glob("*.done"))) < len(children):
+            if received and (not stop.is_worth_waiting or signal.SIGINT in received[1:]):
+                raise Stopped(received[0])
+            if received and not relayed:
+                log.info("\nSaving after this update, then stopping. Ctrl-C stops at once.")
+                stop.ask(received[0])
+                relayed = True
+            _raise_first_failure(mailbox, children, log_of)
             time.sleep(0.05)
+        if number := stop.number:
+            raise Stopped(number)
+
+
+def _plainly(task: Callable[[], None], _: StopRequest) -> None:
+    task()
+
+
+def _set_aside(file: Path) -> None:
+    """Keep the last attempt's log, which may say why there is another."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    if file.exists():
+        file.replace(file.with_suffix(f".previous{file.suffix}"))
+
+
+def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[str], Path]) -> None:
+    reports = sorted([*mailbox.glob("*.mistake"), *mailbox.glob("*.crash")])
+    if reports:
+        time.sleep(0.2)  # A dying rank's peers can notice before we do.
+    # A child that fails reports and waits, so one that is gone is the cause of the reports.
+    codes = {name: code for name, child in children.items() if (code := child.poll()) is not None}
+    text = reports[0].read_text(encoding="utf-8") if reports else ""
+    if reports and reports[0].suffix == ".mistake":
+        raise UserError(text or "There is no room left for temporary files. Set TMPDIR.")
+    if codes:
+        # OneFlow aborts when it loses a peer.
+        name = min(codes, key=lambda name: (codes[name] == -signal.SIGABRT, codes[name]))
+        output = log_of(name).read_text(errors="replace")
+        code = codes[name]
+        how = f"exited with status {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
+        raise _failure(f"{name} {how}", output, code)
+    if reports:
+        pid = int(reports[0].stem.partition("-")[2])
+        name = next(name for name, child in children.items() if child.pid == pid)
+        raise _failure(f"{name} failed", text, 1)
+
+
+def _failure(what: str, output: str, code: int) -> ChildFailed:
+    lines = output.splitlines()
+    if line := next(filter(_NO_MEMORY.search, reversed(lines)), None):
+        return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}")
+    if code == -signal.SIGKILL:
+        return ChildKilled(f"{what}, which usually means that memory ran out")
+    return ChildFailed(what, "\n".join([" Its last output:", *lines[-TAIL_LINES:]]))
+
+
+def _signal_name(number: int) -> str:
+    with suppress(ValueError):
+        return signal.Signals(number).name
+    return f"signal {number}"
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
-    if child.poll() is None:
+    # The whole group, even if the child is gone: a compiler's workers outlive it.
+    with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     child.communicate()
-
-
-def _describe(name: str, code: int, log: Path) -> str:
-    how = (
-        f"failed with status {code}" if code >= 0 else f"was ended by {signal.Signals(-code).name}"
-    )
-    if code == -signal.SIGKILL:
-        how += ", which usually means that memory ran out"
-    tail = log.read_text(errors="replace").splitlines()[-TAIL_LINES:]
-    return "\n".join([f"{name} {how}. Its last output:", *tail])

@@ -57,8 +57,7 @@ def build_model(job: Job) -> LatentDiffusion:
     for part in ("vae", "text_encoder"):
         parts[part] = None if part in job.caching.parts else load_encoder(base, part)
     model = LatentDiffusion(**parts, latent_scale=base.latent_scale)
-    wanted = {"unet": True, "text_encoder": method.train_text_encoder, "vae": method.train_vae}
-    for part in filter(wanted.get, parts):
+    for part in method.trained_parts:
         if method.train_with_lora:
             add_lora(parts[part], part, method.rank, method.alpha, job.settings.train.seed)
         else:

@@ -7,13 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from latentloom.method import LORA_PROJECTIONS
 from latentloom.randomness import Stream, generator
 from latentloom.weights.names import published_name
-
-PROJECTIONS = {
-    "unet": (".to_q", ".to_k", ".to_v", ".to_out.0"),
-    "text_encoder": (".q_proj", ".k_proj", ".v_proj", ".out_proj"),
-}
 
 
 class LoraLinear(nn.Module):
@@ -31,7 +27,7 @@ class LoraLinear(nn.Module):
 def add_lora(module: nn.Module, part: str, rank: int, alpha: float, seed: int) -> None:
     layers: dict[str, Any] = dict(module.named_modules())
     for name, layer in layers.items():
-        if name.endswith(PROJECTIONS[part]):
+        if name.endswith(LORA_PROJECTIONS[part]):
             # Seeded by name, because the two stacks list their modules in different orders.
             key = zlib.crc32(f"{part}.{published_name(part, name)}".encode())
             adapted = LoraLinear(layer, rank, alpha, generator(seed, Stream.ADAPTER, key))

@@ -11,12 +11,12 @@ from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel
 
 from latentloom.errors import UserError, listing
-from latentloom.weights.parts import PartWeights
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.pretrained.layout import TRAINABLE_PARTS
 from latentloom.weights.files import Array
 from latentloom.weights.lora_files import Lora
 from latentloom.weights.names import published_name
+from latentloom.weights.parts import PartWeights
 
 
 def load_parts(base: BaseModel, lora: Lora | None = None) -> dict[str, Any]:

@@ -1,20 +1,21 @@
 """Weight files as mappings from names to arrays."""
 
+import os
 import pickle
+import re
 import zipfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 import numpy as np
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from latentloom.errors import UserError
-from latentloom.weights.torch_zip import TorchZip, write_torch_zip
+from latentloom.weights.torch_zip import TorchZip, teach_numpy_bfloat16, write_torch_zip
 
 Array = NDArray[Any]
 Weights = dict[str, Array]
@@ -22,6 +23,8 @@ Weights = dict[str, Array]
 
 class WeightFile(Mapping[str, Array]):
     """A .safetensors or .bin file. Tensors are read singly, so no model is held twice."""
+
+    REMEDY = " If it was cut short or is a Git LFS pointer, download it again."
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,7 +47,16 @@ class WeightFile(Mapping[str, Array]):
                 return self._zip.read(name)
             # Opened afresh, because pages read through a lasting map count as this process's.
             with safetensors.safe_open(self.path, "np") as file:
+                if file.get_slice(name).get_dtype() == "BF16":
+                    teach_numpy_bfloat16()
                 return np.asarray(file.get_tensor(name))
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Without reading the tensors."""
+        if self._zip:
+            return {name: tensor.shape for name, tensor in self._zip.tensors.items()}
+        with safetensors.safe_open(self.path, "np") as file:
+            return {name: tuple(file.get_slice(name).get_shape()) for name in self}
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -66,15 +78,19 @@ class WeightFile(Mapping[str, Array]):
             pickle.PickleError,
         ) as error:
             raise UserError(
-                f"Cannot read weights from {self.path}: {error}. If it was cut short or is a "
-                "Git LFS pointer, download it again."
+                f"Cannot read weights from {self.path}: {error}.{self.REMEDY}"
             ) from None
 
 
 def write_weights(path: Path, weights: Mapping[str, Array]) -> None:
     if path.suffix == ".safetensors":
         packed = {name: np.require(array, requirements="C") for name, array in weights.items()}
-        safetensors.numpy.save_file(packed, path, metadata={"format": "pt"})
+        try:
+            safetensors.numpy.save_file(packed, path, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            if code := re.search(r"os error (\d+)", str(error)):
+                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
+            raise
         # safetensors creates its files for their owner alone.
         path.chmod(path.parent.stat().st_mode & 0o666)
     else:

@@ -4,6 +4,7 @@ torch cannot do this for us. Beside OneFlow its name belongs to the mock, and th
 fits there (1.13) can be made to run a file's code even with `weights_only`.
 """
 
+import importlib
 import io
 import pickle
 import zipfile
@@ -12,20 +13,24 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-_STORAGES: dict[str, np.dtype[Any]] = {
-    "DoubleStorage": np.dtype(np.float64),
-    "FloatStorage": np.dtype(np.float32),
-    "HalfStorage": np.dtype(np.float16),
-    "BFloat16Storage": np.dtype(ml_dtypes.bfloat16),
-    "LongStorage": np.dtype(np.int64),
-    "IntStorage": np.dtype(np.int32),
-    "ByteStorage": np.dtype(np.uint8),
-    "BoolStorage": np.dtype(np.bool_),
+_STORAGES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "HalfStorage": "float16",
+    "BFloat16Storage": "bfloat16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
 }
+
+
+def teach_numpy_bfloat16() -> None:
+    """Only when a file has it: the import takes over a second."""
+    importlib.import_module("ml_dtypes")
 
 
 class _Tensor(NamedTuple):
@@ -70,7 +75,9 @@ class TorchZip:
 
     def read(self, name: str) -> NDArray[Any]:
         tensor = self.tensors[name]
-        dtype = _STORAGES[tensor.kind]
+        if tensor.kind == "BFloat16Storage":
+            teach_numpy_bfloat16()
+        dtype = np.dtype(_STORAGES[tensor.kind])
         strides = [stride * dtype.itemsize for stride in tensor.strides]
         try:
             with zipfile.ZipFile(self._path) as archive:
@@ -94,7 +101,7 @@ def write_torch_zip(path: Path, weights: Mapping[str, NDArray[Any]]) -> None:
 
 def _opcodes(array: NDArray[Any], record: str) -> bytes:
     """Opcodes, because `pickle` refuses to name a function that it cannot import."""
-    kind = next(name for name, dtype in _STORAGES.items() if dtype == array.dtype)
+    kind = next(name for name, dtype in _STORAGES.items() if dtype == array.dtype.name)
     strides = tuple(int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim))
     storage = _tuple(
         _value("storage"), _global("torch", kind), *map(_value, (record, "cpu", array.size))

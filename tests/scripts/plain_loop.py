@@ -57,7 +57,7 @@ losses, norms = [], []
 for t in range(task["updates"]):
     noise, timesteps = inputs["noise"][t], inputs["timestep"][t].long()
     with torch.no_grad():
-        posterior = pipe.vae.encode(inputs["pixels"][t]).latent_dist
+        posterior = pipe.vae.encode(inputs["image"][t]).latent_dist
     z = posterior.mean + posterior.std * inputs["posterior_noise"][t]
     z = z * pipe.vae.config.scaling_factor
     noisy = scheduler.add_noise(z, noise, timesteps)

@@ -36,7 +36,7 @@ def open_source(path: str, reading: Reading) -> Source:
     shared = len(os.path.commonpath([os.path.dirname(file.url) for file in files]))
     by_name = {file.url[shared:]: file for file in files}
     chosen = [by_name[name] for name in in_split(list(by_name), reading.split, path)]
-    if source := _open_shards(chosen, reading):
+    if (source := _open_shards(chosen, reading)) is not None:
         return source
     raise UserError(
         f"{path} has no tar, MDS or Parquet shards. Loose pictures are read from a folder on "
@@ -58,7 +58,7 @@ def _open_folder(folder: Path, reading: Reading) -> Source:
         held_out = sorted(set(everything) - set(names))
         return dataclasses.replace(source, passed_over=[*source.passed_over, *held_out])
     files = [local_file(folder / name) for name in names if (folder / name).is_file()]
-    if shards := _open_shards(files, reading):
+    if (shards := _open_shards(files, reading)) is not None:
         return shards
     archive = next((name for name in names if name.lower().endswith((".zip", ".7z", ".rar"))), None)
     remedy = f"Unpack {archive} first" if archive else "Pass another folder to --data"
@@ -70,7 +70,7 @@ def _open_file(file: Path, reading: Reading) -> Source:
         return _open_folder(file.parent, reading)
     if reading.split:
         raise UserError(f"{file} is one file, so it has no split {reading.split!r}. Leave it out.")
-    if source := _open_shards([local_file(file)], reading):
+    if (source := _open_shards([local_file(file)], reading)) is not None:
         return source
     raise UserError(
         f"{file} is not a shard. Pass --data a folder of {_LAYOUTS}; unpack a zip first."

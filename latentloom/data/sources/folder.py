@@ -1,9 +1,7 @@
 """Pictures in a folder, captioned by files beside them, a table or kohya's folder names."""
 
-import os
 import posixpath
 import re
-import time
 import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentloom.cache.digests import stamp_of
 from latentloom.data.order import Indices
 from latentloom.data.sources.interface import Reading, Record, Source
 from latentloom.data.sources.listing import CAPTION_SUFFIXES
@@ -21,8 +20,6 @@ from latentloom.errors import BadSample, UserError
 
 # Up to 999 and with no leading zero, so that 2023_holiday and 01_cats are ordinary folders.
 _KOHYA = re.compile(r"([1-9]\d{0,2})_(.*)")
-# A file can change again within its clock's tick, which FAT makes two seconds long.
-_SETTLED_SECONDS = 2
 
 
 class Entry(NamedTuple):
@@ -54,13 +51,9 @@ class Folder(Source):
 
     def stamp(self, index: int) -> str | None:
         try:
-            status = os.stat(self.name(index))
+            return stamp_of(self.name(index))
         except OSError:
             return None
-        if time.time() - status.st_ctime < _SETTLED_SECONDS:
-            return None
-        # The time of the last change catches a copy that kept its modification time.
-        return f"{self.name(index)} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
     def shards(self) -> Sequence[Indices]:
         return [np.repeat(np.arange(len(self)), [entry.repeats for entry in self.entries])]

@@ -1,21 +1,24 @@
 """The same update without a graph, for debugging."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import oneflow as flow
 from oneflow.utils.checkpoint import checkpoint
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, TrainedState
+from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
+from latentloom.engines.oneflow.base import OneFlowEngine
 from latentloom.engines.oneflow.placement import Placement
 from latentloom.job import Job
 
 
-class EagerEngine:
+class EagerEngine(OneFlowEngine):
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
-        self._model, self._placement, self._trained = model, placement, model.trained()
+        super().__init__(job, model, placement)
         self._accumulation = job.plan.accumulation
         optim = job.settings.optim
         self._clip = optim.params
@@ -28,10 +31,9 @@ class EagerEngine:
         if job.settings.train.activation_checkpoint.enabled:
             for block in model.blocks():
                 block.forward = _recomputed(block.forward, placement)
-        if job.resume_from:
-            self._restore(job.resume_from.state)
+        self._restore(self._saved)
 
-    def update(self, batch: Batch, lr: float) -> float:
+    def update(self, batch: Batch, lr: float) -> Outcome:
         total = 0.0
         for piece in batch.split(self._accumulation):
             tensors = [self._placement.rows(array) for array in piece]
@@ -39,40 +41,32 @@ class EagerEngine:
                 loss = self._model(*tensors) / self._accumulation
             loss.backward()
             total += float(self._placement.gathered(loss))
-        if self._clip.clip_grad_max_norm:
-            flow.nn.utils.clip_grad_norm_(
-                self._trained.values(),
-                self._clip.clip_grad_max_norm,
-                self._clip.clip_grad_norm_type,
-            )
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._optimizer.step()
+        # With no limit to clip at, this only measures.
+        limit = self._clip.clip_grad_max_norm or math.inf
+        norm = flow.nn.utils.clip_grad_norm_(
+            self._trained.values(), limit, self._clip.clip_grad_norm_type
+        )
+        applied = math.isfinite(total + float(self._placement.gathered(norm)))
+        if applied:
+            for group in self._optimizer.param_groups:
+                group["lr"] = lr
+            self._optimizer.step()
+            self._steps += 1
         self._optimizer.zero_grad(set_to_none=True)
-        return total
+        return Outcome(total, applied)
 
-    def gather(self, *numbers: int) -> list[list[int]]:
-        return self._placement.gather(*numbers)
+    def _moment(self, name: str, moment: str) -> Any:
+        return self._optimizer._state[self._trained[name]][moment]
 
-    def state(self) -> TrainedState:
-        adam, gathered = self._optimizer._state, self._placement.gathered
-        moments = {
-            f"{name}.{moment}": gathered(adam[parameter][moment])
-            for name, parameter in self._trained.items()
-            for moment in MOMENTS
-        }
-        weights = {name: gathered(parameter) for name, parameter in self._trained.items()}
-        return TrainedState(weights, moments, adam["step"], None)
-
-    def close(self) -> None:
-        flow.comm.barrier()
-
-    def _restore(self, state: TrainedState) -> None:
+    def _restore(self, state: TrainedState | None) -> None:
+        """Adam's state is made here even for a new run, whose first updates may be skipped."""
         adam = self._optimizer._state
-        adam["step"] = state.optimizer_steps
+        adam["step"] = self._steps
         for name, parameter in self._trained.items():
             for moment in MOMENTS:
-                adam[parameter][moment] = self._placement.whole(state.moments[f"{name}.{moment}"])
+                zeros = np.zeros(parameter.shape, np.float32)
+                array = state.moments[f"{name}.{moment}"] if state else zeros
+                adam[parameter][moment] = self._placement.whole(array)
 
 
 def _recomputed(forward: Callable[..., Any], placement: Placement) -> Callable[..., Any]:

@@ -11,7 +11,8 @@ from oneflow.nn.graph import GraphModule
 from oneflow.nn.optimizer.lr_scheduler import LRScheduler
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, TrainedState
+from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
+from latentloom.engines.oneflow.base import OneFlowEngine
 from latentloom.engines.oneflow.placement import Placement
 from latentloom.job import Job
 from latentloom.weights.names import qualified_name
@@ -25,12 +26,11 @@ _LOSS_SCALE = {
 }
 
 
-class GraphEngine:
+class GraphEngine(OneFlowEngine):
     """One graph for each shape of batch. They share the weights and the optimiser's state."""
 
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
-        self._job, self._model, self._placement = job, model, placement
-        self._trained = model.trained()
+        super().__init__(job, model, placement)
         self._variables = {
             qualified_name(name): f"model.{name}"
             for name, parameter in model.named_parameters()
@@ -43,16 +43,19 @@ class GraphEngine:
             _leave_half_precision_after(model.unet.conv_out)
             if model.vae is not None:
                 _leave_half_precision_after(model.vae.quant_conv)
-        if job.resume_from:
-            self._restore(job.resume_from.state)
+        if self._saved:
+            self._restore(self._saved)
 
-    def update(self, batch: Batch, lr: float) -> float:
+    def update(self, batch: Batch, lr: float) -> Outcome:
         """`lr` is already in the graph, which holds the run's whole table of rates."""
         tensors = list(map(self._placement.rows, batch))
         shapes = (batch.image.shape, batch.text.shape)
         if shapes not in self.graphs:
             self.graphs[shapes] = self.compile(tensors)
-        return float(self._placement.gathered(self.graphs[shapes](*tensors)).mean())
+        loss = float(self._placement.gathered(self.graphs[shapes](*tensors)).mean())
+        flow._oneflow_internal.eager.Sync()  # The loss is out before the step is counted.
+        before, self._steps = self._steps, self._number(_STEP)
+        return Outcome(loss, self._steps > before)
 
     def compile(self, tensors: list[Any]) -> Any:
         self._model.zero_grad(set_to_none=True)  # An earlier graph's would be added to.
@@ -67,24 +70,16 @@ class GraphEngine:
         }
         return graph
 
-    def gather(self, *numbers: int) -> list[list[int]]:
-        return self._placement.gather(*numbers)
+    def _moment(self, name: str, moment: str) -> Any:
+        return self._added[self._variables[name] + _MOMENT_SUFFIXES[moment]]
 
-    def state(self) -> TrainedState:
-        added, gathered = self._added, self._placement.gathered
-        moments = {
-            f"{name}.{moment}": gathered(added[variable + suffix])
-            for name, variable in self._variables.items()
-            for moment, suffix in _MOMENT_SUFFIXES.items()
-        }
-        scale = None
-        if self._job.plan.precision == "fp16":
-            scale = {key: gathered(added[name]).item() for key, (name, _) in _LOSS_SCALE.items()}
-        weights = {name: gathered(parameter) for name, parameter in self._trained.items()}
-        return TrainedState(weights, moments, gathered(added[_STEP]).item(), scale)
+    def _loss_scale(self) -> dict[str, float] | None:
+        if self._job.plan.precision != "fp16":
+            return None
+        return {key: self._number(name) for key, (name, _) in _LOSS_SCALE.items()}
 
-    def close(self) -> None:
-        flow.comm.barrier()
+    def _number(self, name: str) -> Any:
+        return self._placement.gathered(self._added[name]).item()
 
     def _restore(self, state: TrainedState) -> None:
         arrays = {
@@ -113,6 +108,8 @@ class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
         if plan.precision == "fp16":
             self.config.enable_amp(True)
             self.set_grad_scaler(flow.amp.GradScaler())
+        else:  # A graph skips non-finite updates only under a scaler, so it gets one that stays 1.
+            self.set_grad_scaler(flow.amp.GradScaler(1.0, 1.0, 1.0))
         if plan.zero_stage:
             self.config.enable_zero(True, stage=plan.zero_stage)
         if settings.train.activation_checkpoint.enabled:
@@ -130,7 +127,8 @@ class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
     def build(self, *tensors: Any) -> Any:
         with self._scope():
             loss = self.model(*tensors)
-        loss.backward()
+        # The factor is 1, or NaN for an infinite loss whose own gradient would be finite.
+        (loss * (loss.detach() * 0 + 1)).backward()
         return loss
 
 

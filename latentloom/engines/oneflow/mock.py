@@ -67,8 +67,14 @@ def _read_weights_through_numpy() -> None:
     vars(importlib.import_module("safetensors"))["torch"] = stand_in
     for library in ("transformers.modeling_utils", "diffusers.models.modeling_utils"):
         vars(importlib.import_module(library))["load_state_dict"] = load
+    flow.load = functools.partial(_load_without_code, flow.load, load)  # for `load_attn_procs`
     # Of an export's two LoRA files, `load_attn_procs` prefers the one that it cannot read.
     vars(importlib.import_module("diffusers.loaders"))["is_safetensors_available"] = lambda: False
+
+
+def _load_without_code(original: Any, safe: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    is_torch_file = str(path).endswith((".bin", ".pt", ".pth", ".ckpt")) and Path(path).is_file()
+    return (safe if is_torch_file else original)(path, *args, **kwargs)
 
 
 def _know_newer_image_processors() -> None:

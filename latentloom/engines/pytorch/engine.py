@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, TrainedState
+from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
 from latentloom.engines.pytorch import sharding
+from latentloom.engines.pytorch.average import Average
 from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
 from latentloom.job import Job
 from latentloom.model.diffusion import build_model
@@ -42,10 +43,16 @@ class TorchEngine:
             optim.groups(self._trained), betas=optim.betas, eps=optim.eps, fused=True
         )
         self._scaler = torch.GradScaler(self._device.type, enabled=self._dtype == torch.float16)
-        if job.resume_from:
-            self._restore(job.resume_from.state)
+        saved, ema = job.saved_state(), job.settings.train.ema
+        self._steps = saved.optimizer_steps if saved else 0
+        self._restore(saved)
+        self._average = (
+            Average(self._trained, ema.on_cpu, saved.ema if saved else None)
+            if ema.enabled
+            else None
+        )
 
-    def update(self, batch: Batch, lr: float) -> torch.Tensor:
+    def update(self, batch: Batch, lr: float) -> Outcome:
         plan = self._plan
         total = torch.zeros((), device=self._device)
         for number, piece in enumerate(batch.split(plan.accumulation), start=1):
@@ -56,22 +63,16 @@ class TorchEngine:
                 self._scaler.scale(loss).backward()
             total += loss.detach()
 
-        self._scaler.unscale_(self._optimizer)
-        if self._clip.clip_grad_max_norm:
-            torch.nn.utils.clip_grad_norm_(
-                self._trained.values(),
-                self._clip.clip_grad_max_norm,
-                self._clip.clip_grad_norm_type,
-            )
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-
         if plan.ranks > 1:
             dist.all_reduce(total)
-        return total / plan.ranks
+        applied = self._step(total, lr)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return Outcome(float(total) / plan.ranks, applied)
+
+    def average(self, decay: float) -> None:
+        if self._average:
+            self._average.update(decay)
 
     def gather(self, *numbers: int) -> list[list[int]]:
         table = [torch.tensor(numbers) for _ in range(self._plan.ranks)]
@@ -79,38 +80,58 @@ class TorchEngine:
             dist.all_gather(table, torch.tensor(numbers), self._hosts)
         return torch.stack(table, dim=1).tolist()
 
-    def state(self) -> TrainedState:
-        weights: dict[str, Array] = {}
-        moments: dict[str, Array] = {}
-        for name, parameter in self._trained.items():
-            adam = self._optimizer.state[parameter]
-            self._collect(weights, name, parameter)
-            for moment in MOMENTS:
-                self._collect(moments, f"{name}.{moment}", adam[moment])
+    def state(self, whole: bool = True) -> TrainedState:
+        def arrays(tensors: dict[str, torch.Tensor]) -> dict[str, Array]:
+            read = sharding.gathered if whole else sharding.local
+            pieces = ((name, read(tensor.detach())) for name, tensor in tensors.items())
+            return {name: x.cpu().numpy() for name, x in pieces if self._rank == 0 or not whole}
+
+        trained, adam = self._trained, self._optimizer.state
+        moments = {f"{name}.{m}": adam[p][m] for name, p in trained.items() for m in MOMENTS}
+        ema: dict[str, Array] | None = None
+        if self._average:
+            ema = {}
+            for name, piece in self._average.tensors.items():  # singly, as each may cross to a GPU
+                ema |= arrays({name: sharding.joined_like(trained[name], piece)})
         scaler = self._scaler.state_dict()
         scale = (
             {"scale": scaler["scale"], "good_steps": scaler["_growth_tracker"]} if scaler else None
         )
-        return TrainedState(weights, moments, int(adam["step"]), scale)
+        return TrainedState(arrays(trained), arrays(moments), ema, self._steps, scale)
 
     def close(self) -> None:
         if self._plan.ranks > 1:
             dist.barrier()
             dist.destroy_process_group()
 
-    def _collect(self, arrays: dict[str, Array], name: str, tensor: torch.Tensor) -> None:
-        whole = sharding.gathered(tensor.detach())
-        if self._rank == 0:
-            arrays[name] = whole.cpu().numpy()
+    def _step(self, loss: torch.Tensor, lr: float) -> bool:
+        """The loss and the norm are global, so all ranks skip the same updates."""
+        self._scaler.unscale_(self._optimizer)
+        parameters = list(self._trained.values())
+        gradients = [p.grad for p in parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, self._clip.clip_grad_norm_type)
+        if not (sharding.gathered(norm) + loss).isfinite():
+            return False
+        if self._clip.clip_grad_max_norm:
+            torch.nn.utils.clip_grads_with_norm_(parameters, self._clip.clip_grad_max_norm, norm)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._scaler.step(self._optimizer)
+        self._steps += 1
+        return True
 
-    def _restore(self, state: TrainedState) -> None:
+    def _restore(self, state: TrainedState | None) -> None:
+        """Adam's state is made here even for a new run, whose first updates may be skipped."""
         for name, parameter in self._trained.items():
             adam = self._optimizer.state[parameter]
-            adam["step"] = torch.tensor(float(state.optimizer_steps), device=self._device)
+            adam["step"] = torch.tensor(float(self._steps), device=self._device)
             for moment in MOMENTS:
-                whole = torch.tensor(state.moments[f"{name}.{moment}"])
-                adam[moment] = sharding.placed_like(parameter, whole)
-        if state.loss_scale and self._scaler.is_enabled():
+                if state:
+                    whole = torch.tensor(state.moments[f"{name}.{moment}"])
+                    adam[moment] = sharding.placed_like(parameter, whole)
+                else:
+                    adam[moment] = torch.zeros_like(parameter)
+        if state and state.loss_scale and self._scaler.is_enabled():
             good_steps = int(state.loss_scale["good_steps"])
             saved = {"scale": state.loss_scale["scale"], "_growth_tracker": good_steps}
             self._scaler.load_state_dict(self._scaler.state_dict() | saved)

@@ -54,6 +54,19 @@ def gathered(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def joined_like(parameter: Any, piece: torch.Tensor) -> torch.Tensor:
+    """`piece` as this rank's part of a tensor that is sharded as `parameter` is."""
+    if not isinstance(parameter, DTensor):
+        return piece
+    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    mesh, placements = parameter.device_mesh, parameter.placements
+    return DTensor.from_local(piece.to(parameter.device), mesh, placements, **layout)  # type: ignore[arg-type]
+
+
 def placed_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
     if isinstance(parameter, DTensor):
         return distribute_tensor(

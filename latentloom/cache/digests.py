@@ -1,0 +1,43 @@
+"""Digests of a model's files, remembered until a file changes."""
+
+import hashlib
+import time
+from pathlib import Path
+
+import numpy as np
+
+from latentloom.cache.store import Store, key_of
+from latentloom.pretrained import layout
+from latentloom.pretrained.base_model import BaseModel
+
+# A file can change again within its clock's tick, which FAT makes two seconds long.
+_SETTLED_SECONDS = 2
+
+
+def stamp_of(file: Path | str) -> str | None:
+    """Text that changes if the file does, or None while that cannot be promised."""
+    status = Path(file).stat()
+    if time.time() - status.st_ctime < _SETTLED_SECONDS:
+        return None
+    # The time of the last change catches a copy that kept its modification time.
+    return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+
+
+def part_digest(base: BaseModel, part: str) -> str:
+    """Of a part's weights and of the settings that bear on what it computes."""
+    settings = sorted((k, v) for k, v in base.config(part).items() if not k.startswith("_"))
+    has_weights = part in layout.WEIGHTED_PARTS
+    return key_of(settings, _file_digest(base.weight_file(part)) if has_weights else None)
+
+
+def _file_digest(file: Path) -> str:
+    store, stamp = Store("indexes"), stamp_of(file)
+    if stamp and (known := store.load(key_of(stamp))):
+        return known["digest"].tobytes().hex()
+    digest = hashlib.sha256()
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 20):
+            digest.update(block)
+    if stamp:
+        store.save(key_of(stamp), {"digest": np.frombuffer(digest.digest(), np.uint8)})
+    return digest.hexdigest()

@@ -1,0 +1,116 @@
+"""Checkpoints: what training changed and how far it got. docs/files.md has the format."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentloom.engines.interface import TrainedState
+from latentloom.errors import UserError
+from latentloom.json_files import read_json, write_json
+from latentloom.weights.files import Array, WeightFile, write_weights
+
+FORMAT = 1
+STATE = "state.json"
+
+
+class Damaged(UserError):
+    """A checkpoint that is not whole, as opposed to one that this release cannot read."""
+
+
+class Tensors(Mapping[str, Array]):
+    """Tensors that ranks saved in pieces, joined along their first axis as they are read."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self._files = [WeightFile(file) for file in files]
+
+    def __getitem__(self, name: str) -> Array:
+        first, *rest = (file[name] for file in self._files)
+        return np.concatenate([first, *rest]) if rest else first
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files[0]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files[0])
+
+    def __len__(self) -> int:
+        return len(self._files[0])
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    updates: int
+    optimizer_steps: int
+    loss_scale: dict[str, float] | None
+    run: dict[str, Any]  # See identity.py.
+    shards: int = 1
+    has_ema: bool = False
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        if not (folder / STATE).is_file():
+            raise Damaged(f"{folder} is not a checkpoint: it has no {STATE}.")
+        try:
+            state = dict(read_json(folder / STATE))
+            if (version := state.pop("format")) == FORMAT:
+                checkpoint = cls(folder, **state)
+                checkpoint.state()  # Opening a safetensors file checks its length.
+                return checkpoint
+        except UserError as error:
+            raise Damaged(str(error).removesuffix(WeightFile.REMEDY)) from None
+        except (KeyError, TypeError, ValueError):
+            raise Damaged(f"{folder / STATE} does not describe a checkpoint.") from None
+        raise UserError(
+            f"{folder} has checkpoint format {version}; this release reads format {FORMAT}. "
+            "Upgrade latentloom."
+        )
+
+    @property
+    def weights(self) -> Tensors:
+        return self._tensors("weights")
+
+    @property
+    def ema(self) -> Tensors | None:
+        return self._tensors("ema") if self.has_ema else None
+
+    def state(self) -> TrainedState:
+        moments = self._tensors("optimizer")
+        return TrainedState(self.weights, moments, self.ema, self.optimizer_steps, self.loss_scale)
+
+    def _tensors(self, kind: str) -> Tensors:
+        return Tensors([self.folder / _file(kind, n, self.shards) for n in range(self.shards)])
+
+
+def write_shard(folder: Path, state: TrainedState, shard: int, shards: int) -> list[Path]:
+    """Write one rank's tensors, and return the files."""
+    kinds = {"weights": state.weights, "optimizer": state.moments, "ema": state.ema}
+    files = {folder / _file(kind, shard, shards): x for kind, x in kinds.items() if x is not None}
+    for file, tensors in files.items():
+        if name := next((n for n, x in tensors.items() if not np.isfinite(x).all()), None):
+            raise UserError(f"{name} is not finite, so nothing was saved. Lower optim.lr.")
+        write_weights(file, tensors)
+    return list(files)
+
+
+def write_state(
+    folder: Path, state: TrainedState, updates: int, run: Mapping[str, Any], shards: int
+) -> Path:
+    content = {
+        "format": FORMAT,
+        "updates": updates,
+        "optimizer_steps": state.optimizer_steps,
+        "loss_scale": state.loss_scale,
+        "shards": shards,
+        "has_ema": state.ema is not None,
+        "run": run,
+    }
+    write_json(folder / STATE, content)
+    return folder / STATE
+
+
+def _file(kind: str, shard: int, shards: int) -> str:
+    return f"{kind}{f'-{shard + 1:05d}-of-{shards:05d}' if shards > 1 else ''}.safetensors"

@@ -1,0 +1,146 @@
+"""What a run keeps in its folder."""
+
+import errno
+import fcntl
+import logging
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from latentloom.atomic import PARTIAL, remove_abandoned, sync, write_text
+from latentloom.errors import UserError, listing
+from latentloom.runs.checkpoint import Checkpoint, Damaged
+
+FINAL = "model_final"
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def log(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.json"
+
+    @property
+    def export(self) -> Path:
+        return self.path / "model_sd_for_inference"
+
+    @property
+    def draft(self) -> Path:
+        """Where the ranks put a checkpoint together."""
+        return self.path / f"{PARTIAL}checkpoint"
+
+    def framework_log(self, name: str) -> Path:
+        return self.path / "logs" / f"{name}.txt"
+
+    def note(self, *lines: str) -> None:
+        with self.log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+            file.write("".join(f"{line}\n" for line in lines))
+
+    @property
+    def holds_results(self) -> bool:
+        return bool(self.checkpoints()) or self.export.exists()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system frees the lock with its process, so a killed run leaves none to remove."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno in (errno.EAGAIN, errno.EACCES):
+                    raise UserError(
+                        f"Another run is using {self.path}. Stop it, or pass --out another folder."
+                    ) from None
+                log.warning("%s cannot be locked: keep other runs out of it.", self.path)
+            yield
+
+    def checkpoints(self) -> list[Path]:
+        """Oldest first."""
+        return [*self._periodic().values(), *self.path.glob(FINAL)]
+
+    def latest(self, warn: bool = True) -> Checkpoint | None:
+        """The one that `last_checkpoint` names or, failing that, the newest that is whole."""
+        folders = self.checkpoints()[::-1]
+        with suppress(OSError, UnicodeError):
+            named = self._pointer.read_text().strip()
+            folders.sort(key=lambda folder: folder.name != named)
+        faults = []
+        for folder in folders:
+            try:
+                checkpoint = Checkpoint.open(folder)
+            except Damaged as error:
+                faults.append(error)
+                continue
+            if faults and warn:
+                log.warning("Going back to %s, past damage:%s", folder.name, listing(faults))
+            return checkpoint
+        if faults:
+            raise UserError(
+                f"No checkpoint in {self.path} is whole. Restore one, or start again with "
+                f"--overwrite:{listing(faults)}"
+            )
+        return None
+
+    def publish(self, updates: int, final: bool, keep: int | None) -> None:
+        """Turn the synced draft into the last checkpoint. A kill at any line loses nothing."""
+        target = self.path / (FINAL if final else _name(updates))
+        sync(self.draft, self.metrics)
+        self._discard(target)  # never the one that this run resumed from: see `reopen`
+        self.draft.rename(target)
+        sync(self.path)
+        write_text(self._pointer, target.name)
+        earlier = [folder for number, folder in self._periodic().items() if number < updates]
+        for old in earlier[:-keep] if keep else ():
+            self._discard(old)
+
+    def reopen(self, checkpoint: Checkpoint) -> Path:
+        """Give `model_final` its number, as a run that is made longer will write another."""
+        if checkpoint.folder.name != FINAL:
+            return checkpoint.folder
+        self._discard(numbered := self.path / _name(checkpoint.updates))
+        checkpoint.folder.rename(numbered)
+        write_text(self._pointer, numbered.name)
+        return numbered
+
+    def forget_training(self) -> None:
+        """Remove an earlier run's checkpoints. Its export stays until a new one replaces it."""
+        for folder in self.checkpoints():
+            self._discard(folder)
+        for file in (self._pointer, self.log, self.metrics):
+            file.unlink(missing_ok=True)
+
+    def tidy(self) -> None:
+        remove_abandoned(self.path)
+
+    @property
+    def _pointer(self) -> Path:
+        return self.path / "last_checkpoint"
+
+    def _periodic(self) -> dict[int, Path]:
+        names = (re.fullmatch(r"model_(\d{7,})", path.name) for path in self.path.glob("model_*"))
+        return dict(sorted((int(name[1]), self.path / name[0]) for name in names if name))
+
+    def _discard(self, folder: Path) -> None:
+        """Renamed first, so that a kill leaves no half of a checkpoint under its name."""
+        if folder.exists():
+            shutil.rmtree(folder.rename(self.path / f"{PARTIAL}{folder.name}"))
+
+
+def _name(updates: int) -> str:
+    return f"model_{updates - 1:07d}"

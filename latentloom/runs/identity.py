@@ -1,0 +1,117 @@
+"""What makes a run the same run, by config key. A checkpoint stores it; resuming compares it."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from latentloom.cache.digests import part_digest
+from latentloom.cache.store import key_of
+from latentloom.config.settings import Settings
+from latentloom.data.corpus import Corpus
+from latentloom.errors import UserError, listing
+from latentloom.plan import Plan
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.pretrained.layout import TRAINABLE_PARTS
+from latentloom.runs.checkpoint import Checkpoint
+
+# What the stored tensors are. No flag can allow these to change.
+METHOD = tuple(
+    f"model.{key}"
+    for key in ("train_text_encoder", "train_vae", "train_with_lora", "lora_rank", "lora_alpha")
+)
+# These change no loss beyond rounding, or count through another entry, such as `data`.
+_HARMLESS = re.compile(
+    r"""(
+    graph | model | train\.(
+        output_dir | log_period | checkpointer | cache | load_weight | ema\.on_cpu
+        | train_micro_batch_size | num_accumulation_steps | global_batch_size | train_iter
+        | train_epoch | activation_checkpoint | zero_optimization | rdma_enabled | nccl_\w+
+        | evaluation | dist | input_placement_device | test_micro_batch_size
+    ) | dataloader\.train\.(
+        num_workers | shard_cache_gb | max_bad_share | dataset\[\d+\]\.(
+            folo?der_name | \w+_data_root | split | skip_bad | num_class_images | thres
+            | tokenizer\w*
+        )
+    ))(\.|$)""",
+    re.VERBOSE,
+)
+
+
+def describe(settings: Settings, plan: Plan, base: BaseModel, corpus: Corpus) -> dict[str, Any]:
+    model, lora = settings.model, settings.model.train_with_lora
+    digests = (part_digest(base, part) for part in (*TRAINABLE_PARTS, "scheduler"))
+    return {
+        "model.model_path": base.name,
+        "model.revision": base.revision,
+        "model": base.revision or key_of(*digests)[:16],
+        "model.train_text_encoder": model.train_text_encoder,
+        "model.train_vae": model.train_vae,
+        "model.train_with_lora": lora,
+        "model.lora_rank": model.rank if lora else None,
+        "model.lora_alpha": model.alpha if lora else None,
+        "data": corpus.fingerprint(),
+        "samples": plan.samples,
+        "updates": plan.updates,
+        "train.global_batch_size": plan.global_batch,
+        **{key: value for key, value in _flat(settings, "") if not _HARMLESS.match(key)},
+    }
+
+
+def check_method(checkpoint: Checkpoint, now: Mapping[str, Any], remedy: str) -> None:
+    if changed := _changes(checkpoint.run, now, METHOD):
+        raise UserError(
+            f"{checkpoint.folder} trained other parameters. {remedy}:{listing([*changed.values()])}"
+        )
+
+
+def check_resumable(
+    checkpoint: Checkpoint, now: Mapping[str, Any], allowed: Collection[str]
+) -> list[str]:
+    """Refuse a change that is not `allowed`, and describe those that are."""
+    check_method(checkpoint, now, "Restore these keys, or start a new run")
+    for key in allowed:
+        if key not in (*now, "all"):
+            raise UserError(f"--allow-change {key}: resuming does not compare that. Leave it out.")
+    # A model's content decides, so its folder may move. Keys newer than the checkpoint pass.
+    names = ("model.model_path", "model.revision")
+    keys = [key for key in now if key in checkpoint.run and key not in names]
+    changed = _changes(checkpoint.run, now, keys)
+    if "data" in changed:
+        changed.pop("samples", None)
+    if refused := [key for key in changed if key not in allowed and "all" not in allowed]:
+        flags = " ".join(f"--allow-change '{key}'" for key in refused)
+        raise UserError(
+            f"The run has changed since {checkpoint.folder}:"
+            f"{listing([changed[key] for key in refused])}\n"
+            f"Restore this, start a new run, or carry on regardless with {flags}."
+        )
+    return list(changed.values())
+
+
+def _changes(
+    then: Mapping[str, Any], now: Mapping[str, Any], keys: Collection[str]
+) -> dict[str, str]:
+    def change(key: str) -> str:
+        if key == "data":
+            counts = f"{then['samples']} samples then, {now['samples']} now"
+            return f"data: the pictures, their captions or their order differ ({counts})"
+        if key == "model":
+            was, is_now = (f"{run['model.model_path']} at {run[key][:8]}" for run in (then, now))
+            return f"model: the base was {was}, and is now {is_now}"
+        return f"{key} was {then[key]!r} and is now {now[key]!r}"
+
+    return {key: change(key) for key in keys if then[key] != now[key]}
+
+
+def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if dataclasses.is_dataclass(value):
+        if key == "train.scheduler":
+            yield key, type(value).__name__
+        for field in dataclasses.fields(value):
+            yield from _flat(getattr(value, field.name), f"{key}.{field.name}".lstrip("."))
+    elif key == "dataloader.train.dataset":
+        for number, dataset in enumerate(value):
+            yield from _flat(dataset, f"{key}[{number}]")
+    else:
+        yield key, list(value) if isinstance(value, tuple) else value  # as JSON gives it back

@@ -1,0 +1,34 @@
+"""Updates that were skipped because a loss or a gradient was not finite."""
+
+import math
+from collections import deque
+
+from latentloom.engines.interface import Outcome
+
+IN_A_ROW, OF_LAST, MOST = 3, 100, 10
+# fp16's loss scale starts at 2^16, and finds its level by overflowing.
+OVERFLOWS_IN_A_ROW = 20
+
+
+class Skips:
+    def __init__(self, is_fp16: bool) -> None:
+        self._is_fp16 = is_fp16
+        self._in_a_row = 0
+        self.recent: deque[int] = deque()  # updates that were skipped for no routine reason
+
+    def record(self, update: int, outcome: Outcome) -> bool:
+        """Whether this update was such a one."""
+        self._in_a_row = 0 if outcome.applied else self._in_a_row + 1
+        while self.recent and self.recent[0] <= update - OF_LAST:
+            self.recent.popleft()
+        is_routine = self._is_fp16 and math.isfinite(outcome.loss)
+        if outcome.applied or (is_routine and self._in_a_row <= OVERFLOWS_IN_A_ROW):
+            return False
+        self.recent.append(update)
+        return True
+
+    @property
+    def are_too_many(self) -> bool:
+        recent = self.recent
+        is_streak = len(recent) >= IN_A_ROW and recent[-1] - recent[-IN_A_ROW] < IN_A_ROW
+        return is_streak or len(recent) > MOST

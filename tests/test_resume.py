@@ -1,0 +1,225 @@
+"""Stop anywhere, continue exactly."""
+
+import os
+import shutil
+import signal
+
+import numpy as np
+import pytest
+from harness import (
+    DATASET,
+    EAGER,
+    ENGINE,
+    ROOT,
+    STOCK_PYTHON,
+    Started,
+    have_ended,
+    latentloom,
+    metrics,
+    put,
+    run,
+)
+
+from latentloom import shipped
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.folder import RunFolder
+from latentloom.weights.files import WeightFile
+
+EMA = ("train.ema.enabled=True", "train.ema.decay=0.6")
+SAVE_OFTEN = ("train.checkpointer.period=3", "train.checkpointer.max_to_keep=2")
+METHODS = {
+    # One of them compiled where that takes seconds. benchmarks/kills.py compiles all.
+    "full": ("dreambooth", *EMA, "optim.lr=1e-3", f"graph.enabled={ENGINE == 'oneflow'}"),
+    "lora": ("lora", "model.train_text_encoder=True", EAGER),
+}
+
+
+def stored(out):
+    files = (*out.glob("model_final/*.safetensors"), *out.glob("model_sd_for_inference/**/*.*"))
+    return {file.relative_to(out): file.read_bytes() for file in files}
+
+
+def updates_logged(out):
+    file = out / "metrics.json"
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def freeze_in_a_save(job, out):
+    """Stop the rank, and keep it stopped if it was caught with a checkpoint half written."""
+    if not list(out.glob(".partial-checkpoint/*")):
+        return False
+    os.kill(job.ranks[0], signal.SIGSTOP)
+    if not (caught := (out / ".partial-checkpoint").exists()):
+        os.kill(job.ranks[0], signal.SIGCONT)
+    return caught
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
+    words = ("train", *METHODS[method], *tiny_flags, *SAVE_OFTEN, "train.train_iter=40", "--resume")
+    unbroken, out = tmp_path / "unbroken", tmp_path / "killed"
+    latentloom(*words, "--out", unbroken)
+    moments = [
+        lambda job: updates_logged(out) >= 5,
+        lambda job: updates_logged(out) >= 12 and freeze_in_a_save(job, out),
+    ]
+    if ENGINE == "torch":
+        moments = [lambda job: job.ranks, *moments, lambda job: updates_logged(out) >= 29]
+    for moment in moments:
+        job = Started(*words, "--out", out)
+        job.wait_until(lambda: moment(job))  # noqa: B023
+        for pid in (victims := [job.pid, *job.ranks]):
+            os.kill(pid, signal.SIGKILL)
+        assert job.finish(-signal.SIGKILL) and have_ended(victims)
+    assert "resuming after" in latentloom(*words, "--out", out).stdout
+    assert metrics(out, "iteration") == list(range(40)) and metrics(out) == metrics(unbroken)
+    assert len(stored(out)) >= 4 and stored(out) == stored(unbroken)
+    assert sorted(os.listdir(out)) == sorted(os.listdir(unbroken))
+
+
+@pytest.fixture(scope="module")
+def layouts(tiny_flags, tmp_path_factory):
+    """One run with an EMA, on one rank and with ZeRO on two, keeping every checkpoint."""
+    words = ("train", "dreambooth", *tiny_flags, *EMA, EAGER, "optim.lr=1e-3", "optim.eps=1e-5")
+    words += (
+        "train.train_micro_batch_size=None",
+        "train.global_batch_size=2",
+        "train.train_iter=6",
+    )
+    words += ("train.checkpointer.period=1", "train.checkpointer.max_to_keep=None")
+    words += ("train.amp.enabled=False", "train.zero_optimization.stage=3")
+    folders = {ranks: tmp_path_factory.mktemp("layout") for ranks in (1, 2)}
+    for ranks, out in folders.items():
+        latentloom(*words, f"--nproc={ranks}", f"train.ema.on_cpu={ranks == 1}", "--out", out)
+    return folders
+
+
+@pytest.fixture
+def halfway(layouts, tmp_path):
+    def copy(ranks=1):
+        out = shutil.copytree(layouts[ranks], tmp_path / "run")
+        for name in ("model_0000003", "model_0000004", "model_final", "model_sd_for_inference"):
+            shutil.rmtree(out / name)
+        return out, ("train", out / "config.yaml", "--out", out, "--resume")
+
+    return copy
+
+
+@pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), (1, 2)])
+def test_a_checkpoint_resumes_on_other_ranks(saved_on, resumed_on, layouts, halfway):
+    out, resume = halfway(saved_on)
+    assert "resuming after 3" in latentloom(*resume, f"--nproc={resumed_on}").stdout
+    assert metrics(out) == pytest.approx(metrics(layouts[saved_on]), rel=1e-4)
+    ours, theirs = (Checkpoint.open(f / "model_final") for f in (out, layouts[saved_on]))
+    for name in theirs.weights:
+        np.testing.assert_allclose(ours.weights[name], theirs.weights[name], atol=1e-5)
+        np.testing.assert_allclose(ours.ema[name], theirs.ema[name], atol=1e-5)
+
+
+@pytest.mark.engine("torch")
+def test_each_rank_saves_only_its_shard(layouts):
+    whole = (layouts[1] / "model_final/optimizer.safetensors").stat().st_size
+    pieces = list(layouts[2].glob("model_final/optimizer-*-of-00002.safetensors"))
+    assert [file.stat().st_size for file in pieces] == pytest.approx([whole / 2] * 2, rel=0.15)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_ema_is_that_of_diffusers(ranks, layouts):
+    from diffusers.training_utils import EMAModel
+
+    oracle, name = EMAModel([], decay=0.6), "unet.conv_in.weight"
+    checkpoints = list(map(Checkpoint.open, RunFolder(layouts[ranks]).checkpoints()))
+    expected = 0
+    for step, checkpoint in enumerate(checkpoints, start=1):
+        decay = oracle.get_decay(step)
+        expected = decay * expected + (1 - decay) * checkpoint.weights[name]
+        np.testing.assert_allclose(checkpoint.ema[name], expected, atol=1e-7)
+    assert step == 6 and np.abs(expected - checkpoint.weights[name]).max() > 1e-5
+
+
+def test_the_ema_is_exported(layouts, tmp_path):
+    latentloom("export", layouts[2], "--ema", "--out", tmp_path)
+    exported = WeightFile(tmp_path / "unet/diffusion_pytorch_model.safetensors")
+    for name, average in Checkpoint.open(layouts[2] / "model_final").ema.items():
+        np.testing.assert_array_equal(exported[name.removeprefix("unet.")], average)
+
+
+def test_a_truncated_checkpoint_is_passed_over(layouts, halfway, refusal):
+    out, resume = halfway()
+    os.truncate(out / "model_0000002/optimizer.safetensors", 10_000)
+    os.truncate(out / "model_0000001/state.json", 10)
+    put(out, {"last_checkpoint": "model_0000002"})
+    said = latentloom(*resume).stdout
+    assert "Going back to model_0000000" in said and "optimizer.safetensors" in said
+    assert metrics(out) == metrics(layouts[1]) and stored(out) == stored(layouts[1])
+    for file in out.glob("model_*/weights.safetensors"):
+        file.unlink()
+    assert "No checkpoint in" in refusal(*resume)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ("optim.lr=0.5", "optim.lr was 0.001 and is now 0.5"),
+        ("optim.betas=(0.5,0.9)", "optim.betas was [0.9, 0.999]"),
+        ("train.train_iter=9", "updates was 6 and is now 9"),
+        ("train.global_batch_size=4", "train.global_batch_size was 2"),
+        ("train.scheduler.alpha=0.5", "train.scheduler.alpha was 0.01"),
+        ("train.ema.enabled=False", "train.ema.enabled was True"),
+        ("--prompt=other", "instance_prompt was"),
+        (f"{DATASET}.flip=True", "flip was False"),
+        (f"--data={shipped.DEMO_SUBJECT}", "(3 samples then, 5 now)"),
+        ("--model=@demo", "and is now @demo"),
+        ("model.train_with_lora=True", "trained other parameters"),
+        ("--allow-change=optim.rate", "does not compare"),
+    ],
+)
+def test_a_change_is_named_and_refused(change, words, halfway, refusal):
+    assert words in refusal(*halfway()[1], change)
+
+
+def test_an_edited_picture_is_noticed_and_moved_inputs_are_not(
+    halfway, photos, tiny, refusal, tmp_path
+):
+    data, model = (shutil.copytree(f, tmp_path / f.name) for f in (photos, tiny))
+    harmless = (f"--data={data}", f"--model={model}", "train.log_period=7", "graph.debug=0")
+    resume = (*halfway()[1], *harmless, "train.cache.enabled=False", "--dry-run")
+    assert "Resuming although" not in latentloom(*resume).stdout
+    shutil.copy(data / "0.png", data / "1.png")
+    assert "--allow-change 'data'" in refusal(*resume)
+
+
+def test_a_finished_run_can_be_made_longer(layouts, tmp_path):
+    out = shutil.copytree(layouts[1], tmp_path / "run")
+    longer = ("train.train_iter=8", "--resume", "--allow-change=updates", "--out", out)
+    assert "although updates was 6" in latentloom("train", out / "config.yaml", *longer).stdout
+    assert metrics(out)[:6] == metrics(layouts[1]) and metrics(out, "iteration") == list(range(8))
+    assert [Checkpoint.open(f).updates for f in RunFolder(out).checkpoints()] == list(range(1, 9))
+
+
+@pytest.mark.engine("oneflow")
+def test_weights_move_to_the_other_engine(layouts, tmp_path):
+    final = layouts[1] / "model_final"
+    still = ("optim.lr=0", "train.train_iter=1", f"train.load_weight={final}", "--out", tmp_path)
+    run(STOCK_PYTHON, "-m", "latentloom", "train", layouts[1] / "config.yaml", *still)
+    np.testing.assert_equal(
+        *(dict(Checkpoint.open(f).weights) for f in (final, tmp_path / "model_final"))
+    )
+
+
+def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
+    out = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
+    unbroken = metrics(out)
+    resume = (
+        "train",
+        out / "config.yaml",
+        "--resume",
+        "--out",
+        out,
+        "--data",
+        shipped.DEMO_SUBJECT,
+    )
+    assert "resuming after 2" in latentloom(*resume).stdout
+    assert metrics(out) == pytest.approx(unbroken, rel=1e-4)
+    latentloom("export", out, "--ema", "--out", tmp_path / "ema")
+    assert (tmp_path / "ema/pytorch_lora_weights.safetensors").exists()

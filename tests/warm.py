@@ -1,0 +1,75 @@
+"""Run commands in forks of a process that has imported PyTorch, which saves nine seconds each.
+
+Only the start differs: launcher and ranks are real processes, running the product's own code.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+import types
+
+from latentloom import cli
+from latentloom.launch import child, processes
+
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload(
+    ["warm", "latentloom.engines.pytorch.engine", "latentloom.engines.pytorch.sampler"]
+)
+
+
+class Command:
+    """As much of `subprocess.Popen` as the tests use."""
+
+    def __init__(self, arguments, cwd, environment, stdout, stderr):
+        self._process = CONTEXT.Process(
+            target=_launch, args=(arguments, cwd, environment, stdout, stderr)
+        )
+        self._process.start()
+        self.pid = self._process.pid
+
+    def poll(self):
+        return self._process.exitcode
+
+    def wait(self, timeout):
+        self._process.join(timeout)
+        return self._process.exitcode
+
+
+def _launch(arguments, cwd, environment, stdout, stderr):
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environment)
+    for descriptor, file in ((1, stdout), (2, stderr)):
+        os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
+    processes.subprocess = types.SimpleNamespace(Popen=_Fork, PIPE=None)
+    sys.exit(cli.main(arguments))
+
+
+class _Fork:
+    lifelines = []  # noqa: RUF012
+
+    def __init__(self, command, env, stderr, **_):
+        reading, writing = os.pipe()
+        self.lifelines.append(writing)
+        self.returncode, self.pid = None, os.fork()
+        if self.pid:
+            os.close(reading)
+            return
+        os.setsid()
+        for descriptor in self.lifelines:
+            os.close(descriptor)
+        os.dup2(reading, 0)
+        os.dup2(stderr.fileno(), 2)
+        sys.stdin = os.fdopen(0)
+        os.environ.update(env)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        child.main(command[3])
+
+    def poll(self, flags=os.WNOHANG):
+        if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    def communicate(self):
+        self.poll(0)
