@@ -50,6 +50,7 @@ def test_cached_and_uncached_runs_agree_over_three_epochs(tiny, captioned, tmp_p
     words += ("--buckets=2", f"{DATASET}.flip=True", f"{DATASET}.caption_dropout=0.1")
     words += ("train.train_iter=0", "train.train_epoch=3", "train.amp.enabled=False")
     words += ("train.train_micro_batch_size=None", "train.global_batch_size=2", "optim.eps=1e-5")
+    words += ("model.train_with_lora=True", "optim.lr=0.05")
     plain = latentloom(*words, EAGER, "train.cache.enabled=False", "--out", tmp_path / "plain")
     assert "16x48, 48x16" in plain.stdout and not Store("encodings").entries()
     graph = f"graph.enabled={ENGINE == 'oneflow'}"  # There, each shape has a graph of its own.

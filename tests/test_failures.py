@@ -201,7 +201,7 @@ def test_nan_is_skipped_and_counted_and_when_repeated_names_the_sample(layout, t
         "train.warmup_ratio=0",
     )
     words += ("train.cache.enabled=False", "train.checkpointer.period=2", "train.ema.enabled=True")
-    said = latentloom("train", "text_to_image", *words, status=2)
+    said = latentloom("train", "text_to_image", "model.train_with_lora=True", *words, status=2)
     lost = [loss is None for loss in metrics(out)]
     assert sum(lost) == 11 and metrics(out, "skipped_updates") == np.cumsum(lost).tolist()
     assert said.stdout.count("Skipped update") == said.stderr.count("4.png") == 11

@@ -142,7 +142,7 @@ def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):
 def test_train_vae_warns_and_trains_only_the_encoder(tiny_flags, tmp_path):
     words = ("model.train_vae=True", "train.train_iter=1", EAGER, f"--out={tmp_path}")
     assert "no reconstruction loss" in latentloom("train", "dreambooth", *tiny_flags, *words).stdout
-    moments = Checkpoint.open(tmp_path / "model_final").state.moments
+    moments = Checkpoint.open(tmp_path / "model_final").state().moments
     assert {name.split(".")[1] for name in moments if name.startswith("vae.")} == {
         "encoder",
         "quant_conv",

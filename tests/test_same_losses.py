@@ -112,7 +112,7 @@ def plain_run(tmp_path_factory, tiny, photos):
 
 def assert_same_run(out, expected):
     np.testing.assert_allclose(metrics(out), expected["losses"], rtol=TOLERANCE)
-    state = Checkpoint.open(out / "model_final").state
+    state = Checkpoint.open(out / "model_final").state()
     assert set(state.weights) == {name for name in expected if name.endswith((".weight", ".bias"))}
     for name in state.weights:
         np.testing.assert_allclose(state.weights[name], expected[name], atol=3e-5, err_msg=name)

@@ -37,7 +37,7 @@ def test_shards_from_the_real_writers(name):
     assert captions_of(corpus) == [f"sample {i} é" for i in range(6)]
     pictures = [decode(corpus.parts[0].pictures.source.read(i).image) for i in range(6)]
     expected = [np.full((8, 16, 3), (20 * i, 0, 200)) for i in range(6)]
-    np.testing.assert_allclose(np.array(pictures, int), expected, atol=4)
+    np.testing.assert_allclose(np.array(list(map(np.asarray, pictures)), int), expected, atol=4)
 
 
 @pytest.mark.parametrize("name", ["webdataset", "parquet", "arrow"])

@@ -9,6 +9,7 @@ from latentloom.data.batches import Batches
 from latentloom.data.corpus import Corpus
 from latentloom.data.prefetch import ahead
 from latentloom.data.sources.folder import Folder
+from latentloom.errors import BadSample
 
 # By then every view has all but surely come up. One that has not is encoded when it does.
 EPOCHS_AHEAD = 100
@@ -35,7 +36,15 @@ def fill(batches: Batches, corpus: Corpus, positions: range, worker: int, worker
             wanted[batches.text_key(batches.tokenizer(caption))] = partial(batches.text, caption)
 
     missing = [wanted[key] for key in sorted(wanted)[worker::workers] if key not in encodings.store]
-    items = ahead(lambda load: load(), missing, corpus.loader.num_workers)
+    items = ahead(_attempt, missing, corpus.loader.num_workers)
     for item in items if worker else counted(items, len(missing), "Encoding for the cache"):
-        encodings.complete(item)
+        if item is not None:
+            encodings.complete(item)
     encodings.release()
+
+
+def _attempt(load: Callable[[], Array | Unencoded]) -> Array | Unencoded | None:
+    try:
+        return load()
+    except BadSample:  # It broke since the check. The update that wants it replaces and logs it.
+        return None

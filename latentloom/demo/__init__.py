@@ -24,7 +24,8 @@ def apply(config: DictConfig) -> None:
     ).apply(config)
     if has_class:
         dataset.update(class_data_root="${train.output_dir}/class_images", num_class_images=32)
-    lr, updates, batch = (1.5e-2, 500, 4) if config.model.get("train_with_lora") else (1e-3, 150, 2)
+    full = (1e-3, 250 if has_class else 150, 2)
+    lr, updates, batch = (1.5e-2, 500, 4) if config.model.get("train_with_lora") else full
     config.optim.lr = lr
     config.train.update(train_iter=updates, train_epoch=0, train_micro_batch_size=batch)
     config.train.log_period = 25

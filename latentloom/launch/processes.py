@@ -129,7 +129,10 @@ def _failure(what: str, output: str, code: int) -> ChildFailed:
         return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}")
     if code == -signal.SIGKILL:
         return ChildKilled(f"{what}, which usually means that memory ran out")
-    return ChildFailed(what, "\n".join([" Its last output:", *lines[-TAIL_LINES:]]))
+    # A fault's stack has the innermost call first, so it is its start that matters.
+    faults = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
+    shown = lines[faults[0] :][:TAIL_LINES] if faults else lines[-TAIL_LINES:]
+    return ChildFailed(what, "\n".join([" Its last output:", *shown]))
 
 
 def _signal_name(number: int) -> str:

@@ -6,8 +6,10 @@ import re
 from pathlib import Path
 
 import huggingface_hub
+import numpy as np
 from huggingface_hub import utils as hub_errors
 
+from latentloom.cache.store import Store, key_of
 from latentloom.data.sources.listing import in_split
 from latentloom.errors import UserError
 from latentloom.pretrained.hub import LOG_IN, is_offline, summary
@@ -22,31 +24,18 @@ def is_hub_name(path: str) -> bool:
 
 
 def download(path: str, split: str | None) -> Path:
-    match = _NAME.fullmatch(path)
-    assert match
-    name, revision, folder = match["name"], match["revision"], match["folder"] or ""
-
-    def snapshot(files: list[str] | None) -> Path:
-        found = huggingface_hub.snapshot_download(
-            name,
-            repo_type="dataset",
-            revision=revision,
-            allow_patterns=files and list(map(glob.escape, files)),
-            local_files_only=files is None,
-        )
-        return Path(str(found), folder)
-
+    # The hub's cache cannot say whether a download was finished, so ours does.
+    store, key = Store("indexes"), key_of("hub", path, split)
     reason = "HF_HUB_OFFLINE is set"
     try:
         if not is_offline():
-            info = huggingface_hub.dataset_info(name, revision=revision, timeout=30)
-            return snapshot(
-                _wanted([f.rfilename for f in info.siblings or ()], folder, split, path)
-            )
+            folder = _snapshot(path, split)
+            store.save(key, {"folder": np.frombuffer(os.fsencode(folder), np.uint8)})
+            return folder
     except UserError:
         raise
     except hub_errors.GatedRepoError:
-        raise UserError(f"{name} is gated. Accept its terms on the hub and {LOG_IN}.") from None
+        raise UserError(f"{path} is gated. Accept its terms on the hub and {LOG_IN}.") from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError):
         raise UserError(
             f"{path} is neither a folder nor a dataset on the hub. Check the name; if it is "
@@ -54,13 +43,28 @@ def download(path: str, split: str | None) -> Path:
         ) from None
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.
         reason = f"it could not be downloaded ({summary(error)})"
-    try:
-        return snapshot(None)
-    except (OSError, ValueError):
-        raise UserError(
-            f"{path} is not a folder, it is not in the Hugging Face cache, and {reason}. "
-            "Check the name and the connection."
-        ) from None
+    if (earlier := store.load(key)) and os.path.isdir(name := earlier["folder"].tobytes()):
+        return Path(os.fsdecode(name))
+    raise UserError(
+        f"{path} is not a folder, it has not been downloaded before, and {reason}. "
+        "Check the name and the connection."
+    )
+
+
+def _snapshot(path: str, split: str | None) -> Path:
+    match = _NAME.fullmatch(path)
+    assert match
+    name, revision, folder = match["name"], match["revision"], match["folder"] or ""
+    info = huggingface_hub.dataset_info(name, revision=revision, timeout=30)
+    files = _wanted([file.rfilename for file in info.siblings or ()], folder, split, path)
+    # Matching each file against the names of all would take too long for an imagefolder.
+    kinds = {(os.path.dirname(file), os.path.splitext(file)[1]) for file in files}
+    loose = [os.path.join(glob.escape(parent), f"*{suffix}") for parent, suffix in kinds]
+    patterns = loose if len(files) > 2000 else list(map(glob.escape, files))
+    found = huggingface_hub.snapshot_download(
+        name, repo_type="dataset", revision=revision, allow_patterns=patterns
+    )
+    return Path(str(found), folder)
 
 
 def _wanted(files: list[str], folder: str, split: str | None, path: str) -> list[str]:

@@ -15,8 +15,10 @@ def create(job: Job, rank: int) -> Engine:
     mock.enable()
     from latentloom.model.diffusion import build_model  # Its `import torch` must find the mock.
 
-    if job.plan.hardware.device == "cuda" and job.plan.ranks > 1:
-        _tune_communication(job)
+    if job.plan.hardware.device == "cuda":
+        flow.cuda.empty_cache()  # A graph cannot reuse the memory that the encoders left.
+        if job.plan.ranks > 1:
+            _tune_communication(job)
     placement = Placement(job.plan)
     model = placement.module(build_model(job))
     return (GraphEngine if job.plan.compiled else EagerEngine)(job, model, placement)

@@ -27,6 +27,7 @@ def enable() -> None:
     _know_newer_image_processors()
     _let_processors_be_modules()
     _keep_attention_global()
+    _make_the_causal_mask_in_one_call()
 
 
 def _answer_hasattr() -> None:
@@ -91,6 +92,16 @@ def _let_processors_be_modules() -> None:
     for processor in vars(attention_processor).values():
         if isinstance(processor, type) and processor.__name__.endswith("Processor"):
             processor.forward = processor.__call__  # type: ignore[attr-defined]
+
+
+def _make_the_causal_mask_in_one_call() -> None:
+    """transformers fills it from a second tensor, which past rank 0 is on another CPU device."""
+    from transformers.models.clip.modeling_clip import CLIPTextTransformer
+
+    def causal_mask(self: Any, rows: int, length: int, dtype: Any) -> Any:
+        return flow.full((rows, 1, length, length), flow.finfo(dtype).min, dtype=dtype).triu(1)
+
+    CLIPTextTransformer._build_causal_attention_mask = causal_mask
 
 
 def _keep_attention_global() -> None:
