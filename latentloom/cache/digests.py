@@ -1,6 +1,7 @@
 """Digests of a model's files, remembered until a file changes."""
 
 import hashlib
+import os
 import time
 from pathlib import Path
 
@@ -16,7 +17,7 @@ _SETTLED_SECONDS = 2
 
 def stamp_of(file: Path | str) -> str | None:
     """Text that changes if the file does, or None while that cannot be promised."""
-    status = Path(file).stat()
+    status = os.stat(file)
     if time.time() - status.st_ctime < _SETTLED_SECONDS:
         return None
     # The time of the last change catches a copy that kept its modification time.

@@ -41,8 +41,7 @@ class Folder(Source):
 
     def read(self, index: int) -> Record:
         try:
-            with open(self.name(index), "rb") as file:
-                return Record(file.read(), self.entries[index].captions)
+            return Record(_read(self.name(index)), self.entries[index].captions)
         except OSError as error:
             raise BadSample(f"cannot be read ({error.strerror})") from None
 
@@ -82,14 +81,20 @@ def read_folder(root: Path, names: list[str], pictures: list[str], reading: Read
         used.add(text or "")
         try:
             own = reading.captioned and text and picture not in listed
-            captions = as_captions((root / str(text)).read_bytes()) if own else ()
+            captions = as_captions(_read(f"{root}/{text}")) if own else ()
         except (NotText, OSError) as error:
             fault = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
-            problems.append(f"{root / str(text)} {fault}")
+            problems.append(f"{root}/{text} {fault}")
             continue
         entries += [Entry(picture, c or fallback, repeats) for c in listed.get(picture, [captions])]
     kind = f"a folder with {posixpath.basename(tables[0])}" if listed else "a folder"
     return Folder(root, entries, problems, [name for name in names if name not in used], kind)
+
+
+def _read(path: str) -> bytes:
+    """Without pathlib, which for a small file costs more than the reading."""
+    with open(path, "rb", buffering=0) as file:
+        return file.read()
 
 
 class _Names:

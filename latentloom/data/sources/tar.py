@@ -14,10 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from latentloom.cache.store import Store, key_of
+from latentloom.console import counted
 from latentloom.data.sources.interface import CAPTION_COLUMNS, Reading, Record, find_column
 from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES, is_litter
 from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet, shard_store
-from latentloom.data.sources.storage import File, Unpack, decompress, fetch, peek
+from latentloom.data.sources.storage import File, Unpack, decompress, fetch, is_remote, peek
 from latentloom.data.text import as_captions, decode_text
 from latentloom.errors import BadSample, UserError
 
@@ -58,8 +59,11 @@ def open_tar(shards: list[File], beside: Mapping[str, File], reading: Reading) -
             problems.append(f"{file.url} is damaged or cut short after {len(spans)} samples")
         return Shard(file, len(spans), unpack)
 
-    with ThreadPoolExecutor(4) as pool:
-        source = TarShards(list(pool.map(count, shards)), reading)
+    # Threads overlap downloads. Parsing headers holds the GIL, so locally they would only queue.
+    with ThreadPoolExecutor(4 if is_remote(shards[0].url) else 1) as pool:
+        source = TarShards(
+            list(counted(pool.map(count, shards), len(shards), "Counting shards")), reading
+        )
     source.problems = sorted(problems)
     return source
 
