@@ -1,5 +1,6 @@
 """The screen is for latentloom's own words. Frameworks print from C++, so they are moved by fd."""
 
+import io
 import logging
 import os
 import sys
@@ -24,6 +25,8 @@ class _Plain(logging.Formatter):
 
 
 def show_log(stream: TextIO) -> None:
+    if isinstance(stream, io.TextIOWrapper):  # A file's name need not fit the locale.
+        stream.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Plain())
     log.handlers[:] = [handler]
@@ -39,7 +42,7 @@ def screen() -> TextIO:
 
 def take_screen() -> None:
     """Keep standard output for the log, and send all other printing to standard error."""
-    show_log(os.fdopen(os.dup(_STDOUT), "w", errors="backslashreplace"))
+    show_log(os.fdopen(os.dup(_STDOUT), "w"))
     os.dup2(_STDERR, _STDOUT)
 
 

@@ -185,6 +185,11 @@ def test_yaml_runs_no_code(value, refusal, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_config_s_suffix_may_be_in_capitals(tmp_path):
+    (file := tmp_path / "CONFIG.YAML").write_text(as_yaml(saved := resolve(load_config("lora"))))
+    assert resolve(load_config(file)) == saved
+
+
 def test_trusted_yaml_may_name_any_target(tmp_path):
     saved = as_yaml(resolve(load_config("lora"))).replace("size: 512", "size: {_target_: math.inf}")
     (tmp_path / "config.yaml").write_text(saved)

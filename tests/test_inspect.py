@@ -2,7 +2,7 @@ import json
 import sys
 
 import numpy as np
-from harness import DATASET, batches_of, encoded, job_for, put, run, write_noise_pictures
+from harness import DATASET, batches_of, encoded, job_for, latentloom, put, run, write_noise_pictures
 from PIL import Image
 
 from latentloom.cli import main
@@ -45,6 +45,12 @@ def test_the_dump_is_what_training_sees(tmp_path):
 def test_it_writes_neither_into_the_data_nor_over_files(photos, refusal, tmp_path):
     assert "inside the data" in refusal("inspect", photos, "--dump", photos / "dump")
     assert "already exists" in refusal("inspect", photos, "--dump", put(tmp_path, {"mine": ""}))
+
+
+def test_names_that_the_locale_cannot_show(tmp_path):
+    data = put(tmp_path, {"犬/é.png": encoded()})
+    said = latentloom("inspect", data, LC_ALL="C", PYTHONUTF8=0, PYTHONCOERCECLOCALE=0)
+    assert "1 usable" in said.stdout and "is 8x8" in said.stdout and not said.stderr
 
 
 def test_it_imports_no_framework(photos):

@@ -28,7 +28,7 @@ from latentloom.weights.files import WeightFile
 EMA = ("train.ema.enabled=True", "train.ema.decay=0.6")
 SAVE_OFTEN = ("train.checkpointer.period=3", "train.checkpointer.max_to_keep=2")
 METHODS = {
-    # One of them compiled where that takes seconds. benchmarks/kills.py compiles all.
+    # One is compiled where that takes seconds. benchmarks/kills.py can compile any.
     "full": ("dreambooth", *EMA, "optim.lr=1e-3", f"graph.enabled={ENGINE == 'oneflow'}"),
     "lora": ("lora", "model.train_text_encoder=True", EAGER),
 }

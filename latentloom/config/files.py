@@ -32,14 +32,15 @@ def load_config(
     file = Path(source).expanduser()
     if not file.is_file():
         file = shipped.RECIPE_FILES.get(str(source), file)
-    if not file.is_file() or file.suffix not in (".py", ".yaml", ".yml"):
+    suffix = file.suffix.lower()
+    if not file.is_file() or suffix not in (".py", ".yaml", ".yml"):
         raise UserError(
             f"{source} is not a config. Give a .py file, a run's config.yaml, "
             f"or a recipe: {', '.join(shipped.RECIPE_FILES)}."
         )
     with _config_errors():
-        config = load_python(file) if file.suffix == ".py" else _load_yaml(file)
-        if file.suffix != ".py" and not trust:
+        config = load_python(file) if suffix == ".py" else _load_yaml(file)
+        if suffix != ".py" and not trust:
             # Resolved, because an interpolation can build a target.
             _refuse_foreign_targets(OmegaConf.to_container(config, resolve=True), file)
         if missing := [name for name in SECTIONS if not isinstance(config.get(name), DictConfig)]:
