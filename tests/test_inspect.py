@@ -2,7 +2,16 @@ import json
 import sys
 
 import numpy as np
-from harness import DATASET, batches_of, encoded, job_for, latentloom, put, run, write_noise_pictures
+from harness import (
+    DATASET,
+    batches_of,
+    encoded,
+    job_for,
+    latentloom,
+    put,
+    run,
+    write_noise_pictures,
+)
 from PIL import Image
 
 from latentloom.cli import main
