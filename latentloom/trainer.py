@@ -36,7 +36,8 @@ def train(
         times = time.perf_counter() - began, loaded - began
 
         done = update + 1
-        stop.announce_progress()
+        if update == job.first_update:
+            stop.announce_progress()
         if progress:
             progress.record(
                 Update(update, outcome.loss, lr, *times, feed.bad_samples, done - steps)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.cache.store import Store, key_of
+from latentloom.cache.store import indexes, key_of
 from latentloom.pretrained import layout
 from latentloom.pretrained.base_model import BaseModel
 
@@ -32,7 +32,7 @@ def part_digest(base: BaseModel, part: str) -> str:
 
 
 def _file_digest(file: Path) -> str:
-    store, stamp = Store("indexes"), stamp_of(file)
+    store, stamp = indexes(), stamp_of(file)
     if stamp and (known := store.load(key_of(stamp))):
         return known["digest"].tobytes().hex()
     digest = hashlib.sha256()

@@ -1,17 +1,16 @@
 """The frozen VAE's and text encoder's outputs, keyed by everything that went into them."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from latentloom.cache.digests import part_digest
 from latentloom.cache.store import GB, Store, key_of
 from latentloom.errors import UserError
 from latentloom.pretrained.base_model import BaseModel
+from latentloom.weights.files import Array
 
-Array = NDArray[Any]
 # From one picture's pixels or one caption's tokens, by part, to what the loss takes.
 Encode = Callable[[str, Array], Array]
 IDLE_UPDATES = 100

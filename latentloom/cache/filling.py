@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from latentloom.cache.encodings import Array, Unencoded
+from latentloom.cache.encodings import Unencoded
 from latentloom.console import counted
 from latentloom.data.batches import Batches
 from latentloom.data.corpus import Corpus
 from latentloom.data.prefetch import ahead
 from latentloom.data.sources.folder import Folder
 from latentloom.errors import BadSample
+from latentloom.weights.files import Array
 
 # By then every view has all but surely come up. One that has not is encoded when it does.
 EPOCHS_AHEAD = 100

@@ -1,6 +1,7 @@
 """Files by key, which several ranks and runs share. docs/files.md has the layout."""
 
 import fcntl
+import functools
 import hashlib
 import logging
 import os
@@ -123,3 +124,13 @@ class Store:
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}"
+
+
+def indexes() -> Store:
+    """One for the process, since each `Store` counts all its entries at its first write."""
+    return _indexes_under(root())
+
+
+@functools.cache
+def _indexes_under(_: Path) -> Store:
+    return Store("indexes")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentloom.cache.encodings import Array, Encodings, Unencoded
+from latentloom.cache.encodings import Encodings, Unencoded
 from latentloom.data.images import Facts, facts_of
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.rows import Row, Rows
@@ -14,6 +14,7 @@ from latentloom.data.sources.folder import Folder
 from latentloom.data.tokenizer import ClipTokenizer, tiled
 from latentloom.errors import BadSample, UserError, listing
 from latentloom.randomness import Stream
+from latentloom.weights.files import Array
 
 
 class Batch(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latentloom.cache.store import Store, key_of
+from latentloom.cache.store import indexes, key_of
 from latentloom.console import counted
 from latentloom.data.images import DIGEST_BYTES, Facts, Size, facts_of
 from latentloom.data.sources.interface import Source
@@ -36,7 +36,7 @@ def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
     """Decode each picture if `thorough`, else read its header."""
     count = min(len(source), limit or len(source))
     place = source.name(0).rpartition("/")[0] if count else ""
-    store, key = Store("indexes"), key_of("survey", place, thorough, limit)
+    store, key = indexes(), key_of("survey", place, thorough, limit)
     earlier = store.load(key) or {"stamps": np.zeros(0)}
     rows = {stamp.tobytes(): row for row, stamp in enumerate(earlier["stamps"]) if stamp.any()}
     stamps, digests = (np.zeros((count, DIGEST_BYTES), np.uint8) for _ in range(2))

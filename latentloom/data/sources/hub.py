@@ -9,7 +9,7 @@ import huggingface_hub
 import numpy as np
 from huggingface_hub import utils as hub_errors
 
-from latentloom.cache.store import Store, key_of
+from latentloom.cache.store import indexes, key_of
 from latentloom.data.sources.listing import in_split
 from latentloom.errors import UserError
 from latentloom.pretrained.hub import LOG_IN, is_offline, summary
@@ -25,7 +25,7 @@ def is_hub_name(path: str) -> bool:
 
 def download(path: str, split: str | None) -> Path:
     # The hub's cache cannot say whether a download was finished, so ours does.
-    store, key = Store("indexes"), key_of("hub", path, split)
+    store, key = indexes(), key_of("hub", path, split)
     reason = "HF_HUB_OFFLINE is set"
     try:
         if not is_offline():

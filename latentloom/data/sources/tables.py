@@ -82,6 +82,7 @@ def _csv_rows(file: Path, text: str, reading: Reading) -> Rows:
     lines = io.StringIO(text).readlines()
     start, delimiter, header = _find_header(file, lines, reading)
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    named = max(index for index, name in enumerate(header, start=1) if name.strip())
     while True:
         place = f"line {start + reader.line_num + 1}"
         try:
@@ -93,7 +94,6 @@ def _csv_rows(file: Path, text: str, reading: Reading) -> Rows:
             continue
         if cells == header or not "".join(cells).strip():
             continue
-        named = max(index for index, name in enumerate(header, start=1) if name.strip())
         if "".join(cells[named:]).strip():
             yield place, f"has more cells than the header; quote captions that hold {delimiter!r}"
         else:

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from latentloom.cache.store import Store, key_of
+from latentloom.cache.store import indexes, key_of
 from latentloom.console import counted
 from latentloom.data.sources.interface import CAPTION_COLUMNS, Reading, Record, find_column
 from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES, is_litter
@@ -75,10 +75,7 @@ def _unpack(file: File) -> Unpack | None:
 
 def _index(file: File, reading: Reading, content: Callable[[], Bytes]) -> tuple[NDArray[Any], bool]:
     """[samples, (picture, caption, JSON), (offset, size)], and whether the archive is whole."""
-    store, key = (
-        Store("indexes"),
-        key_of("tar", *file, reading.image_column, reading.caption_column),
-    )
+    store, key = indexes(), key_of("tar", *file, reading.image_column, reading.caption_column)
     if (index := store.load(key)) is None:
         opened = content()
         members, is_whole = _members(opened.file)

@@ -64,8 +64,8 @@ class EagerEngine(OneFlowEngine):
         adam["step"] = self._steps
         for name, parameter in self._trained.items():
             for moment in MOMENTS:
-                zeros = np.zeros(parameter.shape, np.float32)
-                array = state.moments[f"{name}.{moment}"] if state else zeros
+                key = f"{name}.{moment}"
+                array = state.moments[key] if state else np.zeros(parameter.shape, np.float32)
                 adam[parameter][moment] = self._placement.whole(array)
 
 
