@@ -2,10 +2,15 @@
 
 import difflib
 import errno
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 LISTED_AT_MOST = 20
+_NO_MEMORY = re.compile(
+    r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|could not create a primitive",
+    re.IGNORECASE,
+)
 
 
 class UserError(Exception):
@@ -28,6 +33,11 @@ def explain_full_disk() -> Iterator[None]:
             f"The disk filled up{where}. Earlier checkpoints and exports are whole. "
             "Free some room and run the command again; to train, add --resume."
         ) from None
+
+
+def is_out_of_memory(message: str) -> bool:
+    """Each framework and allocator says it in its own words."""
+    return bool(_NO_MEMORY.search(message))
 
 
 def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:

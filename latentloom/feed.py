@@ -1,12 +1,14 @@
 """One rank's supply of batches."""
 
 import logging
+import math
 import os
 from collections.abc import Iterator
 
 from latentloom import engines
 from latentloom.cache.filling import fill
 from latentloom.data.batches import Batch, Loaded
+from latentloom.data.corpus import Corpus
 from latentloom.data.order import positions
 from latentloom.data.prefetch import load_updates
 from latentloom.engines.interface import Engine
@@ -21,7 +23,7 @@ log = logging.getLogger(__name__)
 
 class Feed:
     def __init__(self, job: Job, rank: int) -> None:
-        self._job, self._rank = job, rank
+        self._job, self.rank = job, rank
         self._batches = job.batches(lambda: engines.encoders(job))
         self._rows = 0
         self.bad_samples = 0  # on all ranks, since the run started or resumed
@@ -36,14 +38,18 @@ class Feed:
         fill(self._batches, job.corpus, span, *map(int, here))
 
     def batches(self, engine: Engine) -> Iterator[Batch]:
-        job, plan = self._job, self._job.plan
         self._report_encoded(engine)  # This also waits for the other ranks to fill their share.
-        updates = range(job.first_update, plan.updates)
-        shares = (positions(u, plan.global_batch, self._rank, plan.ranks) for u in updates)
-        for loaded in load_updates(self._batches, job.corpus, shares):
-            chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
-            self._count_bad(loaded, sum(faults))
-            yield self._batches.stack(loaded, max(chunks))
+        return self._training_batches(engine)
+
+    def validation_batches(self, engine: Engine, corpus: Corpus) -> Iterator[Batch]:
+        """The same ones every time."""
+        job, evaluation = self._job, self._job.settings.train.evaluation
+        batches = job.validation_batches(self._batches, corpus)
+        count = min(
+            math.ceil(evaluation.samples / job.plan.global_batch), int(evaluation.eval_iter)
+        )
+        for loaded in load_updates(batches, corpus, self._shares(range(count))):
+            yield batches.stack(loaded, max(engine.gather(loaded.chunks)[0]))
 
     def names(self, update: int) -> list[str]:
         """The samples of an update, on all ranks."""
@@ -51,11 +57,23 @@ class Feed:
         rows = (row for position in places for row in self._batches.rows.at(position))
         return list(dict.fromkeys(row.pictures.source.name(row.sample) for row in rows))
 
+    def _training_batches(self, engine: Engine) -> Iterator[Batch]:
+        job = self._job
+        shares = self._shares(range(job.first_update, job.plan.updates))
+        for loaded in load_updates(self._batches, job.corpus, shares):
+            chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
+            self._count_bad(loaded, sum(faults))
+            yield self._batches.stack(loaded, max(chunks))
+
+    def _shares(self, updates: range) -> Iterator[range]:
+        plan = self._job.plan
+        return (positions(u, plan.global_batch, self.rank, plan.ranks) for u in updates)
+
     def _report_encoded(self, engine: Engine) -> None:
         encoded = self._batches.encodings.encoded
         counts = engine.gather(encoded.get("vae", 0), encoded.get("text_encoder", 0))
         latents, captions = map(sum, counts)
-        if self._rank == 0 and latents + captions:
+        if self.rank == 0 and latents + captions:
             log.info("New in the cache: latents %d, captions %d.", latents, captions)
 
     def _count_bad(self, loaded: Loaded, everywhere: int) -> None:

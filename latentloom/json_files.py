@@ -1,9 +1,12 @@
-"""JSON files, with a damaged one reported by name."""
+"""JSON and JSON Lines files, with a damaged one reported by name."""
 
 import json
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from latentloom.atomic import write_text
 from latentloom.errors import UserError
 
 
@@ -18,3 +21,22 @@ def read_json(file: Path) -> Any:
 
 def write_json(file: Path, content: Any) -> None:
     file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+
+def read_records(file: Path) -> list[dict[str, Any]]:
+    records = []
+    for line in file.read_text().splitlines() if file.exists() else ():
+        with suppress(ValueError):  # A kill can cut the last line short.
+            records.append(json.loads(line))
+    return records
+
+
+def add_record(file: Path, record: dict[str, Any]) -> None:
+    with file.open("a") as lines:
+        lines.write(json.dumps(record) + "\n")
+
+
+def keep_records(file: Path, keep: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
+    kept = list(filter(keep, read_records(file)))
+    write_text(file, "".join(json.dumps(record) + "\n" for record in kept))
+    return kept

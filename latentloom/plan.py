@@ -9,6 +9,7 @@ from latentloom import support
 from latentloom.config.settings import Settings, Train
 from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError
+from latentloom.optimizer import AdamW
 
 Precision = Literal["fp32", "bf16", "fp16"]
 
@@ -21,12 +22,15 @@ class Plan:
     compiled: bool
     precision: Precision
     zero_stage: int  # 0 where every rank holds everything
+    recomputed: float  # the share of blocks under activation checkpointing
     micro_batch: int
     accumulation: int
     samples: int
     updates: int
     warmup: int
     save_period: int
+    rate_gain: int  # what the config's rates are multiplied by
+    spare_zero_stage: int  # what "auto" turns to if memory runs out
     warnings: tuple[str, ...]  # where the run departs from what the config asked for
 
     @property
@@ -56,13 +60,19 @@ def make_plan(
     if compiled and hardware.cannot_compile:
         warnings.append(f"Running eagerly: {hardware.cannot_compile}.")
         compiled = False
+    obstacle = _obstacle_to_zero(settings, engine, hardware, compiled)
+    zero, recompute = train.zero_optimization, train.activation_checkpoint
+    stage = zero.stage if zero.enabled and ranks > 1 and not obstacle else 0
+    if zero.enabled is True and ranks > 1 and obstacle:
+        warnings.append(f"Training replicated, without ZeRO: {obstacle}.")
     return Plan(
         engine=engine,
         hardware=hardware,
         ranks=ranks,
         compiled=compiled,
         precision=_precision(train, engine, hardware, compiled, warnings),
-        zero_stage=_zero_stage(train, engine, hardware, compiled, ranks, warnings),
+        zero_stage=stage if zero.enabled is True else 0,
+        recomputed=recompute.share if recompute.enabled is True else 0.0,
         micro_batch=micro_batch,
         accumulation=accumulation,
         samples=samples,
@@ -73,6 +83,8 @@ def make_plan(
             if epochs_between_saves
             else train.checkpointer.period
         ),
+        rate_gain=micro_batch * ranks * accumulation if train.scale_lr else 1,
+        spare_zero_stage=stage,
         warnings=tuple(warnings),
     )
 
@@ -110,6 +122,22 @@ def with_smaller_micro_batch(plan: Plan) -> Plan:
     return replace(plan, micro_batch=micro, accumulation=share // micro)
 
 
+def with_less_memory(plan: Plan, train: Train) -> tuple[Plan, str] | None:
+    """The cheapest step that an "auto" setting has left, and its name."""
+    if plan.zero_stage < plan.spare_zero_stage:
+        return replace(
+            plan, zero_stage=plan.spare_zero_stage
+        ), f"ZeRO stage {plan.spare_zero_stage}"
+    if train.train_micro_batch_size == "auto" and plan.micro_batch > 1:
+        plan = with_smaller_micro_batch(plan)
+        return plan, f"micro batch {plan.micro_batch} x accumulation {plan.accumulation}"
+    recompute = train.activation_checkpoint
+    if recompute.enabled and plan.recomputed < recompute.share:
+        share = recompute.share if plan.recomputed else recompute.share / 2
+        return replace(plan, recomputed=share), f"activation checkpointing on {share:.0%} of blocks"
+    return None
+
+
 def _exact(number: float) -> Fraction:
     """The decimal that was typed: in floats, 100 x 0.07 is above 7 and would round up to 8."""
     return Fraction(str(number))
@@ -137,13 +165,7 @@ def _precision(
     return "bf16" if hardware.has_bf16 and wanted != "fp16" else "fp16"
 
 
-def _zero_stage(
-    train: Train, engine: str, hardware: Hardware, compiled: bool, ranks: int, warnings: list[str]
-) -> int:
-    if not train.zero_optimization.enabled or ranks == 1:
-        return 0
+def _obstacle_to_zero(settings: Settings, engine: str, hardware: Hardware, compiled: bool) -> str:
     if engine == "oneflow" and not (compiled and hardware.device == "cuda"):
-        reason = "aborts on CPU ranks" if compiled else "needs graph.enabled=True"
-        warnings.append(f"Training replicated, without ZeRO: OneFlow's ZeRO {reason}.")
-        return 0
-    return train.zero_optimization.stage
+        return f"OneFlow's ZeRO {'aborts on CPU ranks' if compiled else 'needs graph.enabled=True'}"
+    return "" if isinstance(settings.optim, AdamW) else "only latentloom's AdamW can be sharded"

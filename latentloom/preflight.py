@@ -6,24 +6,31 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from latentloom import support
+from latentloom.adapters.layers import chosen_layers
+from latentloom.adapters.start import first_lora
 from latentloom.cache.choice import choose
-from latentloom.config.settings import check
+from latentloom.config.settings import Settings, check
 from latentloom.data.corpus import Corpus
-from latentloom.data.datasets import DreamBoothDataset, TrainLoader
+from latentloom.data.datasets import DreamBoothDataset, TrainLoader, held_out
+from latentloom.data.masks import ALPHA
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.sources import is_on_disk
+from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.storage import is_remote
-from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError
 from latentloom.job import Job
+from latentloom.observing.samples import sampling_of
+from latentloom.observing.writers import check_installed
+from latentloom.optimizer import ForeignOptimizer
 from latentloom.plan import make_plan
 from latentloom.pretrained import hub
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.runs import identity
 from latentloom.runs.checkpoint import Checkpoint
 
-_DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root")
+_DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "data")
 
 
 def with_absolute_paths(node: Any, key: str = "") -> Any:
@@ -37,9 +44,10 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
     path = os.path.abspath(os.path.expanduser(node))
     # Class images go to a folder that may not exist yet, and is no name on the hub for that.
     is_new = key in ("load_weight", "output_dir", "class_data_root") and not is_remote(node)
-    if is_new or (key in _DATA_FOLDERS and is_on_disk(node)):
+    is_local = key == "lora_weights" or (key == "masks" and node != ALPHA)
+    if is_new or is_local or (key in _DATA_FOLDERS and is_on_disk(node)):
         return path
-    return path if key == "model_path" and os.path.exists(path) else node
+    return path if key in ("model_path", "base_config") and os.path.exists(path) else node
 
 
 def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int) -> Job:
@@ -48,16 +56,29 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     _check_folders(loader, Path(train.output_dir))
     corpus = Corpus.open(loader)
     plan = make_plan(settings, engine, hardware, ranks, len(corpus))
-    base = BaseModel.find(settings.model.model_path, settings.model.revision, weights=False)
+    method = settings.model
+    base = BaseModel.find(method.model_path, method.revision, method.usage, weights=False)
+    support.enforce_model(base, engine)
     rows = plan.updates * plan.global_batch * loader.rows_per_sample
     tokenizer = _tokenizer_folder(loader, settings.model.model_path, base)
     # Each of these refuses what it cannot read.
     base.latent_shape(loader.size)
-    TokenizerFiles(tokenizer)
     NoiseSchedule(base.config("scheduler"))
     caching = choose(settings, corpus, base, rows)
     run = identity.describe(settings, plan, base, corpus)
-    return Job(settings, plan, base, corpus, caching, tokenizer, run)
+    job = Job(settings, plan, base, corpus, caching, tokenizer, run, _validation(settings, corpus))
+    _check_method(job)
+    _check_extras(job)
+    return job
+
+
+def check_layers(job: Job) -> None:
+    """Needs the weights' shapes, which a model on the hub has only once it is downloaded."""
+    method = job.settings.model
+    if method.lora_weights:
+        first_lora(method, job.base, seed=0)
+    elif method.has_adapter:
+        chosen_layers(method, job.base)
 
 
 def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
@@ -78,6 +99,50 @@ def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
         identity.check_method(checkpoint, job.identity, remedy)
         return dataclasses.replace(job, first_weights=checkpoint)
     return job
+
+
+def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
+    evaluation, loader = settings.train.evaluation, corpus.loader
+    if not evaluation.enabled:
+        if evaluation.data:
+            raise UserError("train.evaluation.data needs train.evaluation.enabled=True.")
+        return None
+    if evaluation.eval_iter < 1:
+        raise UserError("train.evaluation.eval_iter must be at least 1 where evaluation is on.")
+    if not evaluation.data:
+        return corpus
+    dataset = held_out(loader.dataset[0], evaluation.data)
+    return Corpus.open(dataclasses.replace(loader, dataset=[dataset]))
+
+
+def _check_method(job: Job) -> None:
+    method, optim = job.settings.model, job.settings.optim
+    tokenizer = job.tokenizers().each[0]
+    if job.base.revision is None:
+        check_layers(job)
+    if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
+        raise UserError("optim.params.text_encoder_lr needs model.train_text_encoder=True.")
+    if isinstance(optim, ForeignOptimizer):
+        optim.locate()
+    if method.placeholder_token:
+        job.initial_tokens()
+        new = tokenizer.ids(method.placeholder_token)[0]
+        for part in job.corpus.parts:
+            source, prompt = part.pictures.source, part.dataset.prompts[0]
+            if prompt or isinstance(source, Folder):  # Shards are not read through for this.
+                entries = source.entries if isinstance(source, Folder) else ()
+                texts = [prompt] if prompt else (c for e in entries for c in e.captions)
+                if not any(new in tokenizer.ids(text) for text in texts):
+                    raise UserError(
+                        f"No prompt for {part.dataset.path} has {method.placeholder_token}, so "
+                        "nothing would be learnt. Add it, or set model.placeholder_token."
+                    )
+
+
+def _check_extras(job: Job) -> None:
+    check_installed(job.settings.train.writers)
+    if job.settings.train.samples.prompts:
+        sampling_of(job).check(job.base)
 
 
 def _check_folders(loader: TrainLoader, run: Path) -> None:

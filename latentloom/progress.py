@@ -1,18 +1,19 @@
 """Report each update: to metrics.json, to log.txt, and as a bar or plain lines."""
 
-import json
 import math
 import statistics
 from collections import deque
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import Any, NamedTuple, TextIO
 
 from tqdm import tqdm
 
-from latentloom.atomic import write_text
 from latentloom.job import Job
+from latentloom.json_files import add_record, keep_records
+from latentloom.observing.writers import Writer
 
 WINDOW = 20
+PLOTTED = ("loss", "lr", "step_time", "images_per_second")
 
 
 class Update(NamedTuple):
@@ -26,10 +27,11 @@ class Update(NamedTuple):
 
 
 class Progress:
-    def __init__(self, job: Job, screen: TextIO) -> None:
-        self._job, self._screen = job, screen
+    def __init__(self, job: Job, screen: TextIO, writers: Sequence[Writer]) -> None:
+        self._job, self._screen, self._writers = job, screen, writers
         self._images = job.plan.global_batch * job.settings.dataloader.train.rows_per_sample
-        earlier = self._rewind_metrics()
+        # The updates after the checkpoint are about to run again.
+        earlier = keep_records(job.folder.metrics, lambda r: r["iteration"] < job.first_update)
         self._losses = deque((r["loss"] for r in earlier if r["loss"] is not None), WINDOW)
         self._times: deque[float] = deque(maxlen=WINDOW)
         self._bar: tqdm[Any] | None = None
@@ -50,8 +52,9 @@ class Progress:
             "eta_seconds": pace * (total - done),
             "images_per_second": self._images / update.step_time,
         }
-        with self._job.folder.metrics.open("a") as file:
-            file.write(json.dumps(record) + "\n")
+        add_record(self._job.folder.metrics, record)
+        for writer in self._writers:
+            writer.numbers(done, {key: record[key] for key in PLOTTED if record[key] is not None})
 
         status = (
             f"loss {update.loss:.4f}  lr {update.lr:.2e}  {self._images / pace:.3g} images/s  "
@@ -83,13 +86,3 @@ class Progress:
             )
         self._bar.set_description_str(status, refresh=False)
         self._bar.update(done - self._bar.n)
-
-    def _rewind_metrics(self) -> list[dict[str, Any]]:
-        """Drop the updates after the checkpoint, which are about to run again."""
-        file, kept = self._job.folder.metrics, []
-        for line in file.read_text().splitlines() if file.exists() else ():
-            with suppress(ValueError):  # A kill can cut the last line short.
-                if (record := json.loads(line))["iteration"] < self._job.first_update:
-                    kept.append(record)
-        write_text(file, "".join(json.dumps(record) + "\n" for record in kept))
-        return kept

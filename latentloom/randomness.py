@@ -17,6 +17,7 @@ class Stream(enum.IntEnum):
     BUCKETS = 7
     MIX = 8
     REPLACEMENT = 9
+    DROPOUT = 10
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -17,6 +17,9 @@ RECIPE_FILES = {
     "dreambooth": RECIPES / "dreambooth_config.py",
     "prior_preservation": RECIPES / "prior_preservation_config.py",
     "lora": RECIPES / "lora_config.py",
+    "boft": RECIPES / "boft_config.py",
+    "textual_inversion": RECIPES / "textual_inversion_config.py",
+    "pretrain": RECIPES / "pretrain_config.py",
 }
 
 DEMO_MODEL_NAME = "@demo"

@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from latentloom.config.settings import Settings
 from latentloom.errors import UserError
+from latentloom.method import THROUGH_PEFT
+from latentloom.optimizer import AdamW
+from latentloom.pretrained.base_model import BaseModel
 
 
 class Limit(NamedTuple):
@@ -17,13 +20,25 @@ def _own_decay(settings: Settings, decay: float | None) -> bool:
     return decay not in (None, 0, settings.optim.weight_decay)
 
 
+SDXL = Limit("an SDXL model", ("torch",), lambda _: False)  # The model shows it, not the config.
 LIMITS = (
+    SDXL,
+    Limit(
+        "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: s.model.kind in THROUGH_PEFT
+    ),
+    Limit("an optimiser other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
+    Limit("train.deterministic=True", ("torch",), lambda s: s.train.deterministic),
     Limit(
         "train.amp.dtype=bf16",
         ("torch",),
         lambda s: s.train.amp.enabled and s.train.amp.dtype == "bf16",
     ),
-    # An nn.Graph clips each parameter group alone, and a group has one decay rate or none.
+    # An nn.Graph clips each parameter group alone, and a group has one rate, and one decay or none.
+    Limit(
+        "optim.params.text_encoder_lr",
+        ("torch",),
+        lambda s: s.optim.params.text_encoder_lr is not None,
+    ),
     Limit(
         "optim.params.weight_decay_norm other than 0 or optim.weight_decay",
         ("torch",),
@@ -39,8 +54,11 @@ LIMITS = (
         ("torch",),
         lambda s: s.train.train_micro_batch_size == "auto",
     ),
-    Limit("optim.do_bias_correction=False", ("oneflow",), lambda s: not s.optim.do_bias_correction),
-    Limit("train.evaluation.enabled=True", (), lambda s: s.train.evaluation.enabled),
+    Limit(
+        "optim.do_bias_correction=False",
+        ("oneflow",),
+        lambda s: isinstance(s.optim, AdamW) and not s.optim.do_bias_correction,
+    ),
     Limit(
         "train.dist.tensor_parallel_size above 1",
         (),
@@ -57,8 +75,16 @@ LIMITS = (
 
 def enforce(settings: Settings, engine: str) -> None:
     for limit in LIMITS:
-        if engine not in limit.engines and limit.is_set(settings):
-            other = f", or use --engine {limit.engines[0]}" if limit.engines else ""
-            raise UserError(
-                f"The {engine} engine does not support {limit.setting}. Change it{other}."
-            )
+        if limit.is_set(settings):
+            _require(limit, engine)
+
+
+def enforce_model(base: BaseModel, engine: str) -> None:
+    if base.is_xl:
+        _require(SDXL, engine)
+
+
+def _require(limit: Limit, engine: str) -> None:
+    if engine not in limit.engines:
+        other = f", or use --engine {limit.engines[0]}" if limit.engines else ""
+        raise UserError(f"The {engine} engine does not support {limit.setting}. Change it{other}.")

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from harness import ENGINE, PROMPT, stock, write_noise_pictures
@@ -12,11 +13,23 @@ settings.load_profile("seeded")
 
 # Test files run side by side, and no test may reach a real hub.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
+# Tests have caches of their own, and should not each compile afresh.
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU's tests, and no others")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):  # The others' figures are a CPU's.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_collection_modifyitems(config, items):
     def runs_here(item):
-        return all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))
+        is_wanted = bool(item.get_closest_marker("gpu")) == config.getoption("gpu")
+        return is_wanted and all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
     items[:] = filter(runs_here, items)
@@ -45,6 +58,13 @@ def tiny(tmp_path_factory):
     """An epsilon model with random weights and a safety checker, as current diffusers saves it."""
     folder = tmp_path_factory.mktemp("tiny")
     stock("make_tiny_model.py", folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A folder with a small random sd1, sd2 and sdxl."""
+    stock("make_families.py", folder := tmp_path_factory.mktemp("families"))
     return folder
 
 

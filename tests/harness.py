@@ -1,5 +1,6 @@
 """Run the product, and the other stack, the way that a user does."""
 
+import dataclasses
 import io
 import json
 import os
@@ -198,3 +199,23 @@ def write_noise_pictures(folder, count, size=(40, 32), seed=0):
 
 def read_pictures(folder):
     return np.stack([np.asarray(Image.open(file)) for file in sorted(folder.glob("*.png"))])
+
+
+def replanned(job, **changes):
+    return dataclasses.replace(job, plan=dataclasses.replace(job.plan, **changes))
+
+
+def run_updates(job, engine=None):
+    """Train in this process. Gives the engine and its losses."""
+    engine, batches, size = engine or engines.create(job, 0), batches_of(job), job.plan.global_batch
+    updates = range(job.first_update, job.plan.updates)
+    pending = [engine.update(batches.at(range(u * size, (u + 1) * size))) for u in updates]
+    return engine, [outcome().loss for outcome in pending]
+
+
+def distance(ours, theirs, ending=""):
+    """Between two sets of named arrays, relative to the second."""
+    assert set(ours) == set(theirs)
+    names = [name for name in theirs if name.endswith(ending)]
+    ours, theirs = (np.concatenate([np.ravel(x[name]) for name in names]) for x in (ours, theirs))
+    return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)

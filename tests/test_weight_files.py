@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from latentloom.weights.lora_files import Lora
 
 from latentloom import UserError
 from latentloom.atomic import written_aside
 from latentloom.weights.files import WeightFile, write_weights
-from latentloom.weights.lora_files import Lora
 
 
 def test_reads_what_torch_saves(tmp_path):

@@ -8,6 +8,8 @@ optim = LazyCall(AdamW)(
         # The decay of normalisation layers and of biases. None means `weight_decay`.
         weight_decay_norm=0.0,
         weight_decay_bias=0.0,
+        # The text encoder's own rate. None means `lr`.
+        text_encoder_lr=None,
     ),
     lr=1e-4,
     weight_decay=0.01,

@@ -2,7 +2,7 @@ from latentloom import LazyCall, WarmupCosineLR
 
 train = dict(
     output_dir="./output",
-    # Fixes the data order, every crop, timestep and noise, and the LoRA's first weights.
+    # Fixes the data order, every crop, timestep and noise, and an adapter's first weights.
     seed=1234,
     # Updates between progress lines. metrics.json gets every update.
     log_period=20,
@@ -17,12 +17,22 @@ train = dict(
     # The share of the updates that warm up.
     warmup_ratio=0,
     scheduler=LazyCall(WarmupCosineLR)(warmup_factor=0.001, alpha=0.01, warmup_method="linear"),
+    # Multiply the learning rates by the global batch.
+    scale_lr=False,
+    # Weigh each timestep's loss by its signal-to-noise ratio, capped at this. 5 is usual.
+    min_snr_gamma=None,
+    # The deviation of a further noise that is constant over each latent channel.
+    noise_offset=0.0,
+    # Only GPU kernels that repeat their results bit for bit. They are slower.
+    deterministic=False,
     # Mixed precision; trained weights stay in fp32. "auto" is bf16 where the engine and device
     # have it, else fp16 with a dynamic loss scale. A CPU without native bf16 stays in fp32.
     amp=dict(enabled=False, dtype="auto"),
-    # Recompute resnet, transformer and text-encoder blocks in the backward pass.
-    activation_checkpoint=dict(enabled=False),
+    # Recompute resnet, transformer and text-encoder blocks in the backward pass: this share of
+    # them, largest activations first. "auto" turns it on, by halves, if memory runs out.
+    activation_checkpoint=dict(enabled=False, share=1.0),
     # Shard over the ranks: 1 the optimiser's state, 2 gradients too, 3 weights too.
+    # "auto" turns it on if memory runs out.
     zero_optimization=dict(enabled=False, stage=1),
     # Encode each picture and caption once, wherever that leaves the result unchanged.
     cache=dict(enabled=True, max_gb=100),
@@ -32,13 +42,19 @@ train = dict(
     checkpointer=dict(period=5000, max_to_keep=100, save_model_after_n_epoch=None),
     # A checkpoint folder whose weights a new run starts from.
     load_weight="",
+    # The loss at fixed noise and timesteps, every `eval_period` updates: on `samples` draws, in at
+    # most `eval_iter` batches, from the pictures at `data` or else from the training data.
+    evaluation=dict(enabled=False, eval_period=5000, eval_iter=1e5, samples=64, data=None),
+    # A grid every `period` updates: a row for each prompt, and a column for each of `num` seeds.
+    samples=dict(prompts=[], period=250, num=4, seed=0, steps=30, guidance=7.5, negative_prompt=""),
+    # Where else the metrics and samples go.
+    writers=dict(tensorboard=False, wandb=False, wandb_project="latentloom", wandb_name=None),
     # OneFlow on CUDA only.
     rdma_enabled=True,
     nccl_fusion_threshold_mb=16,
     nccl_fusion_max_ops=24,
-    # LiBai's configs set the rest. Evaluation and tensor or pipeline sizes above 1 are refused,
-    # and the other keys have no effect.
-    evaluation=dict(enabled=False, eval_period=5000, eval_iter=1e5),
+    # LiBai's configs set the rest. Tensor or pipeline sizes above 1 are refused, and the other
+    # keys have no effect.
     dist=dict(
         data_parallel_size=1,
         tensor_parallel_size=1,

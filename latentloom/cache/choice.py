@@ -6,6 +6,8 @@ from typing import NamedTuple
 from latentloom.cache.store import GB, Store, root
 from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus, Part
+from latentloom.data.datasets import crop_places
+from latentloom.data.templates import TEMPLATES
 from latentloom.pretrained.base_model import BaseModel
 
 NOUNS = {"vae": "latents", "text_encoder": "text"}
@@ -24,19 +26,20 @@ def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Ca
     objections = {
         "vae": {
             "the VAE is trained": model.train_vae,
-            "crop_positions is None": any(d.places is None for d in datasets),
+            "crop_positions is None": any(crop_places(d) is None for d in datasets),
         },
         "text_encoder": {
-            "the text encoder is trained": model.train_text_encoder,
+            "the text encoder is trained": model.trains_text,
             "tags are shuffled": any(d.shuffle_tags for d in datasets),
         },
     }
     channels, height, width = base.latent_shape(settings.dataloader.train.size)
     latents = sum(_views(part, len(corpus.shapes)) for part in corpus.parts)
     captions = sum(map(_captions, corpus.parts))
+    text_width = sum(map(base.text_width, base.text_parts))
     needs = {
         "vae": min(rows, latents) * 2 * channels * height * width * 4,
-        "text_encoder": min(rows, captions) * base.token_limit * base.text_width * 4,
+        "text_encoder": min(rows, captions) * base.token_limit * text_width * 4,
     }
     room, limit = settings.train.cache.max_gb * GB, "train.cache.max_gb"
     if sum(needs.values()) > _free() / 2 and (disk := _disk_share()) < room:
@@ -55,11 +58,12 @@ def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Ca
 
 def _views(part: Part, shapes: int) -> int:
     pictures = len(part.pictures.source) + part.class_count * shapes
-    return pictures * (part.dataset.places or 1) * (2 if part.dataset.flip else 1)
+    return pictures * (crop_places(part.dataset) or 1) * (2 if part.dataset.flip else 1)
 
 
 def _captions(part: Part) -> int:
-    return 3 if part.dataset.prompts[0] else len(part.pictures.source) + 1
+    templates = len(TEMPLATES[part.dataset.templates]) if part.dataset.templates else 1
+    return templates * (3 if part.dataset.prompts[0] else len(part.pictures.source) + 1)
 
 
 def _free() -> int:

@@ -31,6 +31,13 @@ def part_digest(base: BaseModel, part: str) -> str:
     return key_of(settings, _file_digest(base.weight_file(part)) if has_weights else None)
 
 
+def encoder_digest(base: BaseModel, part: str) -> str:
+    """Of all that goes into the cached output of "vae" or of "text_encoder"."""
+    if part == "vae" or not (base.is_xl or base.usage.clip_skip):
+        return part_digest(base, part)
+    return key_of(*((part_digest(base, p), base.text_layers(p)) for p in base.text_parts))
+
+
 def _file_digest(file: Path) -> str:
     store, stamp = indexes(), stamp_of(file)
     if stamp and (known := store.load(key_of(stamp))):

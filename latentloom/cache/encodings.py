@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentloom.cache.digests import part_digest
+from latentloom.cache.digests import encoder_digest
 from latentloom.cache.store import GB, Store, key_of
 from latentloom.errors import UserError
 from latentloom.pretrained.base_model import BaseModel
@@ -37,7 +37,7 @@ class Encodings:
     ) -> None:
         self.store = Store("encodings", cap_gb * GB)
         self.encoded = dict.fromkeys(parts, 0)
-        self._digests = {part: part_digest(base, part) for part in parts}
+        self._digests = {part: encoder_digest(base, part) for part in parts}
         self._load_encoder = load_encoder
         self._encode: Encode | None = None
         self._idle = 0

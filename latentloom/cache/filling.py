@@ -31,7 +31,7 @@ def fill(batches: Batches, corpus: Corpus, positions: range, worker: int, worker
                 captions.add(row.caption(source.entries[row.sample].captions))
                 if encodings.covers("vae"):
                     key = batches.latent_key(row, survey.facts(row.sample))
-                    wanted.setdefault(key, partial(batches.image, row))
+                    wanted.setdefault(key, partial(batches.pixels_or_latent, row))
     if encodings.covers("text_encoder"):
         for caption in captions:
             wanted[batches.text_key(batches.tokenizer(caption))] = partial(batches.text, caption)

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from latentloom import __version__, console
-from latentloom.cli import cache, class_images, export, generate, inspect, train
+from latentloom.cli import benchmark, cache, class_images, export, generate, inspect, train
 from latentloom.errors import UserError, explain_full_disk
 from latentloom.launch.processes import ChildFailed
 from latentloom.launch.stopping import Stopped
@@ -17,6 +17,7 @@ COMMANDS = {
     "generate": generate,
     "export": export,
     "inspect": inspect,
+    "benchmark": benchmark,
     "cache": cache,
     "class-images": class_images,
 }

@@ -1,8 +1,10 @@
-"""Show the cache of encodings, shards and indexes, or clear it."""
+"""Show the cache of encodings, shards, indexes and compiled code, or clear it."""
 
 import argparse
 import logging
+import shutil
 
+from latentloom.cache import compiled
 from latentloom.cache.store import GB, KINDS, Store, root
 
 log = logging.getLogger(__name__)
@@ -13,8 +15,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--clear",
         nargs="?",
         const="all",
-        choices=("all", *KINDS),
-        help="delete everything, or one kind. Runs in progress carry on",
+        choices=("all", *KINDS, "compiled"),
+        help="delete everything, or one kind",
     )
 
 
@@ -24,5 +26,11 @@ def run(arguments: argparse.Namespace) -> None:
         store = Store(kind)
         if arguments.clear in ("all", kind):
             store.trim(-1)
-        sizes = [entry.size for entry in store.entries()]
-        log.info("  %-10s %8d entries %9.3f GB", kind, len(sizes), sum(sizes) / GB)
+        _show(kind, [entry.size for entry in store.entries()])
+    if arguments.clear in ("all", "compiled"):
+        shutil.rmtree(compiled.folder(), ignore_errors=True)
+    _show("compiled", [f.stat().st_size for f in compiled.folder().rglob("*") if f.is_file()])
+
+
+def _show(kind: str, sizes: list[int]) -> None:
+    log.info("  %-10s %8d entries %9.3f GB", kind, len(sizes), sum(sizes) / GB)

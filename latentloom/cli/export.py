@@ -1,12 +1,11 @@
-"""Write a run's last checkpoint for diffusers or onediff."""
+"""Write a run's last checkpoint for diffusers, onediff or the image UIs."""
 
 import argparse
 import logging
 from pathlib import Path
 
 from latentloom.errors import UserError
-from latentloom.export import FORMATS, export
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.export import FILE_FORMATS, FOLDER_FORMATS, Export, card, hub
 from latentloom.runs.checkpoint import STATE, Checkpoint
 from latentloom.runs.folder import RunFolder
 
@@ -16,11 +15,14 @@ log = logging.getLogger(__name__)
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=Path, metavar="RUN_DIR", help="a run's folder, or one checkpoint in it")
-    add("--format", choices=list(FORMATS), default="diffusers")
-    add("--merge", action="store_true", help="fold the LoRA into its base, giving a whole pipeline")
+    add("--format", choices=[*FOLDER_FORMATS, *FILE_FORMATS], default="diffusers")
+    add("--merge", action="store_true", help="fold the adapter into its base, giving a whole model")
     add("--ema", action="store_true", help="export the averaged weights")
+    add("--dtype", choices=("fp32", "fp16"), help="default: trained in fp32, the rest as it was")
     add("--model", help="where the base model is now, if it has moved since training")
-    add("--out", type=Path, required=True, help="a new or empty folder")
+    add("--out", type=Path, required=True, help="a new or empty folder, or a new file")
+    add("--push-to-hub", metavar="NAME", help="also upload it to this repository, made private")
+    add("--public", action="store_true", help="make a new repository public")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -30,8 +32,19 @@ def run(arguments: argparse.Namespace) -> None:
     )
     if checkpoint is None:
         raise UserError(f"{folder} holds no checkpoint. Give the folder that train wrote to.")
-    if out.is_file() or any(out.glob("*")):
-        raise UserError(f"{arguments.out} already exists. Pass --out a new or empty folder.")
-    base = BaseModel.find(arguments.model) if arguments.model else None
-    export(checkpoint, out, arguments.format, arguments.merge, base, arguments.ema)
+    suffixes = FILE_FORMATS.get(arguments.format)
+    if suffixes and out.suffix not in suffixes:
+        raise UserError(
+            f"--format {arguments.format} is one file. End --out in {' or '.join(suffixes)}."
+        )
+    if out.exists() and (suffixes or out.is_file() or any(out.iterdir())):
+        wanted = "a new file" if suffixes else "a new or empty folder"
+        raise UserError(f"{arguments.out} already exists. Pass --out {wanted}.")
+    if arguments.public and not arguments.push_to_hub:
+        raise UserError("--public applies to --push-to-hub. Add that, or leave it out.")
+    options = {key: getattr(arguments, key) for key in ("format", "merge", "ema", "dtype", "model")}
+    Export(checkpoint, **options).write(out)
     log.info("Wrote %s, from %s.", arguments.out, checkpoint.folder)
+    if arguments.push_to_hub:
+        text = card.text(checkpoint, arguments.format, is_whole=arguments.merge) if suffixes else ""
+        log.info("Uploaded to %s", hub.push(out, arguments.push_to_hub, arguments.public, text))

@@ -13,6 +13,7 @@ from latentloom.cache.choice import NOUNS
 from latentloom.data.corpus import Part
 from latentloom.errors import BadSample, listing
 from latentloom.job import Job
+from latentloom.method import LOW_RANK, NAMES, ORTHOGONAL
 
 log = logging.getLogger(__name__)
 
@@ -24,10 +25,11 @@ def show_plan(job: Job) -> None:
 def plan_lines(job: Job) -> list[str]:
     plan, settings = job.plan, job.settings
     compiler = {"oneflow": "one nn.Graph", "torch": "torch.compile by block"}[plan.engine]
-    recomputed = (
-        ", activation checkpointing" if settings.train.activation_checkpoint.enabled else ""
-    )
+    recomputed = _recomputed(job)
     unsharded = "replicated" if plan.ranks > 1 else "none"
+    if plan.spare_zero_stage:
+        unsharded += f", or ZeRO stage {plan.spare_zero_stage} if memory runs out"
+    lr = settings.optim.lr * plan.rate_gain
     resumed = f", resuming after {job.first_update}" if job.resume_from else ""
     rows = {
         "engine": f"{plan.engine}, {compiler if plan.compiled else 'eager'}{recomputed}",
@@ -41,8 +43,7 @@ def plan_lines(job: Job) -> list[str]:
         "cache": _cache(job),
         "batch": f"{plan.global_batch} = micro batch {plan.micro_batch} x ranks {plan.ranks} "
         f"x accumulation {plan.accumulation}",
-        "steps": f"{plan.updates}, with {plan.warmup} of warm-up, at lr {settings.optim.lr:g}"
-        + resumed,
+        "steps": f"{plan.updates}, with {plan.warmup} of warm-up, at lr {lr:g}" + resumed,
         "output": _short(job.folder.path),
     }
     lines = [f"  {name:<10} {value}" for name, value in rows.items()]
@@ -51,18 +52,17 @@ def plan_lines(job: Job) -> list[str]:
 
 def show_result(job: Job) -> None:
     loader, export = job.settings.dataloader.train, _short(job.folder.export)
-    if job.settings.model.train_with_lora:
-        options = {
-            "model": job.base.name,
-            "revision": job.settings.model.revision,
-            "adapter": export,
-        }
-    else:
-        options = {"model": export}
+    method = job.settings.model
+    options: dict[str, object] = {"model": export}
+    if method.kind != "full":
+        options = {"model": job.base.name, "revision": method.revision, "adapter": export}
+        options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
+    options["clip-skip"] = method.clip_skip
     options["prompt"] = _a_prompt(job.corpus.parts[0])
     options |= demo.sampling_for(job.base.name)
     options |= {"size": str(loader.size), "num": "4", "out": _short(job.folder.path / "samples")}
     flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
+    flags += ["--zero-terminal-snr"] * (method.zero_terminal_snr and method.kind != "full")
     if job.settings.train.ema.enabled:
         run, out = (shlex.quote(_short(job.folder.path / name)) for name in ("", "ema"))
         log.info(
@@ -72,12 +72,30 @@ def show_result(job: Job) -> None:
 
 
 def _trained(job: Job) -> str:
-    model = job.settings.model
-    nouns = {"unet": "UNet", "text_encoder": "text encoder", "vae": "VAE encoder"}
-    names = " and ".join(nouns[part] for part in model.trained_parts)
-    ema = job.settings.train.ema
-    lora = f"LoRA of rank {model.rank}, alpha {model.alpha:g}, on " if model.train_with_lora else ""
-    return f"{lora}the {names}" + (f", with an EMA of decay {ema.decay:g}" if ema.enabled else "")
+    method, ema = job.settings.model, job.settings.train.ema
+    text = "text encoders" if job.base.is_xl else "text encoder"
+    parts = {"UNet": True, text: method.train_text_encoder, "VAE encoder": method.train_vae}
+    words = f"the {' and '.join(noun for noun, is_trained in parts.items() if is_trained)}"
+    if method.kind in LOW_RANK:
+        words = f"{NAMES[method.kind]} of rank {method.rank}, alpha {method.alpha:g}, on {words}"
+    elif method.kind in ORTHOGONAL:
+        count = method.boft_block_num
+        blocks = f"{count} blocks" if count else f"blocks of {method.block_size(0)}"
+        factors = f" in {method.factors} factors" if method.factors > 1 else ""
+        words = f"{NAMES[method.kind]} with {blocks}{factors}, on {words}"
+    elif method.placeholder_token:
+        vectors = f"{method.num_vectors} vectors for " if (method.num_vectors or 1) > 1 else ""
+        words = f"{vectors}the token {method.placeholder_token}, from {method.initializer_token!r}"
+    if method.from_scratch or method.lora_weights:
+        words += f", from {method.lora_weights or 'random weights'}"
+    return words + (f", with an EMA of decay {ema.decay:g}" if ema.enabled else "")
+
+
+def _recomputed(job: Job) -> str:
+    if share := job.plan.recomputed:
+        return ", activation checkpointing" + (f" on {share:.0%} of blocks" if share < 1 else "")
+    is_auto = job.settings.train.activation_checkpoint.enabled
+    return ", activation checkpointing if memory runs out" if is_auto else ""
 
 
 def _data(part: Part) -> str:

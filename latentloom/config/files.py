@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +21,7 @@ from latentloom.config.secrets import refuse_secrets
 from latentloom.errors import UserError, unknown_key
 
 SECTIONS = ("model", "dataloader", "optim", "graph", "train")
+_OPTIMIZERS = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*")
 
 
 def load_config(
@@ -27,7 +29,8 @@ def load_config(
 ) -> DictConfig:
     """A recipe's name, a .py file or a run's config.yaml, with `key=value` overrides applied.
 
-    YAML may name only latentloom's own classes as targets, unless you `trust` it to run code.
+    YAML may name only latentloom's classes and PyTorch's or bitsandbytes' optimisers as targets,
+    unless you `trust` it to run code.
     """
     file = Path(source).expanduser()
     if not file.is_file():
@@ -99,7 +102,9 @@ def _load_yaml(file: Path) -> DictConfig:
 def _refuse_foreign_targets(node: Any, file: Path) -> None:
     if isinstance(node, dict):
         own = (f"latentloom.{name}" for name in latentloom.__all__ if name[0].isupper())
-        if TARGET in node and str(node[TARGET]) not in set(own) - {"latentloom.LazyCall"}:
+        target = str(node.get(TARGET))
+        is_known = target in set(own) - {"latentloom.LazyCall"} or _OPTIMIZERS.fullmatch(target)
+        if TARGET in node and not is_known:
             raise UserError(
                 f"{file} would run {node[TARGET]}. If you trust it, pass --trust-config."
             )

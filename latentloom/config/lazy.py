@@ -64,7 +64,7 @@ def instantiate(node: Any, key: str = "") -> Any:
 
 def call(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> Any:
     """`target(**arguments)`, with its signature as the schema."""
-    _check_names(target, arguments, key)
+    check_names(target, arguments, key)
     try:
         return target(**arguments)
     except ValidationError as error:
@@ -80,7 +80,7 @@ def locate(target: Any, key: str) -> Any:
         raise UserError(f"{key}.{TARGET}: cannot import {target} ({error}).") from None
 
 
-def _check_names(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:
+def check_names(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> None:
     try:
         parameters = inspect.signature(target).parameters
     except ValueError:  # Some built-ins have no signature.

@@ -32,7 +32,9 @@ _CONFIG_PACKAGES = {
 
 
 def build_nlp_test_loader(**_: Any) -> NoReturn:
-    raise latentloom.UserError("There is no evaluation during training: remove dataloader.test.")
+    raise latentloom.UserError(
+        "Remove dataloader.test, and name held-out pictures in train.evaluation.data."
+    )
 
 
 def stand_ins() -> dict[str, ModuleType]:

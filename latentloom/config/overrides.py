@@ -21,7 +21,8 @@ def apply_override(config: DictConfig, override: str) -> None:
         )
     node, last = _parent(config, key)
     # A prompt such as 1984 or "cat, dog" stays text where the key holds text.
-    holds_text = isinstance(_peek(node, last), str) and text not in ("None", "null")
+    held = _peek(node, last)
+    holds_text = isinstance(held, str) and held != "auto" and text not in ("None", "null")
     value = _parse(text)
     if holds_text and not isinstance(value, str):
         value = text

@@ -3,14 +3,14 @@
 import dataclasses
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, Field
 
-from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, spec
+from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, Texts, spec
 from latentloom.config.lazy import TARGET, call, instantiate, locate
 from latentloom.data.datasets import TrainLoader
 from latentloom.errors import UserError, unknown_key
 from latentloom.method import StableDiffusion
-from latentloom.optimizer import AdamW
+from latentloom.optimizer import AdamW, ForeignOptimizer, Optimizer
 from latentloom.schedules import Schedule
 
 
@@ -31,7 +31,14 @@ class Amp(Switch):
 
 
 @spec
-class Zero(Switch):
+class Recompute:
+    enabled: bool | Literal["auto"]
+    share: Annotated[Share, Field(gt=0)]
+
+
+@spec
+class Zero:
+    enabled: bool | Literal["auto"]
     stage: Literal[1, 2, 3]
 
 
@@ -57,6 +64,27 @@ class Ema(Switch):
 class Evaluation(Switch):
     eval_period: Natural
     eval_iter: NonNegative
+    samples: Count
+    data: str | None
+
+
+@spec
+class Samples:
+    prompts: Texts
+    period: Count
+    num: Count
+    seed: Natural
+    steps: Count
+    guidance: Annotated[float, Field(ge=1)]
+    negative_prompt: str
+
+
+@spec
+class Writers:
+    tensorboard: bool
+    wandb: bool
+    wandb_project: str
+    wandb_name: str | None
 
 
 @spec
@@ -88,8 +116,12 @@ class Train:
     train_epoch: NonNegative
     warmup_ratio: Share
     scheduler: Schedule
+    scale_lr: bool
+    min_snr_gamma: Positive | None
+    noise_offset: NonNegative
+    deterministic: bool
     amp: Amp
-    activation_checkpoint: Switch
+    activation_checkpoint: Recompute
     zero_optimization: Zero
     cache: Cache
     ema: Ema
@@ -99,6 +131,8 @@ class Train:
     nccl_fusion_threshold_mb: Natural
     nccl_fusion_max_ops: Natural
     evaluation: Evaluation
+    samples: Samples
+    writers: Writers
     dist: Dist
     input_placement_device: Literal["cuda", "cpu"]
     test_micro_batch_size: Count
@@ -107,6 +141,8 @@ class Train:
 @spec
 class Graph(Switch):
     backend: Literal["inductor"]
+    cuda_graphs: bool
+    tuned: bool
     debug: Literal[-1, 0, 1, 2, 3]
     global_mode: Switch
     auto_parallel: Switch
@@ -121,7 +157,7 @@ class Dataloader:
 class Settings:
     model: StableDiffusion
     dataloader: Dataloader
-    optim: AdamW
+    optim: Optimizer
     graph: Graph
     train: Train
 
@@ -135,6 +171,8 @@ def _build(kind: Any, node: Any, key: str) -> Any:
     """`node` as a `kind`: sections of this file are plain dicts, anything else is a LazyCall."""
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return node
+    if kind is Optimizer:
+        return _optimizer(node)
     if kind.__module__ != __name__:
         return _called(kind, node, key)
     fields = {field.name: field.type for field in dataclasses.fields(kind)}
@@ -145,6 +183,21 @@ def _build(kind: Any, node: Any, key: str) -> Any:
             raise unknown_key(key, name, fields)
     prefix = f"{key}." if key else ""
     return call(kind, {n: _build(fields[n], item, prefix + n) for n, item in node.items()}, key)
+
+
+def _optimizer(node: Any) -> Any:
+    """Another library's optimiser stays a name until the engine is known."""
+    target = str(node.get(TARGET, "latentloom")) if isinstance(node, dict) else "latentloom"
+    if target.partition(".")[0] == "latentloom":
+        return _called(AdamW, node, "optim")
+    arguments = instantiate({k: v for k, v in node.items() if k != TARGET}, "optim")
+    if "lr" not in arguments:
+        raise UserError("optim.lr is required: the schedule starts from it.")
+    # It comes with common/optim.py, and is what every Adam in PyTorch does.
+    if arguments.get("do_bias_correction") is True:
+        del arguments["do_bias_correction"]
+    shared = {k: arguments.pop(k) for k in ("params", "lr", "weight_decay") if k in arguments}
+    return call(ForeignOptimizer, shared | {"target": target, "arguments": arguments}, "optim")
 
 
 def _called(kind: type, node: Any, key: str) -> Any:

@@ -23,6 +23,7 @@ class Shorthand:
     class_prompt: str | None = None
     buckets: int | None = None
     skip_bad: bool = False
+    sample_prompt: list[str] | None = None
 
     def apply(self, config: DictConfig) -> None:
         if self.out is not None:
@@ -30,6 +31,8 @@ class Shorthand:
         if self.model is not None:
             config.model.model_path = escaped(self.model)
             config.model.pop("revision", None)
+        if self.sample_prompt:
+            config.train.samples.prompts = list(map(escaped, self.sample_prompt))
         if self.buckets is not None:
             config.dataloader.train.buckets = self.buckets
         for dataset in datasets(config):

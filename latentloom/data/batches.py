@@ -1,20 +1,24 @@
 """Everything that an update needs, random draws included, as NumPy arrays."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from latentloom.adapters.dropout import BlockDropout
 from latentloom.cache.encodings import Encodings, Unencoded
-from latentloom.data.images import Facts, facts_of
+from latentloom.data.images import Facts, Size, facts_of
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.rows import Row, Rows
 from latentloom.data.sources.folder import Folder
-from latentloom.data.tokenizer import ClipTokenizer, tiled
+from latentloom.data.tokenizer import Tokenizers, tiled
 from latentloom.errors import BadSample, UserError, listing
 from latentloom.randomness import Stream
 from latentloom.weights.files import Array
+
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Batch(NamedTuple):
@@ -29,16 +33,27 @@ class Batch(NamedTuple):
     s: Any
     c_z: Any
     c_noise: Any
-    weight: Any
+    weight: Any  # With masks, [rows, 1, *latent size].
+    sizes: Any = None  # [rows, 6], for SDXL. See `View.conditioning`.
+    kept: Any = None  # BOFT's dropout, the same in every row. See `BlockDropout`.
+
+    def map(self, function: Callable[[Any], Any]) -> "Batch":
+        return Batch(*(None if x is None else function(x) for x in self))
 
     def split(self, pieces: int) -> list["Batch"]:
         rows = len(self.text) // pieces
-        return [Batch(*(x[i * rows : (i + 1) * rows] for x in self)) for i in range(pieces)]
+        return [self.map(itemgetter(slice(i * rows, (i + 1) * rows))) for i in range(pieces)]
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """What a graph is specific to."""
+        return tuple(self.image.shape), tuple(self.text.shape)
 
 
 class Loaded(NamedTuple):
     """One rank's rows for one update, as far as a loader's thread can take them."""
 
+    update: int
     rows: list[Batch]  # each a single row, whose image and text may be `Unencoded`
     faults: list[str]  # one for each sample that was replaced
 
@@ -51,31 +66,37 @@ class Loaded(NamedTuple):
 @dataclass(frozen=True)
 class Batches:
     rows: Rows
-    tokenizer: ClipTokenizer
+    tokenizer: Tokenizers
     schedule: NoiseSchedule
     latent_channels: int
     vae_factor: int
     encodings: Encodings
+    tells_sizes: bool = False
+    is_masked: bool = False
+    min_snr_gamma: float | None = None
+    noise_offset: float = 0.0
+    dropout: BlockDropout | None = None
+    spreads_timesteps: bool = False  # evenly and not at random, for a steadier validation loss
 
-    def at(self, positions: Iterable[int]) -> Batch:
+    def at(self, positions: Sequence[int]) -> Batch:
         loaded = self.load(positions)
         return self.stack(loaded, loaded.chunks)
 
-    def load(self, positions: Iterable[int]) -> Loaded:
-        loaded = Loaded([], [])
+    def load(self, positions: Sequence[int]) -> Loaded:
+        loaded = Loaded(positions[0] // self.rows.global_batch, [], [])
         for position in positions:
             for row in self.rows.at(position):
                 self._load_or_replace(row, loaded)
         return loaded
 
     def stack(self, loaded: Loaded, chunks: int) -> Batch:
-        complete = self.encodings.complete
+        complete, kept = self.encodings.complete, self.dropout and self.dropout.kept(loaded.update)
         rows = [
-            row._replace(image=complete(row.image), text=tiled(complete(row.text), chunks))
-            for row in loaded.rows
+            r._replace(image=complete(r.image), text=tiled(complete(r.text), chunks), kept=kept)
+            for r in loaded.rows
         ]
         self.encodings.tick()
-        return Batch(*map(np.stack, zip(*rows, strict=True)))
+        return Batch(*(None if x[0] is None else np.stack(x) for x in zip(*rows, strict=True)))
 
     def latent_key(self, row: Row, facts: Facts) -> str:
         return self.encodings.key("vae", facts.digest, row.view(facts.size))
@@ -83,21 +104,28 @@ class Batches:
     def text_key(self, tokens: Array) -> str:
         return self.encodings.key("text_encoder", tokens.tobytes())
 
-    def image(self, row: Row, content: bytes | None = None) -> Array | Unencoded:
-        """Without `content`, the file is read only if the survey's facts find no entry."""
+    def image(self, row: Row, content: bytes | None = None) -> tuple[Array | Unencoded, Size]:
+        """With the picture's own size.
+
+        Without `content`, the file is read only if the survey's facts find no entry.
+        """
         source, survey = row.pictures.source, row.pictures.survey
         is_cached = self.encodings.covers("vae")
         if content is None and survey and is_cached:
-            found = self.encodings.get(self.latent_key(row, survey.facts(row.sample)))
-            if found is not None:
-                return found
+            facts = survey.facts(row.sample)
+            if (found := self.encodings.get(self.latent_key(row, facts))) is not None:
+                return found, facts.size
         content = source.read(row.sample).image if content is None else content
         facts = facts_of(content)  # Afresh: an entry must never outlive an edit of its file.
         if not is_cached:
-            return row.view(facts.size).pixels(content)
+            return row.view(facts.size).pixels(content), facts.size
         if (found := self.encodings.get(key := self.latent_key(row, facts))) is not None:
-            return found
-        return Unencoded("vae", key, row.view(facts.size).pixels(content), source.name(row.sample))
+            return found, facts.size
+        pixels = row.view(facts.size).pixels(content)
+        return Unencoded("vae", key, pixels, source.name(row.sample)), facts.size
+
+    def pixels_or_latent(self, row: Row) -> Array | Unencoded:
+        return self.image(row)[0]
 
     def text(self, caption: str) -> Array | Unencoded:
         tokens = self.tokenizer(caption)
@@ -131,11 +159,27 @@ class Batches:
         timestep = int(rng.integers(len(self.schedule)))
         width, height = (side // self.vae_factor for side in row.shape)
         noises = rng.standard_normal((2, self.latent_channels, height, width), np.float32)
-        numbers = (*self.schedule.at(timestep), row.dataset.loss_weights[row.number])
+        if self.noise_offset:
+            noises[0] += self.noise_offset * rng.standard_normal((self.latent_channels, 1, 1))
+        if self.spreads_timesteps:
+            timestep = int((0.5 + row.position * _GOLDEN_RATIO) % 1 * len(self.schedule))
+        image, size = self.image(row, content)
+        a, s, c_z, c_noise = np.array(self.schedule.at(timestep), np.float32).reshape(-1, 1, 1, 1)
         return Batch(
-            self.image(row, content),
+            image,
             self.text(row.caption(captions)),
             np.float32(timestep),
-            *noises,
-            *np.array(numbers, np.float32).reshape(-1, 1, 1, 1),
+            *(noises[0], noises[1], a, s, c_z, c_noise),
+            self._weight(row, size, timestep, (1, height, width) if self.is_masked else (1, 1, 1)),
+            row.view(size).conditioning(size) if self.tells_sizes else None,
         )
+
+    def _weight(self, row: Row, size: Size, timestep: int, shape: tuple[int, ...]) -> Array:
+        weight = np.full(shape, row.dataset.loss_weights[row.number], np.float32)
+        if self.min_snr_gamma:
+            weight *= self.schedule.min_snr_weight(timestep, self.min_snr_gamma)
+        if masks := row.pictures.masks:
+            weight *= masks.weights(
+                row.pictures.source, row.sample, row.view(size), self.vae_factor
+            )
+        return weight

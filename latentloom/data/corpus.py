@@ -12,6 +12,7 @@ import numpy as np
 from latentloom.data import buckets
 from latentloom.data.datasets import Dataset, DreamBoothDataset, TrainLoader, TXTDataset
 from latentloom.data.images import Size, facts_of
+from latentloom.data.masks import Masks
 from latentloom.data.order import Indices, Order, Shuffle
 from latentloom.data.sources import is_on_disk, open_source
 from latentloom.data.sources.folder import Folder
@@ -28,6 +29,7 @@ _TRIAL = 32  # samples that a shard set gets to show one good one
 class Pictures:
     source: Source
     survey: Survey | None  # Shard sets have one only where buckets need their sizes.
+    masks: Masks | None = None
 
     @property
     def length(self) -> int:
@@ -103,6 +105,7 @@ class Corpus:
                 digest.update(ascii([entry[1:] for entry in source.entries]).encode())
             elif isinstance(source, ShardSet):
                 digest.update(repr([file.size for file in source.files()]).encode())
+            digest.update(pictures.masks.digest if pictures.masks else b"")
         return digest.hexdigest()[:16]
 
     def _by_bucket(self, part: Part) -> list[Sequence[Indices]]:
@@ -134,6 +137,9 @@ class _Opener:
             shard_cache_gb=loader.shard_cache_gb,
         )
         pictures, classes = self._open(path, dataset, reading, bool(loader.buckets)), None
+        if dataset.masks:
+            masks = Masks.open(dataset.masks, pictures.source, pictures.survey)
+            pictures = dataclasses.replace(pictures, masks=masks)
         if isinstance(dataset, DreamBoothDataset) and (folder := dataset.class_data_root):
             if dataset.num_class_images and not is_on_disk(folder):
                 raise UserError(

@@ -1,12 +1,21 @@
 """The datasets that a config can name: their settings only. `corpus.py` opens them."""
 
-from dataclasses import field
-from typing import Annotated, Any
+from dataclasses import field, replace
+from typing import Annotated, Any, Literal
 
 from PIL import ImageColor
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, spec
+from latentloom.config.fields import (
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    Texts,
+    as_list,
+    spec,
+)
 from latentloom.errors import UserError
 
 
@@ -21,10 +30,6 @@ def _clip_only(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
 def colour(name: str) -> str:
     """One spelling for each colour, as it keys the cache."""
     return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
@@ -32,7 +37,7 @@ def colour(name: str) -> str:
 
 TokenizerClass = Annotated[Any, AfterValidator(_clip_only)]
 # [folder] or [repository, subfolder]
-TokenizerFolder = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1, max_length=2)]
+TokenizerFolder = Annotated[Texts, Field(min_length=1, max_length=2)]
 
 
 @spec
@@ -48,6 +53,8 @@ class _Common:
     caption_dropout: Share = field(default=0.0, kw_only=True)
     shuffle_tags: bool = field(default=False, kw_only=True)
     keep_tokens: Natural = field(default=0, kw_only=True)
+    templates: Literal["object", "style"] | None = field(default=None, kw_only=True)
+    masks: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.keep_tokens and not self.shuffle_tags:
@@ -84,10 +91,6 @@ class TXTDataset(_Common):
     @property
     def loss_weights(self) -> tuple[float, ...]:
         return (1.0,)
-
-    @property
-    def places(self) -> int | None:
-        return 1 if self.center_crop else self.crop_positions
 
 
 @spec
@@ -129,16 +132,27 @@ class DreamBoothDataset(_Common):
         # The loss is a mean over both rows. Doubling makes it instance + weight x class.
         return 2.0, 2 * (1.0 if self.prior_loss_weight is None else self.prior_loss_weight)
 
-    @property
-    def places(self) -> int | None:
-        return 1 if self.center_crop else self.crop_positions
-
 
 Dataset = TXTDataset | DreamBoothDataset
 
 
+def crop_places(dataset: Dataset) -> int | None:
+    return 1 if dataset.center_crop else dataset.crop_positions
+
+
+def held_out(dataset: Dataset, path: str) -> Dataset:
+    """Other pictures, read as `dataset` reads its own, with no class images."""
+    common: dict[str, Any] = {"weight": None, "split": None, "caption_dropout": 0.0}
+    common["masks"] = dataset.masks if dataset.masks == "alpha" else None
+    if isinstance(dataset, TXTDataset):
+        return replace(dataset, folder_name=path, foloder_name=None, **common)
+    keys = ("class_data_root", "class_prompt", "prior_loss_weight", "num_class_images")
+    common.update(dict.fromkeys(keys))
+    return replace(dataset, instance_data_root=path, **common)
+
+
 def _known_datasets(value: Any) -> Any:
-    for item in (items := _as_list(value)):
+    for item in (items := as_list(value)):
         if not isinstance(item, Dataset):
             raise ValueError(f"{type(item).__name__} is not a TXTDataset or a DreamBoothDataset.")
     return items

@@ -79,6 +79,15 @@ def decode(content: bytes, background: str = "white", at_least: int | None = Non
         return picture if turn is None else picture.transpose(turn)
 
 
+def decode_alpha(content: bytes) -> Image.Image:
+    """The upright picture's opacity."""
+    with _opened(content) as image:
+        image.load()
+        turn = _UPRIGHT.get(_orientation(image, content))
+        alpha = _split_alpha(_to_8_bits(image))[1] or Image.new("L", image.size, 255)
+        return alpha if turn is None else alpha.transpose(turn)
+
+
 @functools.cache
 def _readable_formats() -> tuple[str, ...]:
     with suppress(ImportError):

@@ -40,6 +40,16 @@ class NoiseSchedule:
             Coefficients(a, s, 0, 1) if self.prediction == "epsilon" else Coefficients(a, s, -s, a)
         )
 
+    def betas(self) -> NDArray[np.float64]:
+        return np.asarray(1 - (self._a / np.append(1, self._a[:-1])) ** 2)
+
+    def min_snr_weight(self, timestep: int, gamma: float) -> float:
+        """min(SNR, gamma) / SNR, or / (SNR + 1) for v (Hang et al., 2023). Always finite."""
+        signal, cap = float(self._a[timestep]) ** 2, gamma * float(self._s[timestep]) ** 2
+        if self.prediction == "epsilon":
+            return 1.0 if signal <= cap else cap / signal
+        return min(signal, cap)
+
 
 def _betas(config: Mapping[str, Any]) -> NDArray[np.float64]:
     if config.get("trained_betas") is not None:

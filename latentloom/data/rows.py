@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from latentloom.data.corpus import Corpus, Pictures
-from latentloom.data.datasets import Dataset
+from latentloom.data.datasets import Dataset, crop_places
 from latentloom.data.images import Size
 from latentloom.data.order import Shuffle
 from latentloom.data.sources.shards import ShardSet
+from latentloom.data.templates import TEMPLATES
 from latentloom.data.views import View
 from latentloom.randomness import Stream, generator
 
@@ -31,14 +32,17 @@ class Row(NamedTuple):
     def view(self, size: Size) -> View:
         dataset = self.dataset
         place, coin = self.rng(Stream.VIEW).random(2).tolist()
-        if dataset.places:  # The middles of equal stretches, so that one place is the centre.
-            place = (int(place * dataset.places) + 0.5) / dataset.places
+        # The middles of equal stretches, so that one place is the centre.
+        if places := crop_places(dataset):
+            place = (int(place * places) + 0.5) / places
         return View.of(size, self.shape, place, dataset.flip and coin < 0.5, dataset.background)
 
     def caption(self, captions: tuple[str, ...]) -> str:
         """`captions` are the picture's own, which a prompt replaces."""
         dataset, prompt = self.dataset, self.dataset.prompts[self.number]
         captions = (prompt,) if prompt else captions
+        if dataset.templates and self.number == 0:
+            captions = tuple(t.format(c) for t in TEMPLATES[dataset.templates] for c in captions)
         if len(captions) == 1 and not (dataset.caption_dropout or dataset.shuffle_tags):
             return captions[0]
         rng = self.rng(Stream.CAPTION)
@@ -65,7 +69,7 @@ class Row(NamedTuple):
 
 class Rows:
     def __init__(self, corpus: Corpus, global_batch: int, seed: int) -> None:
-        self._corpus, self._seed = corpus, seed
+        self._corpus, self._seed, self.global_batch = corpus, seed, global_batch
         self._order = corpus.order(global_batch, seed)
         window = corpus.loader.shuffle_shards
         self._classes = [

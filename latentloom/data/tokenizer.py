@@ -5,6 +5,7 @@ which would give one caption two losses.
 """
 
 import functools
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from latentloom.errors import UserError
 from latentloom.json_files import read_json, write_json
+from latentloom.pretrained.base_model import BaseModel
 
 _WORDS = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
 _DEFAULT_SPECIALS = {"bos": "<|startoftext|>", "eos": "<|endoftext|>", "pad": "<|endoftext|>"}
@@ -81,10 +83,25 @@ class ClipTokenizer:
         )
         self._tokenizer.add_special_tokens(list(files.specials.values()))
         self._tokenizer.add_tokens(list(files.added))
+        self._vectors: dict[int, range] = {}
+
+    def add(self, token: str, ids: range) -> None:
+        """Make `token` stand for new rows of the text encoder."""
+        if self._tokenizer.token_to_id(token) is not None:
+            raise UserError(
+                f"{token!r} is already in the model's vocabulary. Choose another name for the new "
+                f"token, such as <{token}>."
+            )
+        self._tokenizer.add_tokens([token])
+        self._vectors[self._tokenizer.encode(token).ids[0]] = ids
+
+    def ids(self, text: str) -> list[int]:
+        pieces = self._tokenizer.encode(text).ids
+        return [row for piece in pieces for row in self._vectors.get(piece, [piece])]
 
     def __call__(self, text: str) -> NDArray[np.int64]:
         """[chunks, length] token ids. Empty chunks make the count a power of two: see `tiled`."""
-        ids, room = self._tokenizer.encode(text).ids, self.length - 2
+        ids, room = self.ids(text), self.length - 2
         chunks = 1 << (max(0, len(ids) - 1) // room).bit_length()
         tokens = np.full((chunks, self.length), self._pad, np.int64)
         for number, row in enumerate(tokens):
@@ -93,7 +110,27 @@ class ClipTokenizer:
         return tokens
 
     def count(self, text: str) -> int:
-        return len(self._tokenizer.encode(text).ids)
+        return len(self.ids(text))
+
+
+class Tokenizers:
+    """A model's tokenizer, or SDXL's two. `new_tokens` says how many vectors each has."""
+
+    def __init__(
+        self, base: BaseModel, new_tokens: Mapping[str, int], folder: Path | None = None
+    ) -> None:
+        folders = [folder or base.folder / "tokenizer", base.folder / "tokenizer_2"]
+        self.each = []
+        for part, own in zip(base.text_parts, folders, strict=False):
+            self.each.append(tokenizer := ClipTokenizer(own, base.token_limit))
+            first = base.config(part).get("vocab_size", 49408)
+            for token, vectors in new_tokens.items():
+                tokenizer.add(token, range(first, first := first + vectors))
+
+    def __call__(self, text: str) -> NDArray[np.int64]:
+        """[chunks, length], where SDXL's two lie end to end."""
+        tokens = [tokenizer(text) for tokenizer in self.each]
+        return np.concatenate([tiled(x, max(map(len, tokens))) for x in tokens], axis=1)
 
 
 def tiled(text: NDArray[Any], chunks: int) -> NDArray[Any]:

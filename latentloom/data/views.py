@@ -34,9 +34,16 @@ class View(NamedTuple):
         left, top = (round(place * (whole - cut)) for whole, cut in zip(scaled, shape, strict=True))
         return cls(shape, scaled, left, top, flip, background)
 
+    def conditioning(self, size: Size) -> NDArray[np.float32]:
+        """For SDXL: the picture's size, the crop's corner and the crop's size, height first."""
+        left = self.scaled.width - self.shape.width - self.left if self.flip else self.left
+        return np.array([*size[::-1], self.top, left, *self.shape[::-1]], np.float32)
+
     def picture(self, content: bytes) -> Image.Image:
         # Twice the size leaves the resize, not the JPEG decoder, to set the sharpness.
-        image = decode(content, self.background, at_least=2 * min(self.scaled))
+        return self.cut(decode(content, self.background, at_least=2 * min(self.scaled)))
+
+    def cut(self, image: Image.Image) -> Image.Image:
         right, bottom = self.left + self.shape.width, self.top + self.shape.height
         box = (
             self.left * image.width / self.scaled.width,

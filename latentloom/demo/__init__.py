@@ -10,6 +10,8 @@ from latentloom.config.shorthand import Shorthand, datasets, is_captioned
 SIZE = 32
 PROMPT = "a photo of sks circle"
 CLASS_PROMPT = "a photo of a circle"
+# The rate, the updates and the batch.
+_LESSONS = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (5e-2, 1000, 4)}
 
 
 def apply(config: DictConfig) -> None:
@@ -25,10 +27,17 @@ def apply(config: DictConfig) -> None:
     if has_class:
         dataset.update(class_data_root="${train.output_dir}/class_images", num_class_images=32)
     full = (1e-3, 250 if has_class else 150, 2)
-    lr, updates, batch = (1.5e-2, 500, 4) if config.model.get("train_with_lora") else full
+    model = config.model
+    kind = model.get("adapter") or ("lora" if model.get("train_with_lora") else None)
+    if model.get("placeholder_token"):
+        kind = "tokens"
+        dataset.instance_prompt = "${model.placeholder_token}"
+        model.update(initializer_token="circle", num_vectors=8)
+    lr, updates, batch = _LESSONS.get(kind, _LESSONS["lora"]) if kind else full
     config.optim.lr = lr
     config.train.update(train_iter=updates, train_epoch=0, train_micro_batch_size=batch)
     config.train.log_period = 25
+    config.train.samples.update(period=50, **sampling_for(shipped.DEMO_MODEL_NAME))
 
 
 def sampling_for(model: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from latentloom.cache.encodings import Encode
-from latentloom.engines.interface import Engine, Hardware, Sampler
+from latentloom.engines.interface import Embedder, Engine, Hardware, Meter, Sampler
 from latentloom.errors import UserError
 
 if TYPE_CHECKING:
@@ -54,6 +54,14 @@ def encoders(job: "Job") -> Encode:
 
 def sampler_class(engine: str) -> type[Sampler]:
     return cast(type[Sampler], _module(engine, "sampler").Sampler)
+
+
+def meter(engine: str) -> Meter:
+    return cast(Meter, _module(engine, "meter"))
+
+
+def embedder(name: str) -> Embedder:
+    return cast(Embedder, _module("torch", "embedder").Embedder(name))
 
 
 def enable_oneflow() -> None:

@@ -1,15 +1,18 @@
 """The seam between the core and an engine: one optimiser update, or one batch of pictures."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from PIL.Image import Image
 
 from latentloom.data.batches import Batch
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.files import Array
-from latentloom.weights.lora_files import Lora
+from latentloom.weights.files import Array, Shape
+from latentloom.weights.parts import Overlay
+
+if TYPE_CHECKING:
+    from latentloom.job import Job
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -28,7 +31,7 @@ class TrainedState:
     """All that training changes, under published names, whatever the engine."""
 
     weights: Mapping[str, Array]
-    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>"
+    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>", or another optimiser's own
     ema: Mapping[str, Array] | None
     optimizer_steps: int  # the updates that were not skipped
     loss_scale: dict[str, float] | None  # "scale", and "good_steps" since it last changed
@@ -39,14 +42,20 @@ class Outcome(NamedTuple):
     applied: bool  # False where it or a gradient was not finite, and so nothing changed
 
 
+Pending = Callable[[], Outcome]  # Calling it waits for the update to end.
+
+
 class Engine(Protocol):
     """Built from a Job, with the Job's checkpoint already loaded."""
 
-    def update(self, batch: Batch, lr: float) -> Outcome:
-        """Train on this rank's rows."""
+    def update(self, batch: Batch) -> Pending:
+        """Train on this rank's rows at the schedule's next rate, and move the EMA."""
 
-    def average(self, decay: float) -> None:
-        """Move the EMA towards the weights."""
+    def loss(self, batch: Batch) -> float:
+        """Of the global batch, changing nothing."""
+
+    def weights(self) -> Mapping[str, Array]:
+        """Called on every rank. Rank 0 gets them whole, valid until the next update."""
 
     def gather(self, *numbers: int) -> list[list[int]]:
         """For each of `numbers`, every rank's. Every rank calls it, and waits for the others."""
@@ -61,16 +70,38 @@ class Engine(Protocol):
 
 
 class Sampler(Protocol):
-    """The stack's own pipeline, around a base model with any LoRA merged in."""
+    """The stack's own pipeline, around a base model with an overlay merged in."""
 
     def __init__(
-        self, base: BaseModel, lora: Lora | None, precision: str | None, safety_checker: bool
+        self, base: BaseModel, overlay: Overlay, precision: str | None, safety_checker: bool
     ) -> None: ...
 
     def __call__(
-        self, tokens: Array, latents: Array, seeds: list[int], **options: Any
+        self, tokens: Array, latents: Array, seeds: list[int], has_negative: bool, **options: Any
     ) -> tuple[list[Image], list[bool] | None]:
         """A picture for each latent, and whether the safety checker blanked it.
 
         `tokens` is [2, chunks, length]: the negative prompt, then the prompt.
         """
+
+
+class Meter(Protocol):
+    """A benchmark's instruments: an engine's module `meter`."""
+
+    def shapes(self, part: str, config: dict[str, Any]) -> dict[str, Shape]: ...
+
+    def matrix_rate(self, device: str, precision: str) -> float: ...
+
+    def peak_bytes(self, device: str) -> int: ...
+
+    def flops_per_image(self, job: "Job") -> float | None: ...
+
+
+class Embedder(Protocol):
+    """A scoring model. Each result has a row of length 1 for each input."""
+
+    def __init__(self, name: str) -> None: ...
+
+    def pictures(self, pictures: Sequence[Image]) -> Array: ...
+
+    def texts(self, texts: Sequence[str]) -> Array: ...

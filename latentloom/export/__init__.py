@@ -1,46 +1,133 @@
-"""Turn a checkpoint into files that diffusers or onediff load."""
+"""Turn a checkpoint into files that diffusers, onediff, PEFT or the image UIs load."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
+from latentloom.adapters import embeddings, writing
+from latentloom.adapters.trained import overlay_of
 from latentloom.atomic import written_aside
 from latentloom.errors import UserError
-from latentloom.export.pipeline import write_for_diffusers, write_for_onediff
+from latentloom.export import card, pipeline
+from latentloom.export.metadata import kohya_metadata
+from latentloom.export.single_file import write_single_file
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.weights import lora_files
+from latentloom.runs.identity import method_of
+from latentloom.weights.files import cast
 
-FORMATS = {"diffusers": write_for_diffusers, "onediff": write_for_onediff}
+FOLDER_FORMATS = ("diffusers", "onediff")
+FILE_FORMATS = {
+    "kohya": (".safetensors",),
+    "single-file": (".safetensors",),
+    "a1111": (".pt", ".safetensors"),
+}
 
 
-def export(
-    checkpoint: Checkpoint,
-    out: Path,
-    format: str = "diffusers",
-    merge: bool = False,
-    base: BaseModel | None = None,
-    ema: bool = False,
-) -> None:
-    """Write a whole pipeline, or for an unmerged LoRA its files. `base` defaults to the run's."""
-    run, lora = checkpoint.run, None
-    weights = checkpoint.ema if ema else checkpoint.weights
-    if weights is None:
-        raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
-    if run["model.train_with_lora"]:
-        scale = run["model.lora_alpha"] / run["model.lora_rank"]
-        lora = lora_files.Lora.from_weights(weights, scale, checkpoint.folder)
-    elif merge:
-        raise UserError(
-            "--merge folds a LoRA into its base, and this run trained none. Leave it out."
+@dataclass(frozen=True)
+class Export:
+    checkpoint: Checkpoint
+    format: str = "diffusers"
+    merge: bool = False
+    ema: bool = False
+    dtype: str | None = None  # None leaves each tensor as it is
+    model: str | None = None  # where the base is now
+
+    def write(self, out: Path, base: BaseModel | None = None) -> None:
+        """A folder or a file, by the format."""
+        _Writer(self, base).write(out)
+
+
+class _Writer:
+    def __init__(self, export: Export, base: BaseModel | None) -> None:
+        checkpoint = export.checkpoint
+        weights = checkpoint.ema if export.ema else checkpoint.weights
+        if weights is None:
+            raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
+        self._export, self._method, self._given_base = export, method_of(checkpoint), base
+        self._overlay = overlay_of(self._method, weights, checkpoint.folder)
+
+    @functools.cached_property
+    def _base(self) -> BaseModel:
+        """Found only where it is needed, which for most adapters it is not."""
+        method, moved = self._method, self._export.model
+        if moved and Path(moved).is_dir():
+            method = dataclasses.replace(method, base_config=None)
+        revision = None if moved else method.revision
+        return self._given_base or BaseModel.find(
+            moved or method.model_path, revision, method.usage
         )
-    if lora and not merge and format == "onediff" and lora.modules_of("text_encoder"):
-        raise UserError("onediff cannot load a text encoder's LoRA on its own. Add --merge.")
 
-    with written_aside(out) as draft:
-        draft.mkdir()
-        if lora and not merge:
-            lora.write_attention_processors(draft)
-            if format == "diffusers":
-                lora.write(draft)
-        else:
-            base = base or BaseModel.find(run["model.model_path"], run["model.revision"])
-            FORMATS[format](draft, base, {} if lora else weights, lora)
+    def write(self, out: Path) -> None:
+        export, kind = self._export, self._method.kind
+        if export.merge and not self._method.has_adapter:
+            raise UserError(
+                "--merge folds an adapter into its base, and this run trained none. Leave it out."
+            )
+        is_whole = kind == "full" or export.merge
+        write = (
+            self._whole() if is_whole else self._tokens() if kind == "tokens" else self._adapter()
+        )
+        with written_aside(out) as draft:
+            if export.format in FOLDER_FORMATS:
+                draft.mkdir()
+                card.write(draft, export.checkpoint, export.format, is_whole)
+            write(draft)
+
+    def _whole(self) -> Callable[[Path], None]:
+        writers = {
+            "diffusers": pipeline.write_for_diffusers,
+            "onediff": pipeline.write_for_onediff,
+            "single-file": write_single_file,
+        }
+        if (write := writers.get(self._export.format)) is None:
+            raise UserError(
+                f"--format {self._export.format} holds no whole model. For the image UIs, use "
+                "--format single-file."
+            )
+        return lambda out: write(out, self._base, self._overlay, self._export.dtype)
+
+    def _tokens(self) -> Callable[[Path], None]:
+        ((token, rows),) = self._overlay.tokens.items()
+        rows, export = cast(rows, self._export.dtype), self._export
+        if export.format == "diffusers":
+            return lambda out: embeddings.write_for_diffusers(out, token, rows)
+        if export.format in ("kohya", "a1111"):
+            return lambda out: embeddings.write_for_uis(out, token, rows, export.checkpoint.updates)
+        raise UserError("An embedding goes into --format diffusers, kohya or a1111.")
+
+    def _adapter(self) -> Callable[[Path], None]:
+        (adapter,), export, method = self._overlay.adapters, self._export, self._method
+        is_unet_only = len(adapter.modules_of("unet")) == len(adapter.changes)
+        if export.format == "diffusers":
+            return self._adapter_for_diffusers
+        if export.format == "onediff":
+            if not (is_unet_only and writing.suits_attention_processors(adapter)):
+                raise UserError(
+                    "onediff loads only a LoRA on the UNet's attention on its own. Add --merge."
+                )
+            return lambda out: writing.write_attention_processors(out, adapter, export.dtype)
+        if export.format == "kohya" and method.kind in ("lora", "loha", "lokr"):
+            return lambda out: writing.write_for_kohya(
+                out,
+                adapter,
+                self._base,
+                kohya_metadata(export.checkpoint, self._base, out),
+                export.dtype,
+            )
+        remedy = "--format kohya, or " * (method.kind in ("lora", "loha", "lokr"))
+        raise UserError(
+            f"--format {export.format} cannot hold a {method.kind} adapter. For the image UIs, "
+            f"use {remedy}--format single-file --merge."
+        )
+
+    def _adapter_for_diffusers(self, out: Path) -> None:
+        (adapter,), dtype = self._overlay.adapters, self._export.dtype
+        if self._method.kind not in ("lora", "dora"):
+            writing.write_for_peft(out, adapter, self._method, dtype)
+            return
+        writing.write_for_diffusers(out, adapter, dtype)
+        if writing.suits_attention_processors(adapter):
+            writing.write_attention_processors(out, adapter, dtype)

@@ -1,67 +1,50 @@
 """Write a whole pipeline: the base model's folder, with what was trained laid over it."""
 
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from latentloom import support
 from latentloom.data.tokenizer import TokenizerFiles
-from latentloom.json_files import write_json
+from latentloom.json_files import read_json, write_json
 from latentloom.pretrained import layout
 from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
 from latentloom.weights import old_stack
-from latentloom.weights.files import Array, Weights, write_weights
-from latentloom.weights.lora_files import Lora
-from latentloom.weights.parts import PartWeights
+from latentloom.weights.files import Weights, cast, write_weights
+from latentloom.weights.parts import Overlay, PartWeights
 
 
-def write_for_diffusers(
-    out: Path, base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
-) -> None:
+def write_for_diffusers(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
     """Safetensors, under the names that the base used."""
     _copy_descriptions(out, base)
-    for weights in _parts(base, trained, lora):
+    for weights in _parts(base, overlay):
         file = out / weights.part / layout.weight_file_name(weights.part, ".safetensors")
-        if weights.is_changed or weights.base.path.suffix != file.suffix:
-            write_weights(file, {weights.base_names[name]: weights[name] for name in weights})
+        if weights.is_changed or dtype or base.file or weights.base.path.suffix != file.suffix:
+            arrays = cast(weights, dtype)
+            write_weights(file, {weights.base_names[name]: arrays[name] for name in arrays})
         else:
             shutil.copyfile(weights.base.path, file)
 
 
-def write_for_onediff(
-    out: Path, base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
-) -> None:
+def write_for_onediff(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
     """What the OneFlow stack's old libraries read: .bin files, under the published names."""
+    support.enforce_model(base, "oneflow")
     _copy_descriptions(out, base)
     if not (out / "tokenizer/vocab.json").exists():
         TokenizerFiles(base.folder / "tokenizer").write_plain(out / "tokenizer", base.token_limit)
     if base.has("feature_extractor"):
         processor = ["transformers", old_stack.IMAGE_PROCESSOR]
         write_json(out / layout.INDEX, base.index | {"feature_extractor": processor})
-    for weights in _parts(base, trained, lora):
+    for weights in _parts(base, overlay):
         arrays = old_stack.for_old_stack(weights.part, weights)
         if weights.part == "vae" and base.latent_scale != USUAL_LATENT_SCALE:
             _rescale_latents(arrays, base.latent_scale / USUAL_LATENT_SCALE)
             config = base.config("vae") | {"scaling_factor": USUAL_LATENT_SCALE}
             write_json(out / "vae" / "config.json", config)
-        write_weights(out / weights.part / layout.weight_file_name(weights.part, ".bin"), arrays)
-
-
-def _parts(
-    base: BaseModel, trained: Mapping[str, Array], lora: Lora | None
-) -> Iterator[PartWeights]:
-    for part in filter(base.has, layout.WEIGHTED_PARTS):
-        yield PartWeights(part, base.weight_file(part), trained, lora)
-
-
-def _copy_descriptions(out: Path, base: BaseModel) -> None:
-    shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
-    for part in filter(base.has, (*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS)):
-        (out / part).mkdir()
-        for file in (base.folder / part).iterdir():
-            if layout.is_description(file.name):
-                shutil.copyfile(file, out / part / file.name)
+        file = out / weights.part / layout.weight_file_name(weights.part, ".bin")
+        write_weights(file, cast(arrays, dtype))
 
 
 def _rescale_latents(vae: Weights, gain: float) -> None:
@@ -73,3 +56,21 @@ def _rescale_latents(vae: Weights, gain: float) -> None:
     bias[log_variance] += 2 * np.log(gain)
     vae |= {"quant_conv.weight": weight, "quant_conv.bias": bias}
     vae["post_quant_conv.weight"] = vae["post_quant_conv.weight"] / np.float32(gain)
+
+
+def _parts(base: BaseModel, overlay: Overlay) -> Iterator[PartWeights]:
+    for part in filter(base.has, layout.WEIGHTED_PARTS):
+        yield PartWeights(part, base.weights(part), overlay)
+
+
+def _copy_descriptions(out: Path, base: BaseModel) -> None:
+    shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
+    for part in filter(base.has, (*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS)):
+        (out / part).mkdir()
+        for file in (base.folder / part).iterdir():
+            if layout.is_description(file.name):
+                shutil.copyfile(file, out / part / file.name)
+    scheduler = out / "scheduler" / layout.config_name("scheduler")
+    for file, content in ((out / layout.INDEX, base.index), (scheduler, base.config("scheduler"))):
+        if read_json(file) != content:
+            write_json(file, content)

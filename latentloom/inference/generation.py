@@ -1,31 +1,29 @@
-"""The one seeded generation function, on whichever stack is installed."""
+"""The one seeded generation function."""
 
-import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
-import numpy as np
 from PIL import Image
 
-from latentloom import engines
-from latentloom.data.tokenizer import ClipTokenizer, tiled
+from latentloom.adapters.reading import read_adapter
 from latentloom.errors import UserError
+from latentloom.inference.painter import Painter, Sampling, require_at_least
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.randomness import Stream, generator
-from latentloom.weights.lora_files import Lora
+from latentloom.pretrained.usage import Prediction, Usage
+from latentloom.weights.parts import Overlay
 
-log = logging.getLogger(__name__)
+Location = str | os.PathLike[str]
 
 
 def generate(
-    model: str | os.PathLike[str],
+    model: Location,
     prompt: str,
     *,
-    adapter: str | os.PathLike[str] | None = None,
-    scale: float = 1.0,
+    adapter: Location | Sequence[Location] | None = None,
+    scale: float | Sequence[float] = 1.0,
     num: int = 1,
     seed: int = 0,
     steps: int = 50,
@@ -36,41 +34,33 @@ def generate(
     precision: Literal["fp32", "fp16", "bf16"] | None = None,
     revision: str | None = None,
     safety_checker: bool = True,
+    base_config: str | None = None,
+    prediction_type: Prediction | None = None,
+    zero_terminal_snr: bool = False,
+    clip_skip: int | None = None,
 ) -> Iterator[Image.Image]:
     """Yield `num` pictures. The i-th starts from the noise of `seed + i`, on any stack or batch."""
-    least = {"num": 1, "steps": 1, "batch_size": 1, "seed": 0, "guidance": 1, "size": 8}
-    given = (num, steps, batch_size, seed, guidance, 8 if size is None else size)
-    for (name, limit), value in zip(least.items(), given, strict=True):
-        if not limit <= value < math.inf:
-            raise UserError(f"{name} must be at least {limit}, not {value}.")
-    if adapter is None and scale != 1:
-        raise UserError("scale is the adapter's strength, and there is no adapter.")
-    engine = engines.choose()
-    lora = None if adapter is None else Lora.read(Path(adapter), scale)
-    base = BaseModel.find(os.fspath(model), revision)
-    size = size or base.native_size
-    shape = base.latent_shape(size)
-    if steps >= (timesteps := base.config("scheduler").get("num_train_timesteps", 1000)):
-        raise UserError(f"steps must be below the model's {timesteps} timesteps, not {steps}.")
-    texts = list(
-        map(ClipTokenizer(base.folder / "tokenizer", base.token_limit), (negative_prompt, prompt))
-    )
-    tokens = np.stack([tiled(text, max(map(len, texts))) for text in texts])
+    for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
+        require_at_least(name, value, least)
+    how = Sampling(steps, size, guidance, negative_prompt, batch_size)
+    wanted = _with_scales(adapter, scale)
+    usage = Usage(base_config, prediction_type, zero_terminal_snr, clip_skip)
+    base = BaseModel.find(os.fspath(model), revision, usage)
+    how.check(base)
+    overlay = Overlay(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
+    painter = Painter(base, overlay, precision, safety_checker)
+    yield from painter.draw(prompt, range(seed, seed + num), how)
 
-    checked = safety_checker and base.has("safety_checker")
-    sampler = engines.sampler_class(engine)(base, lora, precision, checked)
-    for first in range(seed, seed + num, batch_size):
-        seeds = list(range(first, min(first + batch_size, seed + num)))
-        noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]
-        pictures, blanked = sampler(
-            tokens,
-            np.stack(noise),
-            seeds,
-            height=size,
-            width=size,
-            num_inference_steps=steps,
-            guidance_scale=guidance,
-        )
-        for flagged_seed in np.compress(blanked or [], seeds):
-            log.warning("The safety checker blanked the picture of seed %d.", flagged_seed)
-        yield from pictures
+
+def _with_scales(
+    adapter: Location | Sequence[Location] | None, scale: float | Sequence[float]
+) -> list[tuple[Path, float]]:
+    paths = [adapter] if isinstance(adapter, str | os.PathLike) else list(adapter or ())
+    scales = list(scale) if isinstance(scale, Sequence) else [scale]
+    if not paths and scales != [1]:
+        raise UserError("scale is the adapter's strength, and there is no adapter.")
+    if not all(map(math.isfinite, scales)):
+        raise UserError(f"scale must be finite, not {scale}.")
+    if len(scales) not in (1, len(paths)):
+        raise UserError(f"Give one scale, or one for each of the {len(paths)} adapters.")
+    return list(zip(map(Path, paths), scales * len(paths), strict=False))

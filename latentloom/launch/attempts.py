@@ -1,7 +1,8 @@
-"""Start a job's ranks, and start them again after a crash or with a smaller micro batch."""
+"""Start a job's ranks, and again after a crash or with a plan that needs less memory."""
 
 import dataclasses
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from latentloom.errors import UserError
@@ -9,13 +10,19 @@ from latentloom.job import Job
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.processes import ChildFailed, ChildKilled, ChildOutOfMemory, run_together
 from latentloom.launch.rank import run_rank
-from latentloom.launch.stopping import Stopped
-from latentloom.plan import with_smaller_micro_batch
+from latentloom.launch.stopping import Stopped, StopRequest
+from latentloom.plan import with_less_memory, with_smaller_micro_batch
 
 log = logging.getLogger(__name__)
 
 
-def run_job(job: Job, cluster: Cluster, max_restarts: int) -> None:
+def run_job(
+    job: Job,
+    cluster: Cluster,
+    max_restarts: int = 0,
+    task: Callable[[Job, StopRequest], None] = run_rank,
+) -> Job:
+    """Returns the job as it last ran."""
     restarts = 0
     while job.first_update < job.plan.updates:
         if cluster.node_rank == 0:
@@ -23,18 +30,19 @@ def run_job(job: Job, cluster: Cluster, max_restarts: int) -> None:
         compiling = ", then compiling it in the first update" if job.plan.compiled else ""
         log.info("Loading the model%s.", compiling)
         try:
-            run_together(partial(run_rank, job), cluster.environments(), job.folder.framework_log)
-            return
+            run_together(partial(task, job), cluster.environments(), job.folder.framework_log)
+            break
         except Stopped as stop:
             raise Stopped(stop.number, _farewell(job)) from None
         except ChildFailed as failure:
             job.folder.note(str(failure))
             lacked_memory = isinstance(failure, ChildOutOfMemory | ChildKilled)
-            is_auto = job.settings.train.train_micro_batch_size == "auto"
-            if lacked_memory and is_auto and job.plan.micro_batch > 1:
-                job = dataclasses.replace(job, plan=with_smaller_micro_batch(job.plan))
-                sizes = f"{job.plan.micro_batch} x accumulation {job.plan.accumulation}"
-                _say(job, f"Out of memory. Trying micro batch {sizes}.")
+            # A kill after an update has fitted is more likely a person's or a scheduler's.
+            is_late_kill = isinstance(failure, ChildKilled) and failure.had_trained
+            leaner = with_less_memory(job.plan, job.settings.train)
+            if lacked_memory and leaner and not is_late_kill:
+                job = dataclasses.replace(job, plan=leaner[0])
+                _say(job, f"Out of memory. Trying {leaner[1]}.")
             elif isinstance(failure, ChildOutOfMemory):  # It would only happen again.
                 raise UserError(f"{failure}\n{_memory_advice(job)}") from None
             elif restarts < max_restarts:
@@ -45,6 +53,7 @@ def run_job(job: Job, cluster: Cluster, max_restarts: int) -> None:
             else:
                 raise
         job = dataclasses.replace(job, resume_from=job.folder.latest())
+    return job
 
 
 def _say(job: Job, line: str) -> None:
@@ -70,7 +79,7 @@ def _memory_advice(job: Job) -> str:
     on_gpu = plan.hardware.device != "cpu"
     remedies = {
         batch: plan.micro_batch > 1,
-        "train.activation_checkpoint.enabled=True": not train.activation_checkpoint.enabled,
+        "train.activation_checkpoint.enabled=True": not plan.recomputed,
         "train.cache.enabled=True": not train.cache.enabled,
         "train.ema.on_cpu=True": on_gpu and train.ema.enabled and not train.ema.on_cpu,
         "train.zero_optimization.enabled=True train.zero_optimization.stage=3": (
@@ -78,7 +87,7 @@ def _memory_advice(job: Job) -> str:
         ),
         "train.amp.enabled=True": on_gpu and plan.precision == "fp32",
         "model.train_text_encoder=False": job.settings.model.train_text_encoder,
-        "model.train_with_lora=True": not job.settings.model.train_with_lora,
+        "model.train_with_lora=True": job.settings.model.kind == "full",
         "a smaller --size": True,
     }
     return "To need less memory, try:" + "".join(f"\n  {r}" for r, new in remedies.items() if new)

@@ -3,7 +3,6 @@
 import logging
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from latentloom.errors import UserError
+from latentloom.errors import UserError, is_out_of_memory
 from latentloom.launch.stopping import Stopped, StopRequest, on_signal
 
 Task = Callable[[StopRequest], None]
@@ -24,10 +23,6 @@ TAIL_LINES = 40
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from latentloom.launch.child import main; main(sys.argv[1])"
-)
-_NO_MEMORY = re.compile(
-    r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|could not create a primitive",
-    re.IGNORECASE,
 )
 
 log = logging.getLogger(__name__)
@@ -43,6 +38,10 @@ class ChildFailed(Exception):
 
 class ChildKilled(ChildFailed):
     """By SIGKILL, which is how the system takes memory back."""
+
+    def __init__(self, summary: str, had_trained: bool) -> None:
+        super().__init__(summary)
+        self.had_trained = had_trained
 
 
 class ChildOutOfMemory(ChildFailed):
@@ -116,19 +115,19 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
         output = log_of(name).read_text(errors="replace")
         code = codes[name]
         how = f"exited with status {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
-        raise _failure(f"{name} {how}", output, code)
+        raise _failure(f"{name} {how}", output, code, StopRequest(mailbox).is_worth_waiting)
     if reports:
         pid = int(reports[0].stem.partition("-")[2])
         name = next(name for name, child in children.items() if child.pid == pid)
         raise _failure(f"{name} failed", text, 1)
 
 
-def _failure(what: str, output: str, code: int) -> ChildFailed:
+def _failure(what: str, output: str, code: int, had_trained: bool = False) -> ChildFailed:
     lines = output.splitlines()
-    if line := next(filter(_NO_MEMORY.search, reversed(lines)), None):
+    if line := next(filter(is_out_of_memory, reversed(lines)), None):
         return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}")
     if code == -signal.SIGKILL:
-        return ChildKilled(f"{what}, which usually means that memory ran out")
+        return ChildKilled(f"{what}, which usually means that memory ran out", had_trained)
     # A fault's stack has the innermost call first, so it is its start that matters.
     faults = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
     shown = lines[faults[0] :][:TAIL_LINES] if faults else lines[-TAIL_LINES:]

@@ -1,7 +1,9 @@
-"""What the VAE and the text encoder contribute to the loss, in a graph or for the cache."""
+"""What the VAE and the text encoders contribute to the loss, in a graph or for the cache."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from latentloom.model.parts import load_part
@@ -22,10 +24,30 @@ def posterior(vae: Any, pixels: torch.Tensor) -> torch.Tensor:
     return torch.cat([mean, (log_variance.clamp(-30, 20) / 2).exp()], dim=1)
 
 
-def embedding(text_encoder: Any, tokens: torch.Tensor) -> Any:
-    """[rows, chunks, length] to [rows, chunks, length, width]. No chunk sees another."""
-    hidden = text_encoder(tokens.flatten(0, 1), return_dict=False)[0]
-    return hidden.reshape(*tokens.shape, hidden.shape[-1])
+def embedding(encoders: Sequence[Any], tokens: torch.Tensor) -> Any:
+    """[rows, chunks, length] to [rows, chunks, length, width]. No chunk sees another.
+
+    SDXL's tokens are its two tokenizers', end to end. Its result has both encoders' side by side,
+    and one further place, which starts with the pooled vector.
+    """
+    ids = tokens.flatten(0, 1)
+    if len(encoders) == 1:
+        hidden = encoders[0](ids, return_dict=False)[0]
+    else:
+        first_ids, second_ids = (half.contiguous() for half in ids.chunk(2, dim=1))
+        second = encoders[1](second_ids, output_hidden_states=True)
+        hidden = torch.cat([encoders[0](first_ids)[0], second.hidden_states[-2]], dim=-1)
+        padding = 0, hidden.shape[-1] - second.text_embeds.shape[-1]
+        pooled = torch.nn.functional.pad(second.text_embeds, padding).to(hidden.dtype)
+        hidden = torch.cat([hidden, pooled[:, None]], dim=1)
+    return hidden.reshape(*tokens.shape[:2], *hidden.shape[1:])
+
+
+def conditions(text: torch.Tensor, pooled_width: int | None) -> tuple[Any, Any]:
+    """From an `embedding`: what attention reads, and SDXL's pooled vector of the first chunk."""
+    if pooled_width is None:
+        return text.flatten(1, 2), None
+    return text[:, :, :-1].flatten(1, 2), text[:, 0, -1, :pooled_width]
 
 
 class FrozenEncoders:
@@ -33,12 +55,13 @@ class FrozenEncoders:
 
     def __init__(self, base: BaseModel, device: str) -> None:
         self._base, self._device = base, device
-        self._modules: dict[str, Any] = {}
+        self._modules: dict[str, list[Any]] = {}
 
     def __call__(self, part: str, array: Array) -> Array:
         if part not in self._modules:
-            self._modules[part] = load_encoder(self._base, part).to(self._device)
-        encode = posterior if part == "vae" else embedding
+            names = [part] if part == "vae" else self._base.text_parts
+            self._modules[part] = [load_encoder(self._base, n).to(self._device) for n in names]
+        modules, x = self._modules[part], torch.tensor(array[None], device=self._device)
         with torch.no_grad():
-            result = encode(self._modules[part], torch.tensor(array[None], device=self._device))
-        return result[0].cpu().numpy()
+            result = posterior(modules[0], x) if part == "vae" else embedding(modules, x)
+        return np.asarray(result[0].cpu().numpy())

@@ -1,41 +1,29 @@
-"""Low-rank adapters on attention projections (Hu et al., 2021)."""
+"""Low-rank adapters (Hu et al., 2021) on linear layers and convolutions."""
 
-import zlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
-from latentloom.method import LORA_PROJECTIONS
-from latentloom.randomness import Stream, generator
-from latentloom.weights.names import published_name
+from latentloom.weights.files import Array
 
 
-class LoraLinear(nn.Module):
-    def __init__(self, base: nn.Linear, rank: int, alpha: float, rng: np.random.Generator) -> None:
+class Lora(nn.Module):
+    def __init__(self, base: Any, down: Array, up: Array, scale: float) -> None:
         super().__init__()
-        self.base = base
-        self.scale = alpha / rank
-        self.lora_A = _linear(rng.standard_normal((rank, base.in_features), np.float32) / rank)
-        self.lora_B = _linear(np.zeros((base.out_features, rank)))
+        self.base, self.scale = base, scale
+        rank, inputs = down.shape[:2]
+        self.lora_A: Any
+        self.lora_B: Any
+        if isinstance(base, nn.Conv2d):
+            geometry: tuple[Any, Any, Any] = base.kernel_size, base.stride, base.padding
+            self.lora_A = nn.Conv2d(inputs, rank, *geometry, bias=False)
+            self.lora_B = nn.Conv2d(rank, len(up), 1, bias=False)
+        else:
+            self.lora_A = nn.Linear(inputs, rank, bias=False)
+            self.lora_B = nn.Linear(rank, len(up), bias=False)
+        self.lora_A.weight = nn.Parameter(torch.tensor(down, dtype=torch.float32))
+        self.lora_B.weight = nn.Parameter(torch.tensor(up, dtype=torch.float32))
 
     def forward(self, x: torch.Tensor) -> Any:
         return self.base(x) + self.lora_B(self.lora_A(x) * self.scale)
-
-
-def add_lora(module: nn.Module, part: str, rank: int, alpha: float, seed: int) -> None:
-    layers: dict[str, Any] = dict(module.named_modules())
-    for name, layer in layers.items():
-        if name.endswith(LORA_PROJECTIONS[part]):
-            # Seeded by name, because the two stacks list their modules in different orders.
-            key = zlib.crc32(f"{part}.{published_name(part, name)}".encode())
-            adapted = LoraLinear(layer, rank, alpha, generator(seed, Stream.ADAPTER, key))
-            parent, _, child = name.rpartition(".")
-            setattr(layers[parent], child, adapted)
-
-
-def _linear(weight: np.ndarray) -> nn.Linear:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False)
-    layer.weight = nn.Parameter(torch.tensor(weight, dtype=torch.float32))
-    return layer

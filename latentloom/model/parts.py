@@ -1,6 +1,6 @@
 """Build a UNet, VAE or text encoder from its config and a mapping of arrays."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,36 +8,64 @@ import numpy as np
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
-from transformers import CLIPTextConfig, CLIPTextModel
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 from latentloom.errors import UserError, listing
+from latentloom.model.tokens import add_rows, text_model
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.layout import TRAINABLE_PARTS
 from latentloom.weights.files import Array
-from latentloom.weights.lora_files import Lora
 from latentloom.weights.names import published_name
-from latentloom.weights.parts import PartWeights
+from latentloom.weights.parts import Overlay, PartWeights
+
+_CLASSES: dict[str, Any] = {
+    "unet": UNet2DConditionModel,
+    "vae": AutoencoderKL,
+    "text_encoder": CLIPTextModel,
+    "text_encoder_2": CLIPTextModelWithProjection,
+}
 
 
-def load_parts(base: BaseModel, lora: Lora | None = None) -> dict[str, Any]:
-    return {part: load_part(base, part, lora) for part in TRAINABLE_PARTS}
+def load_parts(base: BaseModel, overlay: Overlay) -> dict[str, Any]:
+    return {part: load_part(base, part, overlay) for part in base.parts}
 
 
-def load_part(base: BaseModel, part: str, lora: Lora | None = None) -> Any:
-    """Frozen, in fp32, on the CPU, with `lora` merged in."""
-    config, weights = base.config(part), PartWeights(part, base.weight_file(part), lora=lora)
-    module: Any
-    with _without_random_weights():
-        if part == "text_encoder":
-            module = CLIPTextModel(CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
-        else:
-            kind: Any = UNet2DConditionModel if part == "unet" else AutoencoderKL
-            module = kind.from_config(config)
-    parameters = {published_name(part, name): p for name, p in module.named_parameters()}
-    fill(parameters, weights, weights.base.path)
-    for parameter in parameters.values():
+def load_part(base: BaseModel, part: str, overlay: Overlay | None = None) -> Any:
+    """Frozen, in fp32, on the CPU, with `overlay` merged in."""
+    module, overlay = empty_part(part, base.config(part)), overlay or Overlay()
+    if part in base.text_parts:
+        text = text_model(module)
+        text.encoder.layers = text.encoder.layers[: base.text_layers(part)]
+        if base.is_xl and part == "text_encoder":
+            text.final_layer_norm = nn.Identity()
+    weights = PartWeights(part, base.weights(part), overlay)
+    fill(parameters_of(module, part), weights, weights.base.path)
+    if part in base.text_parts and overlay.tokens:
+        add_rows(module, np.concatenate([rows[part] for rows in overlay.tokens.values()]))
+    for parameter in module.parameters():
         parameter.requires_grad = False
     return module.eval()
+
+
+def empty_part(part: str, config: dict[str, Any]) -> Any:
+    with _without_random_weights():
+        if part in ("unet", "vae"):
+            return _CLASSES[part].from_config(config)
+        return _CLASSES[part](CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
+
+
+def parameters_of(module: Any, part: str) -> dict[str, Any]:
+    return {published_name(part, name): p for name, p in module.named_parameters()}
+
+
+def replace_layers(
+    module: Any, part: str, wanted: Mapping[str, Any], wrap: Callable[[str, Any], Any]
+) -> None:
+    """Put `wrap(name, layer)` in the place of each layer whose qualified name is `wanted`."""
+    layers: dict[str, Any] = dict(module.named_modules())
+    for path, layer in layers.items():
+        if (name := f"{part}.{published_name(part, path)}") in wanted:
+            parent, _, child = path.rpartition(".")
+            setattr(layers[parent], child, wrap(name, layer))
 
 
 def fill(parameters: Mapping[str, Any], weights: Mapping[str, Array], source: object) -> None:

@@ -24,21 +24,18 @@ def is_offline() -> bool:
 
 
 def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
-    """The folder of a model. From the hub it has configs and vocabularies, and weights if asked."""
+    """A model's folder or single file. From the hub it has its configs, and weights if asked."""
     if is_local(name):
         if revision:
             raise UserError(
-                f"{name} is a folder, so it has no revision {revision!r}. Leave it out."
+                f"{name} is on this machine, so it has no revision {revision!r}. Leave it out."
             )
         is_demo = name == shipped.DEMO_MODEL_NAME
-        folder = shipped.DEMO_MODEL if is_demo else Path(name).expanduser().resolve()
-        if not folder.is_dir():
-            raise UserError(
-                f"{name} is a single file. Give a diffusers folder, with {layout.INDEX}."
-            )
-        return folder
+        path = shipped.DEMO_MODEL if is_demo else Path(name).expanduser()
+        # A file's link is not followed: in the hub's cache, its target has no suffix.
+        return path.resolve() if path.is_dir() else Path(os.path.abspath(path))
     if not _REPOSITORY.fullmatch(name):
-        raise UserError(f"There is no model folder {name!r}. Pass --model a folder or a hub name.")
+        raise UserError(f"There is no model {name!r}. Pass --model a folder, a file or a hub name.")
     try:
         if is_offline():
             return _cached(name, revision, "HF_HUB_OFFLINE is set")

@@ -2,10 +2,14 @@
 
 from collections.abc import Collection
 
-TRAINABLE_PARTS = ("unet", "vae", "text_encoder")
-WEIGHTED_PARTS = (*TRAINABLE_PARTS, "safety_checker")
-WEIGHTLESS_PARTS = ("scheduler", "tokenizer", "feature_extractor")
+TEXT_PARTS = ("text_encoder", "text_encoder_2")
+WEIGHTED_PARTS = ("unet", "vae", *TEXT_PARTS, "safety_checker")
+WEIGHTLESS_PARTS = ("scheduler", "tokenizer", "tokenizer_2", "feature_extractor")
 INDEX = "model_index.json"
+
+
+def config_name(part: str) -> str:
+    return "scheduler_config.json" if part == "scheduler" else "config.json"
 
 
 def weight_file_name(part: str, suffix: str, variant: str = "") -> str:

@@ -36,6 +36,22 @@ class RunFolder:
         return self.path / "metrics.json"
 
     @property
+    def validation(self) -> Path:
+        return self.path / "validation.json"
+
+    @property
+    def scores(self) -> Path:
+        return self.path / "scores.json"
+
+    def grid(self, updates: int) -> Path:
+        return self.path / "samples" / f"update_{updates:07d}.png"
+
+    def grids(self) -> dict[int, Path]:
+        """By the updates made before each was drawn."""
+        files = sorted(self.path.glob(f"samples/update_{'[0-9]' * 7}.png"))
+        return {int(file.stem.removeprefix("update_")): file for file in files}
+
+    @property
     def export(self) -> Path:
         return self.path / "model_sd_for_inference"
 
@@ -122,7 +138,8 @@ class RunFolder:
         """Remove an earlier run's checkpoints. Its export stays until a new one replaces it."""
         for folder in self.checkpoints():
             self._discard(folder)
-        for file in (self._pointer, self.log, self.metrics):
+        records = self.log, self.metrics, self.validation, self.scores, *self.grids().values()
+        for file in (self._pointer, *records):
             file.unlink(missing_ok=True)
 
     def tidy(self) -> None:

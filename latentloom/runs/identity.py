@@ -10,16 +10,21 @@ from latentloom.cache.store import key_of
 from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus
 from latentloom.errors import UserError, listing
+from latentloom.method import LOW_RANK, ORTHOGONAL, StableDiffusion
 from latentloom.plan import Plan
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.layout import TRAINABLE_PARTS
 from latentloom.runs.checkpoint import Checkpoint
 
 # What the stored tensors are. No flag can allow these to change.
 METHOD = tuple(
     f"model.{key}"
-    for key in ("train_text_encoder", "train_vae", "train_with_lora", "lora_rank", "lora_alpha")
+    for key in (
+        *("train_text_encoder", "train_vae", "train_with_lora", "lora_rank", "lora_alpha"),
+        *("adapter", "adapter_layers", "placeholder_token", "num_vectors"),
+        *("boft_block_size", "boft_block_num", "boft_n_butterfly_factor"),
+    )
 )
+OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
 # These change no loss beyond rounding, or count through another entry, such as `data`.
 _HARMLESS = re.compile(
     r"""(
@@ -27,7 +32,8 @@ _HARMLESS = re.compile(
         output_dir | log_period | checkpointer | cache | load_weight | ema\.on_cpu
         | train_micro_batch_size | num_accumulation_steps | global_batch_size | train_iter
         | train_epoch | activation_checkpoint | zero_optimization | rdma_enabled | nccl_\w+
-        | evaluation | dist | input_placement_device | test_micro_batch_size
+        | evaluation | samples | writers | deterministic
+        | dist | input_placement_device | test_micro_batch_size
     ) | dataloader\.train\.(
         num_workers | shard_cache_gb | max_bad_share | dataset\[\d+\]\.(
             folo?der_name | \w+_data_root | split | skip_bad | num_class_images | thres
@@ -39,23 +45,25 @@ _HARMLESS = re.compile(
 
 
 def describe(settings: Settings, plan: Plan, base: BaseModel, corpus: Corpus) -> dict[str, Any]:
-    model, lora = settings.model, settings.model.train_with_lora
-    digests = (part_digest(base, part) for part in (*TRAINABLE_PARTS, "scheduler"))
+    digests = (part_digest(base, part) for part in (*base.parts, "scheduler"))
     return {
+        **dict(_flat(_spelt_out(settings.model), "model")),
         "model.model_path": base.name,
         "model.revision": base.revision,
         "model": base.revision or key_of(*digests)[:16],
-        "model.train_text_encoder": model.train_text_encoder,
-        "model.train_vae": model.train_vae,
-        "model.train_with_lora": lora,
-        "model.lora_rank": model.rank if lora else None,
-        "model.lora_alpha": model.alpha if lora else None,
         "data": corpus.fingerprint(),
         "samples": plan.samples,
         "updates": plan.updates,
         "train.global_batch_size": plan.global_batch,
         **{key: value for key, value in _flat(settings, "") if not _HARMLESS.match(key)},
     }
+
+
+def method_of(checkpoint: Checkpoint) -> StableDiffusion:
+    keys = {
+        k.removeprefix("model."): v for k, v in checkpoint.run.items() if k.startswith("model.")
+    }
+    return StableDiffusion(**keys)
 
 
 def check_method(checkpoint: Checkpoint, now: Mapping[str, Any], remedy: str) -> None:
@@ -70,11 +78,16 @@ def check_resumable(
 ) -> list[str]:
     """Refuse a change that is not `allowed`, and describe those that are."""
     check_method(checkpoint, now, "Restore these keys, or start a new run")
+    if checkpoint.run.get(OPTIMIZER) != now.get(OPTIMIZER):
+        raise UserError(
+            f"{checkpoint.folder} holds the state of {checkpoint.run.get(OPTIMIZER, 'AdamW')}. "
+            "To change the optimiser, start a new run with train.load_weight."
+        )
     for key in allowed:
         if key not in (*now, "all"):
             raise UserError(f"--allow-change {key}: resuming does not compare that. Leave it out.")
     # A model's content decides, so its folder may move. Keys newer than the checkpoint pass.
-    names = ("model.model_path", "model.revision")
+    names = ("model.model_path", "model.revision", "model.base_config", "model.lora_weights")
     keys = [key for key in now if key in checkpoint.run and key not in names]
     changed = _changes(checkpoint.run, now, keys)
     if "data" in changed:
@@ -89,6 +102,22 @@ def check_resumable(
     return list(changed.values())
 
 
+def _spelt_out(method: StableDiffusion) -> StableDiffusion:
+    """One spelling for each method, with the defaults that its tensors depend on written in."""
+    keys: dict[str, Any] = {"train_with_lora": method.has_adapter}
+    if method.kind == "lora":
+        keys["adapter"] = None
+    if method.kind in LOW_RANK:
+        keys |= {"lora_rank": method.rank, "lora_alpha": method.alpha}
+    if method.kind in ORTHOGONAL and not method.boft_block_num:
+        keys["boft_block_size"] = method.block_size(0)
+    if method.kind == "boft":
+        keys["boft_n_butterfly_factor"] = method.factors
+    if method.kind == "tokens":
+        keys["num_vectors"] = method.num_vectors or 1
+    return dataclasses.replace(method, **keys)
+
+
 def _changes(
     then: Mapping[str, Any], now: Mapping[str, Any], keys: Collection[str]
 ) -> dict[str, str]:
@@ -99,9 +128,9 @@ def _changes(
         if key == "model":
             was, is_now = (f"{run['model.model_path']} at {run[key][:8]}" for run in (then, now))
             return f"model: the base was {was}, and is now {is_now}"
-        return f"{key} was {then[key]!r} and is now {now[key]!r}"
+        return f"{key} was {then.get(key)!r} and is now {now[key]!r}"
 
-    return {key: change(key) for key in keys if then[key] != now[key]}
+    return {key: change(key) for key in keys if then.get(key) != now[key]}
 
 
 def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:

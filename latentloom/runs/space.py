@@ -4,11 +4,11 @@ import math
 import shutil
 from pathlib import Path
 
+from latentloom.adapters.layers import chosen_layers, trained_parts
 from latentloom.errors import UserError
 from latentloom.job import Job
-from latentloom.method import LORA_PROJECTIONS
+from latentloom.method import ORTHOGONAL
 from latentloom.pretrained.layout import WEIGHTED_PARTS
-from latentloom.weights.files import WeightFile
 
 _FP32 = 4
 
@@ -22,8 +22,8 @@ def check_space(job: Job) -> None:
     # The newest is written before the oldest is pruned.
     held = min(periodic, train.checkpointer.max_to_keep or periodic) + 1
     export = 2 * trained
-    if not job.settings.model.train_with_lora:
-        files = [base.weight_file(part) for part in WEIGHTED_PARTS if base.has(part)]
+    if job.settings.model.kind == "full":
+        files = {base.weight_file(part) for part in WEIGHTED_PARTS if base.has(part)}
         export = max(trained, sum(file.stat().st_size for file in files))
 
     needed = held * checkpoint + export
@@ -37,15 +37,18 @@ def check_space(job: Job) -> None:
 
 
 def _trained_parameters(job: Job) -> int:
-    model, count = job.settings.model, 0
-    for part in model.trained_parts:
-        file = WeightFile(job.base.weight_file(part))
-        for name, shape in file.shapes().items():
-            if not model.train_with_lora:
-                count += math.prod(shape) * (not name.startswith("decoder."))
-            elif name.removesuffix(".weight").endswith(LORA_PROJECTIONS[part]):
-                count += model.rank * sum(shape)
-    return count
+    """Exact for full training and LoRA, and near enough for the rest, which are as small."""
+    method, base = job.settings.model, job.base
+    if method.kind == "tokens":
+        return (method.num_vectors or 1) * sum(map(base.text_width, base.text_parts))
+    if method.kind == "full":
+        shapes = (base.weights(part).shapes().items() for part in trained_parts(method, base))
+        return sum(math.prod(x) for part in shapes for n, x in part if not n.startswith("decoder."))
+    layers = chosen_layers(method, base).values()
+    if method.kind in ORTHOGONAL:
+        return sum(method.factors * method.block_size(n) * n + outputs for outputs, n in layers)
+    pairs = 2 if method.kind == "loha" else 1
+    return sum(pairs * method.rank * (shape[0] + math.prod(shape[1:])) for shape in layers)
 
 
 def _size(folder: Path) -> int:

@@ -4,6 +4,7 @@ import os
 import pickle
 import re
 import zipfile
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,10 +20,20 @@ from latentloom.weights.torch_zip import TorchZip, teach_numpy_bfloat16, write_t
 
 Array = NDArray[Any]
 Weights = dict[str, Array]
+Shape = tuple[int, ...]
+_DTYPES = {"fp32": np.float32, "fp16": np.float16}
 
 
-class WeightFile(Mapping[str, Array]):
-    """A .safetensors or .bin file. Tensors are read singly, so no model is held twice."""
+class StoredWeights(Mapping[str, Array]):
+    path: Path
+
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """Without reading the tensors."""
+
+
+class WeightFile(StoredWeights):
+    """From safetensors or `torch.save`. Tensors are read singly, so no model is held twice."""
 
     REMEDY = " If it was cut short or is a Git LFS pointer, download it again."
 
@@ -30,7 +41,7 @@ class WeightFile(Mapping[str, Array]):
         self.path = path
         self.metadata: dict[str, str] = {}
         with self._reading():
-            if path.suffix == ".safetensors":
+            if path.suffix.lower() == ".safetensors":
                 self._zip = None
                 with safetensors.safe_open(path, "np") as file:
                     self._names = dict.fromkeys(file.keys())
@@ -51,8 +62,7 @@ class WeightFile(Mapping[str, Array]):
                     teach_numpy_bfloat16()
                 return np.asarray(file.get_tensor(name))
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Without reading the tensors."""
+    def shapes(self) -> dict[str, Shape]:
         if self._zip:
             return {name: tensor.shape for name, tensor in self._zip.tensors.items()}
         with safetensors.safe_open(self.path, "np") as file:
@@ -82,11 +92,13 @@ class WeightFile(Mapping[str, Array]):
             ) from None
 
 
-def write_weights(path: Path, weights: Mapping[str, Array]) -> None:
+def write_weights(
+    path: Path, weights: Mapping[str, Array], metadata: Mapping[str, str] | None = None
+) -> None:
     if path.suffix == ".safetensors":
         packed = {name: np.require(array, requirements="C") for name, array in weights.items()}
         try:
-            safetensors.numpy.save_file(packed, path, metadata={"format": "pt"})
+            safetensors.numpy.save_file(packed, path, metadata={"format": "pt", **(metadata or {})})
         except safetensors.SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
@@ -95,3 +107,16 @@ def write_weights(path: Path, weights: Mapping[str, Array]) -> None:
         path.chmod(path.parent.stat().st_mode & 0o666)
     else:
         write_torch_zip(path, weights)
+
+
+def cast(weights: Mapping[str, Array], dtype: str | None) -> Weights:
+    """With the real numbers in "fp32" or "fp16". None leaves them as they are."""
+    arrays = {}
+    for name in weights:
+        array = arrays[name] = weights[name]
+        if dtype and array.dtype.kind not in "iub":
+            with np.errstate(over="ignore"):
+                arrays[name] = array.astype(_DTYPES[dtype], copy=False)
+            if dtype == "fp16" and np.isinf(arrays[name]).any():
+                raise UserError(f"{name} has values too large for fp16. Export in fp32.")
+    return arrays

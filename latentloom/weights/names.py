@@ -14,7 +14,7 @@ def published_name(part: str, name: str) -> str:
     """The published spelling of a tensor or module of `part`, such as "unet"."""
     if part == "vae":
         return _CURRENT_VAE_LAYER.sub(lambda match: _VAE_ATTENTION[match[0]], name)
-    if part == "text_encoder" and not name.startswith("text_"):
+    if part.startswith("text_encoder") and not name.startswith("text_"):
         return f"text_model.{name}"
     if part == "safety_checker" and re.match(r"vision_model\.(?!vision_model\.)", name):
         return f"vision_model.{name}"

@@ -1,34 +1,43 @@
-"""One part of a pipeline, read from its base file with trained tensors or a LoRA laid over it."""
+"""One part of a pipeline, read from its base with trained tensors or adapters laid over it."""
 
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
+from latentloom.adapters.changes import Adapter
 from latentloom.errors import UserError, listing
-from latentloom.weights.files import Array, WeightFile
-from latentloom.weights.lora_files import Lora
+from latentloom.weights.files import Array, StoredWeights
 from latentloom.weights.names import published_name
 
 
-class PartWeights(Mapping[str, Array]):
-    """Tensors by published name. `trained` and `lora` may cover other parts too."""
+@dataclass(frozen=True)
+class Overlay:
+    """All that makes a model differ from its base."""
 
-    def __init__(
-        self,
-        part: str,
-        base_file: Path,
-        trained: Mapping[str, Array] | None = None,
-        lora: Lora | None = None,
-    ) -> None:
-        self.part = part
-        self.base = WeightFile(base_file)
-        self.base_names = {published_name(part, name): name for name in self.base}
-        self._trained = trained or {}
-        self._lora = lora or Lora({})
-        self._changed = {name for name in self._trained if name.startswith(f"{part}.")}
-        self._changed |= {f"{module}.weight" for module in self._lora.modules_of(part)}
+    trained: Mapping[str, Array] = field(default_factory=dict)
+    adapters: Sequence[Adapter] = ()
+
+    @property
+    def tokens(self) -> dict[str, Mapping[str, Array]]:
+        tokens: dict[str, Mapping[str, Array]] = {}
+        for adapter in self.adapters:
+            if twice := tokens.keys() & adapter.tokens.keys():
+                raise UserError(f"Two embeddings define {twice.pop()}. Leave one out.")
+            tokens |= adapter.tokens
+        return tokens
+
+
+class PartWeights(Mapping[str, Array]):
+    """Tensors by published name. `overlay` may cover other parts too."""
+
+    def __init__(self, part: str, base: StoredWeights, overlay: Overlay) -> None:
+        self.part, self.base, self._overlay = part, base, overlay
+        self.base_names = {published_name(part, name): name for name in base}
+        self._shapes = base.shapes() if overlay.trained else {}
+        self._changed = {name for name in overlay.trained if name.startswith(f"{part}.")}
+        self._changed |= {f"{m}.weight" for a in overlay.adapters for m in a.modules_of(part)}
         if strays := sorted(self._changed - {f"{part}.{name}" for name in self.base_names}):
             raise UserError(
-                f"These weights match nothing in {base_file}. Use the model that they were "
+                f"These weights match nothing in {base.path}. Use the model that they were "
                 f"trained on:{listing(strays)}"
             )
 
@@ -37,15 +46,21 @@ class PartWeights(Mapping[str, Array]):
         return bool(self._changed)
 
     def __getitem__(self, name: str) -> Array:
-        qualified = f"{self.part}.{name}"
-        weight = self.base[self.base_names[name]]
-        if qualified in self._trained:
-            trained = self._trained[qualified]
-            if trained.shape != weight.shape:
+        qualified, stored = f"{self.part}.{name}", self.base_names[name]
+        if qualified in self._overlay.trained:
+            trained = self._overlay.trained[qualified]
+            if trained.shape != self._shapes[stored]:
                 raise UserError(f"The run trained another architecture: {qualified} does not fit.")
             return trained
-        if qualified in self._changed:
-            return self._lora.merged(qualified.removesuffix(".weight"), weight)
+        weight, module = self.base[stored], qualified.removesuffix(".weight")
+        for adapter in self._overlay.adapters:
+            if module in adapter.changes:
+                try:
+                    weight = adapter.merged(module, weight)
+                except ValueError:
+                    raise UserError(
+                        f"The adapter was trained on another architecture: {module} does not fit."
+                    ) from None
         return weight
 
     def __contains__(self, name: object) -> bool:

@@ -1,4 +1,4 @@
-"""The format of `torch.save`, for flat dicts of tensors.
+"""The format of `torch.save`, for dicts of tensors.
 
 torch cannot do this for us. Beside OneFlow its name belongs to the mock, and the release that
 fits there (1.13) can be made to run a file's code even with `weights_only`.
@@ -7,9 +7,10 @@ fits there (1.13) can be made to run a file's code even with `weights_only`.
 import importlib
 import io
 import pickle
+import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +27,11 @@ _STORAGES = {
     "ByteStorage": "uint8",
     "BoolStorage": "bool",
 }
+# What trainers leave beside the tensors in a .ckpt or an embedding.
+_BOOKKEEPING = re.compile(
+    r"(pytorch_lightning|lightning|omegaconf|numpy|torch\.nn\.modules\.container|typing)\..+"
+    r"|_codecs\.encode|collections\.defaultdict|(builtins|__builtin__)\.(set|list|dict|int|long)"
+)
 
 
 def teach_numpy_bfloat16() -> None:
@@ -45,6 +51,17 @@ def _rebuilt(storage: tuple[str, str], offset: int, shape: Any, strides: Any, *_
     return _Tensor(*storage, offset, shape, strides)
 
 
+class _Inert(dict[Any, Any]):
+    """Stands in for a class or function of `_BOOKKEEPING`, which is never imported or run."""
+
+    def __init__(self, *_: Any) -> None:
+        super().__init__()
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, dict):  # A ParameterDict keeps its tensors here.
+            self.update(state.get("_parameters", {}))
+
+
 class _TensorsOnly(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("collections", "OrderedDict"):
@@ -55,6 +72,8 @@ class _TensorsOnly(pickle.Unpickler):
             return lambda tensor, *_: tensor
         if module == "torch" and name in _STORAGES:
             return name
+        if _BOOKKEEPING.fullmatch(f"{module}.{name}"):
+            return _Inert
         raise pickle.UnpicklingError(f"it calls {module}.{name}, and only plain tensors are read")
 
     def persistent_load(self, pid: Any) -> tuple[str, str]:
@@ -62,16 +81,27 @@ class _TensorsOnly(pickle.Unpickler):
         return kind, record
 
 
+def _flattened(node: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, _Tensor]]:
+    for key, value in node.items():
+        if type(value) is _Tensor:
+            yield f"{prefix}{key}", value
+        elif isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+
+
 class TorchZip:
+    """Tensors in nested dicts get dotted names. Of a Lightning checkpoint, only the weights."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         with zipfile.ZipFile(path) as archive:
             indexes = [name for name in archive.namelist() if name.endswith("/data.pkl")]
             content = _TensorsOnly(io.BytesIO(archive.read(indexes[0]))).load() if indexes else None
-        if not isinstance(content, dict) or not all(type(v) is _Tensor for v in content.values()):
-            raise pickle.UnpicklingError("it is not a flat dict of tensors")
+        content = content if isinstance(content, dict) else {}
+        self.tensors = dict(_flattened(content.get("state_dict") or content))
+        if not self.tensors:
+            raise pickle.UnpicklingError("it is not a dict of tensors")
         self._root = indexes[0].removesuffix("/data.pkl")
-        self.tensors: dict[str, _Tensor] = content
 
     def read(self, name: str) -> NDArray[Any]:
         tensor = self.tensors[name]
@@ -89,13 +119,22 @@ class TorchZip:
         return view.copy()
 
 
-def write_torch_zip(path: Path, weights: Mapping[str, NDArray[Any]]) -> None:
-    index = [pickle.PROTO, b"\x02", pickle.EMPTY_DICT]
+def write_torch_zip(path: Path, content: Mapping[str, Any]) -> None:
+    """`content` holds arrays, plain values and more such mappings."""
+
+    def stored(node: Any) -> bytes:
+        if isinstance(node, Mapping):
+            items = (_value(key) + stored(item) + pickle.SETITEM for key, item in node.items())
+            return pickle.EMPTY_DICT + b"".join(items)
+        if not isinstance(node, np.ndarray):
+            return _value(node)
+        record = str(len(archive.filelist))
+        archive.writestr(zipfile.ZipInfo(f"archive/data/{record}"), node.tobytes())
+        return _opcodes(node, record)
+
     with zipfile.ZipFile(path, "w") as archive:
-        for record, (name, array) in enumerate(weights.items()):
-            archive.writestr(zipfile.ZipInfo(f"archive/data/{record}"), array.tobytes())
-            index += [_value(name), _opcodes(array, str(record)), pickle.SETITEM]
-        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), b"".join([*index, pickle.STOP]))
+        index = pickle.PROTO + b"\x02" + stored(content) + pickle.STOP
+        archive.writestr(zipfile.ZipInfo("archive/data.pkl"), index)
         archive.writestr(zipfile.ZipInfo("archive/version"), "3\n")
 
 

@@ -3,6 +3,10 @@ graph = dict(
     enabled=True,
     # torch.compile's back end.
     backend="inductor",
+    # PyTorch, compiled, on one GPU: record each update once, and replay it with one launch.
+    cuda_graphs=True,
+    # PyTorch: the faster layouts and layers of docs/speed.md. They change only rounding.
+    tuned=True,
     # 0 to 3 write the compiler's diagnostics to logs/rank0.txt in the run's folder.
     debug=-1,
     # No effect: the OneFlow engine uses global tensors whenever there are several ranks.

@@ -1,15 +1,21 @@
 """What the graph and the eager loop share."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, cast
 
 import oneflow as flow
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
+from latentloom.engines.interface import MOMENTS, Outcome, Pending, TrainedState
 from latentloom.engines.oneflow.average import Average
 from latentloom.engines.oneflow.placement import Placement
 from latentloom.job import Job
+from latentloom.optimizer import AdamW
+from latentloom.weights.files import Array
+
+
+def adamw_of(job: Job) -> AdamW:
+    return cast(AdamW, job.settings.optim)  # The support table refuses any other.
 
 
 class OneFlowEngine(ABC):
@@ -24,7 +30,7 @@ class OneFlowEngine(ABC):
         )
 
     @abstractmethod
-    def update(self, batch: Batch, lr: float) -> Outcome: ...
+    def _update(self, batch: Batch) -> Outcome: ...
 
     @abstractmethod
     def _moment(self, name: str, moment: str) -> Any: ...
@@ -32,9 +38,25 @@ class OneFlowEngine(ABC):
     def _loss_scale(self) -> dict[str, float] | None:
         return None
 
-    def average(self, decay: float) -> None:
-        if self._average:
+    def update(self, batch: Batch) -> Pending:
+        decay = self._job.settings.train.ema.decay_at(self._steps)
+        outcome = self._update(batch)
+        if outcome.applied and self._average:
             self._average.update(decay)
+        return lambda: outcome
+
+    def loss(self, batch: Batch) -> float:
+        """Outside any graph, which shares the model's tensors."""
+        placement, losses = self._placement, []
+        for piece in batch.split(self._job.plan.accumulation):
+            tensors = piece.map(placement.rows)
+            with flow.no_grad(), placement.scope():
+                loss = self._model(*tensors)
+            losses.append(float(placement.gathered(loss)))
+        return sum(losses) / len(losses)
+
+    def weights(self) -> dict[str, Array]:
+        return {name: self._placement.gathered(p) for name, p in self._trained.items()}
 
     def gather(self, *numbers: int) -> list[list[int]]:
         return self._placement.gather(*numbers)
@@ -43,7 +65,7 @@ class OneFlowEngine(ABC):
         """Always whole: OneFlow splits each variable along an axis of its own choice."""
         gathered, trained = self._placement.gathered, self._trained
         return TrainedState(
-            {name: gathered(parameter) for name, parameter in trained.items()},
+            self.weights(),
             {f"{name}.{m}": gathered(self._moment(name, m)) for name in trained for m in MOMENTS},
             self._average.arrays() if self._average else None,
             self._steps,

@@ -11,7 +11,7 @@ from oneflow.utils.checkpoint import checkpoint
 
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
-from latentloom.engines.oneflow.base import OneFlowEngine
+from latentloom.engines.oneflow.base import OneFlowEngine, adamw_of
 from latentloom.engines.oneflow.placement import Placement
 from latentloom.job import Job
 
@@ -20,23 +20,23 @@ class EagerEngine(OneFlowEngine):
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         super().__init__(job, model, placement)
         self._accumulation = job.plan.accumulation
-        optim = job.settings.optim
+        optim, self._rates = adamw_of(job), job.rates()
+        groups = optim.groups(self._trained)
         self._clip = optim.params
         self._optimizer = flow.optim.AdamW(
-            optim.groups(self._trained),
+            [{"params": group.parameters, "weight_decay": group.weight_decay} for group in groups],
             betas=optim.betas,
             eps=optim.eps,
             do_bias_correction=optim.do_bias_correction,
         )
-        if job.settings.train.activation_checkpoint.enabled:
-            for block in model.blocks():
-                block.forward = _recomputed(block.forward, placement)
+        for block in model.costliest_blocks(job.plan.recomputed):
+            block.forward = _recomputed(block.forward, placement)
         self._restore(self._saved)
 
-    def update(self, batch: Batch, lr: float) -> Outcome:
+    def _update(self, batch: Batch) -> Outcome:
         total = 0.0
         for piece in batch.split(self._accumulation):
-            tensors = [self._placement.rows(array) for array in piece]
+            tensors = piece.map(self._placement.rows)
             with self._placement.scope():
                 loss = self._model(*tensors) / self._accumulation
             loss.backward()
@@ -49,7 +49,7 @@ class EagerEngine(OneFlowEngine):
         applied = math.isfinite(total + float(self._placement.gathered(norm)))
         if applied:
             for group in self._optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = float(self._rates[self._steps])
             self._optimizer.step()
             self._steps += 1
         self._optimizer.zero_grad(set_to_none=True)

@@ -13,7 +13,7 @@ from latentloom.job import Job
 
 def create(job: Job, rank: int) -> Engine:
     mock.enable()
-    from latentloom.model.diffusion import build_model  # Its `import torch` must find the mock.
+    from latentloom.model.building import build_model  # Its `import torch` must find the mock.
 
     if job.plan.hardware.device == "cuda":
         flow.cuda.empty_cache()  # A graph cannot reuse the memory that the encoders left.

@@ -12,10 +12,9 @@ from oneflow.nn.optimizer.lr_scheduler import LRScheduler
 
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
-from latentloom.engines.oneflow.base import OneFlowEngine
+from latentloom.engines.oneflow.base import OneFlowEngine, adamw_of
 from latentloom.engines.oneflow.placement import Placement
 from latentloom.job import Job
-from latentloom.weights.names import qualified_name
 
 # What a graph calls the state that it adds to the model's.
 _MOMENT_SUFFIXES = dict(zip(MOMENTS, ("-m", "-v"), strict=True))
@@ -32,7 +31,7 @@ class GraphEngine(OneFlowEngine):
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         super().__init__(job, model, placement)
         self._variables = {
-            qualified_name(name): f"model.{name}"
+            model.stored_name(name): f"model.{name}"
             for name, parameter in model.named_parameters()
             if parameter.requires_grad
         }
@@ -46,10 +45,8 @@ class GraphEngine(OneFlowEngine):
         if self._saved:
             self._restore(self._saved)
 
-    def update(self, batch: Batch, lr: float) -> Outcome:
-        """`lr` is already in the graph, which holds the run's whole table of rates."""
-        tensors = list(map(self._placement.rows, batch))
-        shapes = (batch.image.shape, batch.text.shape)
+    def _update(self, batch: Batch) -> Outcome:
+        tensors, shapes = batch.map(self._placement.rows), batch.shapes
         if shapes not in self.graphs:
             self.graphs[shapes] = self.compile(tensors)
         loss = float(self._placement.gathered(self.graphs[shapes](*tensors)).mean())
@@ -57,7 +54,7 @@ class GraphEngine(OneFlowEngine):
         before, self._steps = self._steps, self._number(_STEP)
         return Outcome(loss, self._steps > before)
 
-    def compile(self, tensors: list[Any]) -> Any:
+    def compile(self, tensors: Batch) -> Any:
         self._model.zero_grad(set_to_none=True)  # An earlier graph's would be added to.
         graph = UpdateGraph(self._job, self._model, self._placement)
         if self._added:  # A graph adopts the tensors that it is given, and copies none.
@@ -112,8 +109,7 @@ class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
             self.set_grad_scaler(flow.amp.GradScaler(1.0, 1.0, 1.0))
         if plan.zero_stage:
             self.config.enable_zero(True, stage=plan.zero_stage)
-        if settings.train.activation_checkpoint.enabled:
-            blocks = set(model.blocks())
+        if blocks := set(model.costliest_blocks(plan.recomputed)):
             for proxy in self.model.modules():
                 if proxy.to(flow.nn.Module) in blocks:
                     proxy.to(GraphModule).activation_checkpointing = True
@@ -145,7 +141,7 @@ class _OneGroupAdamW(flow.optim.AdamW):  # type: ignore[misc]
     """A graph clips each group alone, so there is one, and decay is switched off by name."""
 
     def __init__(self, trained: dict[str, Any], job: Job) -> None:
-        optim = job.settings.optim
+        optim = adamw_of(job)
         group: dict[str, Any] = {"params": list(trained.values())}
         if optim.params.clip_grad_max_norm:
             group["clip_grad_max_norm"] = optim.params.clip_grad_max_norm

@@ -1,8 +1,10 @@
 """The exponential moving average of the trained weights. Each rank keeps its own shards'."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from torch.optim.sgd import sgd
 
 from latentloom.engines.pytorch import sharding
 from latentloom.weights.files import Array
@@ -12,7 +14,7 @@ class Average:
     def __init__(
         self, trained: dict[str, torch.Tensor], on_cpu: bool, saved: Mapping[str, Array] | None
     ) -> None:
-        self._trained, self._on_cpu = trained, on_cpu
+        self._trained = trained
         self.tensors = {}
         for name, parameter in trained.items():
             start = (
@@ -21,10 +23,26 @@ class Average:
             local = sharding.local(start.detach())
             self.tensors[name] = local.to("cpu" if on_cpu else local.device, copy=True)
 
-    def update(self, decay: float) -> None:
+    def update(self, share: torch.Tensor, skips: torch.Tensor) -> None:
+        """Move `share` of the way to the weights."""
+        averages = list(self.tensors.values())
         weights = [sharding.local(parameter.detach()) for parameter in self._trained.values()]
-        if self._on_cpu:  # One at a time, so that there is never a second whole copy.
-            for average, weight in zip(self.tensors.values(), weights, strict=True):
-                average.lerp_(weight.cpu(), 1 - decay)
-        else:
-            torch._foreach_lerp_(list(self.tensors.values()), weights, 1 - decay)
+        if averages[0].is_cuda:
+            # average += share * (weight - average) is a step of SGD, whose fused kernel takes its
+            # rate and its skip from tensors. No fused lerp does.
+            plain: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "lr": share}
+            sgd(
+                averages,
+                weights,
+                [],
+                fused=True,
+                found_inf=skips,
+                weight_decay=1,
+                maximize=True,
+                **plain,
+            )
+        elif not skips:
+            step = float(share)
+            # One at a time, so that there is never a second whole copy.
+            for average, weight in zip(averages, weights, strict=True):
+                average.lerp_(weight.to(average.device), step)

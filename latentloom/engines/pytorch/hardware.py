@@ -9,6 +9,8 @@ import torch
 
 from latentloom.engines.interface import Hardware
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
 
 def probe() -> Hardware:
     if torch.cuda.is_available():

@@ -50,6 +50,13 @@ def accumulating(model: nn.Module, zero_stage: int, last: bool) -> Iterator[None
     yield
 
 
+def reshard(model: nn.Module) -> None:
+    """After a forward pass that no backward pass follows."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
@@ -72,4 +79,4 @@ def placed_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
         return distribute_tensor(
             whole, parameter.device_mesh, parameter.placements, src_data_rank=None
         )
-    return whole.to(parameter.device)
+    return torch.empty_like(parameter).copy_(whole)  # Fused kernels need one layout for both.

@@ -21,6 +21,6 @@ train.train_micro_batch_size = 1
 train.warmup_ratio = 0.01
 train.log_period = 1
 train.amp.enabled = True
-train.activation_checkpoint.enabled = True
-train.zero_optimization.update(enabled=True, stage=2)
+train.activation_checkpoint.enabled = "auto"
+train.zero_optimization.update(enabled="auto", stage=2)
 train.checkpointer.update(period=500, max_to_keep=2)

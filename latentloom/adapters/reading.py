@@ -1,0 +1,145 @@
+"""Read an adapter or an embedding, as diffusers, PEFT, LiBai, kohya or A1111 wrote it."""
+
+import dataclasses
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentloom.adapters import embeddings
+from latentloom.adapters.changes import KINDS, Adapter, Change
+from latentloom.adapters.kohya import kohya_names
+from latentloom.adapters.layers import layers_of
+from latentloom.errors import UserError, listing
+from latentloom.json_files import read_json
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.weights.files import Array, WeightFile, Weights
+from latentloom.weights.names import qualified_name
+
+DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
+ATTENTION_PROCESSOR_FILE = "pytorch_lora_weights.bin"
+PEFT_FILE, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+PEFT_PREFIX = "base_model.model."
+
+_ROLES = {
+    "down": r"(?:lora_A|lora_down|lora(?:_linear_layer)?\.down)\.weight",
+    "up": r"(?:lora_B|lora_up|lora(?:_linear_layer)?\.up)\.weight",
+    "magnitude": r"lora_magnitude_vector(?:\.weight)?",
+    "oft_R": r"oft_R\.weight",
+    "named": r"alpha|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|boft_[Rs]",
+}
+_KEY = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
+_PROCESSOR_KEY = re.compile(
+    r"(?:unet\.)?(.+)\.processor\.(to_(?:q|k|v|out))_lora\.(down|up)\.weight"
+)
+# PEFT's settings that change the maths, and the value under which `Change` is right.
+_PLAIN = {
+    "alpha_pattern": {},
+    "use_rslora": False,
+    "coft": False,
+    "block_share": False,
+    "use_cayley_neumann": True,
+    "num_cayley_neumann_terms": 5,
+}
+
+
+def read_adapter(path: Path, base: BaseModel, scale: float = 1.0) -> Adapter:
+    """From a file, an export or a run's folder. Every tensor must find its place in `base`."""
+    changes: dict[str, Change] = {}
+    files = [WeightFile(file) for file in _files(path)]
+    if embeddings.is_embedding(files[0]):
+        if scale != 1:
+            raise UserError(f"{path} is an embedding, which has no strength. Give it a scale of 1.")
+        return Adapter(tokens=embeddings.read(files, base))
+    parts = [part for part in base.parts if part != "vae"]
+    modules = [module for part in parts for module in layers_of(base, part)]
+    known = {name: m for m, names in kohya_names(base, modules).items() for name in (m, *names)}
+    for file in files:
+        changes |= _read_changes(file, known, base)
+    return Adapter(changes, scale=scale)
+
+
+def changes_in(
+    weights: Mapping[str, Array], source: object, rename: Callable[[str], str] = str
+) -> dict[str, Change]:
+    """By the module's name as `weights` spell it. Only kohya's files carry their own alpha."""
+    modules: dict[str, Weights] = defaultdict(dict)
+    unknown = []
+    for name in weights:
+        if key := _KEY.fullmatch(rename(name)):
+            modules[key[1]][key["named"] or str(key.lastgroup)] = weights[name].astype(np.float32)
+        else:
+            unknown.append(name)
+    changes = {}
+    for module, tensors in modules.items():
+        alpha, rank = tensors.pop("alpha", 0), rank_of(tensors)
+        if kind := next((kind for kind, forms in KINDS.items() if set(tensors) in forms), None):
+            gain = np.asarray(alpha).item() / rank if alpha and rank else 1.0
+            changes[module] = Change(kind, tensors, gain)
+        else:
+            unknown.append(f"{module} (incomplete)")
+    if unknown or not changes:
+        raise UserError(
+            f"{source} is not a LoRA or another adapter in a known format:{listing(unknown)}"
+        )
+    return changes
+
+
+def _files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    for folder in (path, path / "model_sd_for_inference"):
+        for pattern in (
+            DIFFUSERS_FILE,
+            ATTENTION_PROCESSOR_FILE,
+            PEFT_FILE,
+            f"*/{PEFT_FILE}",
+            "learned_embeds*.safetensors",
+            "learned_embeds*.bin",
+        ):
+            # Trainers also leave learned_embeds-steps-500.safetensors and so on.
+            if files := sorted(file for file in folder.glob(pattern) if "-" not in file.name):
+                return files
+    raise UserError(f"{path} is neither an adapter's file nor a folder with one.")
+
+
+def _read_changes(file: WeightFile, known: Mapping[str, str], base: BaseModel) -> dict[str, Change]:
+    settings = json.loads(file.metadata.get("lora_adapter_metadata", "{}"))
+    # PEFT's file does not say which part it adapts, so its folder is named for it.
+    peft_part = file.path.parent.name if file.path.parent.name in base.parts else "unet"
+    if any(name.startswith(PEFT_PREFIX) for name in file):
+        config = read_json(file.path.with_name(PEFT_CONFIG))
+        settings = {f"{peft_part}.{key}": value for key, value in config.items()}
+    for key, value in settings.items():
+        if value is not None and value != _PLAIN.get(key.partition(".")[2], value):
+            raise UserError(f"{file.path} sets {key} to {value}, which is not supported.")
+
+    def qualified(name: str) -> str:
+        if match := _PROCESSOR_KEY.fullmatch(name):
+            attention, layer, half = match.groups()
+            return f"unet.{attention}.{layer.replace('to_out', 'to_out.0')}.lora.{half}.weight"
+        return qualified_name(re.sub(f"^{re.escape(PEFT_PREFIX)}", f"{peft_part}.", name))
+
+    changes = changes_in(file, file.path, qualified)
+    if strays := [name for name in changes if name not in known]:
+        raise UserError(
+            f"{file.path} was trained on another architecture. These layers match nothing in "
+            f"{base.name}:{listing(strays)}"
+        )
+    return {known[name]: _with_alpha(c, known[name], settings) for name, c in changes.items()}
+
+
+def _with_alpha(change: Change, module: str, settings: Mapping[str, Any]) -> Change:
+    part = module.partition(".")[0]
+    alpha = settings.get(f"{part}.lora_alpha", settings.get(f"{part}.alpha"))
+    rank = rank_of(change.tensors) or settings.get(f"{part}.r")
+    return dataclasses.replace(change, gain=alpha / rank) if alpha and rank else change
+
+
+def rank_of(tensors: Mapping[str, Array]) -> int | None:
+    roles = ("down", "hada_w1_b", "lokr_w2_b", "lokr_w1_b")
+    return next((len(tensors[role]) for role in roles if role in tensors), None)

@@ -1,0 +1,64 @@
+"""What the trained parameters start from. Each draw is seeded by the parameter's name."""
+
+import math
+import zlib
+from pathlib import Path
+
+import numpy as np
+
+from latentloom.adapters.layers import chosen_layers, running_layers
+from latentloom.adapters.reading import read_adapter
+from latentloom.errors import UserError, listing
+from latentloom.method import StableDiffusion
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.randomness import Stream, generator
+from latentloom.weights.files import Array, Shape
+
+
+def first_lora(
+    method: StableDiffusion, base: BaseModel, seed: int
+) -> dict[str, tuple[Array, Array]]:
+    """Each layer's down and up matrix."""
+    pairs, rank = {}, method.rank
+    for name, (outputs, *inputs) in chosen_layers(method, base).items():
+        down = _rng(seed, name).standard_normal((rank, *inputs), np.float32) / rank
+        pairs[name] = down, np.zeros((outputs, rank, 1, 1)[: down.ndim], np.float32)
+    return pairs | (_earlier_lora(method, base) if method.lora_weights else {})
+
+
+def random_weight(name: str, shape: Shape, seed: int) -> Array:
+    """For pretraining: PyTorch's default for a matrix, 1 for a norm's gain, and 0 for a bias."""
+    if len(shape) == 1:
+        return np.full(shape, name.endswith(".weight"), np.float32)
+    bound = np.float32(math.prod(shape[1:]) ** -0.5)
+    return (_rng(seed, name).random(shape, np.float32) * 2 - 1) * bound
+
+
+def _earlier_lora(method: StableDiffusion, base: BaseModel) -> dict[str, tuple[Array, Array]]:
+    source, pairs = Path(str(method.lora_weights)), {}
+    adapter, running = read_adapter(source, base), running_layers(method, base)
+    if adapter.tokens or any(change.kind != "lora" for change in adapter.changes.values()):
+        raise UserError(f"model.lora_weights takes a plain LoRA, and {source} is another kind.")
+    for name, change in adapter.changes.items():
+        down, up = change.tensors["down"], change.tensors["up"]
+        if name in running:
+            outputs, *inputs = running[name]
+            if (len(up), down[0].size) != (outputs, math.prod(inputs)):
+                raise UserError(f"{source} is for another architecture: {name} does not fit.")
+            if method.lora_rank not in (None, len(down)):
+                raise UserError(f"{source} has rank {len(down)}. Leave model.lora_rank out.")
+            up = up * np.float32(change.gain * method.rank / method.alpha)
+            up = up.reshape((outputs, len(down), 1, 1)[: len(inputs) + 1])
+            pairs[name] = down.reshape(len(down), *inputs), up
+    # A layer that never runs, as under clip skip, is no loss.
+    trained = {name.partition(".")[0] for name in running}
+    if left_out := [name for name in adapter.changes if name.partition(".")[0] not in trained]:
+        raise UserError(
+            f"{source} also adapts the text encoder, which would be lost. Set "
+            f"model.train_text_encoder=True:{listing(left_out, most=3)}"
+        )
+    return pairs
+
+
+def _rng(seed: int, name: str) -> np.random.Generator:
+    return generator(seed, Stream.ADAPTER, zlib.crc32(name.encode()))

@@ -1,0 +1,113 @@
+"""Write an adapter for diffusers, PEFT, onediff or the image UIs."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from latentloom.adapters import reading
+from latentloom.adapters.changes import Adapter, Change
+from latentloom.adapters.kohya import kohya_names
+from latentloom.json_files import write_json
+from latentloom.method import DEFAULT_BLOCK_SIZE, StableDiffusion
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.weights.files import Weights, cast, write_weights
+
+_PEFT_NAMES = {
+    "down": "lora_A.weight",
+    "up": "lora_B.weight",
+    "magnitude": "lora_magnitude_vector",
+    "oft_R": "oft_R.weight",
+}
+_KOHYA_NAMES = {"down": "lora_down.weight", "up": "lora_up.weight"}
+
+
+def write_for_diffusers(folder: Path, adapter: Adapter, dtype: str | None) -> None:
+    weights = {
+        f"{module}.{_PEFT_NAMES[role]}": tensor
+        for module, change in adapter.changes.items()
+        for role, tensor in _folded(change).items()
+    }
+    write_weights(folder / reading.DIFFUSERS_FILE, cast(weights, dtype))
+
+
+def suits_attention_processors(adapter: Adapter) -> bool:
+    """That format has all four projections of an attention, at one rank, and nothing else."""
+    changes = {module: adapter.changes[module] for module in adapter.modules_of("unet")}
+    if any(change.kind != "lora" for change in changes.values()):
+        return False
+    attentions = {re.sub(r"\.to_(q|k|v|out\.0)$", "", module) for module in changes}
+    ranks = {len(change.tensors["down"]) for change in changes.values()}
+    return len(changes) == 4 * len(attentions) and len(ranks) == 1
+
+
+def write_attention_processors(folder: Path, adapter: Adapter, dtype: str | None) -> None:
+    """The older format of `unet.load_attn_procs`, which has no place for a text encoder."""
+    weights: Weights = {}
+    for module in adapter.modules_of("unet"):
+        attention, _, layer = module.removeprefix("unet.").removesuffix(".0").rpartition(".")
+        for half, array in _folded(adapter.changes[module]).items():
+            weights[f"{attention}.processor.{layer}_lora.{half}.weight"] = array
+    write_weights(folder / reading.ATTENTION_PROCESSOR_FILE, cast(weights, dtype))
+
+
+def write_for_peft(
+    folder: Path, adapter: Adapter, method: StableDiffusion, dtype: str | None
+) -> None:
+    """A folder for each part, as `PeftModel.from_pretrained` reads it."""
+    for part in sorted({module.partition(".")[0] for module in adapter.changes}):
+        # In memory, transformers 5 has no `text_model` in a text encoder without a projection.
+        start = f"{part}.text_model." if part == "text_encoder" else f"{part}."
+        layers = {m.removeprefix(start): adapter.changes[m] for m in adapter.modules_of(part)}
+        weights = {
+            f"{reading.PEFT_PREFIX}{layer}.{_PEFT_NAMES.get(role, role)}": tensor
+            for layer, change in layers.items()
+            for role, tensor in change.tensors.items()
+        }
+        (folder / part).mkdir()
+        write_weights(folder / part / reading.PEFT_FILE, cast(weights, dtype))
+        config = peft_config(method) | {"target_modules": sorted(layers)}
+        write_json(folder / part / reading.PEFT_CONFIG, config)
+
+
+def peft_config(method: StableDiffusion) -> dict[str, Any]:
+    count = method.boft_block_num or 0
+    size = 0 if count else method.boft_block_size or DEFAULT_BLOCK_SIZE
+    boft = {"boft_block_size": size, "boft_block_num": count, "boft_dropout": method.boft_dropout}
+    low_rank = {"r": method.rank, "alpha": method.alpha}
+    configs: dict[str, dict[str, Any]] = {
+        "boft": {"peft_type": "BOFT", **boft, "boft_n_butterfly_factor": method.factors},
+        "oft": {"peft_type": "OFT", "oft_block_size": size, "r": count},
+        "loha": {"peft_type": "LOHA", **low_rank},
+        "lokr": {"peft_type": "LOKR", **low_rank},
+        "dora": {
+            "peft_type": "LORA",
+            "r": method.rank,
+            "lora_alpha": method.alpha,
+            "use_dora": True,
+        },
+    }
+    return configs[method.kind]
+
+
+def write_for_kohya(
+    file: Path, adapter: Adapter, base: BaseModel, metadata: Mapping[str, str], dtype: str | None
+) -> None:
+    weights: Weights = {}
+    alphas: Weights = {}
+    for module, (name, *_) in kohya_names(base, adapter.changes).items():
+        change = adapter.changes[module]
+        tensors, rank = dict(change.tensors), reading.rank_of(change.tensors)
+        if rank:
+            alphas[f"{name}.alpha"] = np.array(change.gain * rank, np.float32)
+        else:  # Readers take no alpha for a LoKr whose factors are both whole.
+            tensors["lokr_w1"] = tensors["lokr_w1"] * np.float32(change.gain)
+        weights |= {f"{name}.{_KOHYA_NAMES.get(role, role)}": x for role, x in tensors.items()}
+    write_weights(file, cast(weights, dtype) | alphas, metadata)
+
+
+def _folded(change: Change) -> Weights:
+    """With alpha / rank inside the up matrix, so that the file loads at scale 1."""
+    return {**change.tensors, "up": change.tensors["up"] * np.float32(change.gain)}

@@ -1,0 +1,119 @@
+"""Time training, by default on a real architecture with random weights and no download."""
+
+import argparse
+import dataclasses
+import logging
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from latentloom import console, engines
+from latentloom.atomic import written_aside
+from latentloom.benchmark import inputs, timing
+from latentloom.benchmark.architectures import ARCHITECTURES
+from latentloom.cli import summary
+from latentloom.config.files import edit, load_config, resolve
+from latentloom.config.settings import check
+from latentloom.config.shorthand import Shorthand
+from latentloom.errors import UserError
+from latentloom.inference.painter import require_at_least
+from latentloom.json_files import write_json
+from latentloom.launch.cluster import Cluster, refuse_outer_launcher
+from latentloom.launch.processes import run_alone
+from latentloom.preflight import prepare, with_absolute_paths
+from latentloom.pretrained.base_model import BaseModel
+
+# A recipe, and what it needs besides.
+METHODS = {
+    "lora": ("lora",),
+    "boft": ("boft",),
+    "full": ("dreambooth",),
+    "textual_inversion": ("textual_inversion", "model.initializer_token=a"),
+}
+_ROWS = {
+    "images_per_second": ("images a second", "{:.4g}"),
+    "step_seconds": ("step", "{:.4g} s"),
+    "eager_step_seconds": ("step, not compiled", "{:.4g} s"),
+    "compile_cold_seconds": ("compiling, cold", "{:.0f} s"),
+    "compile_warm_seconds": ("compiling, warm", "{:.0f} s"),
+    "break_even_step": ("paid for at step", "{}"),
+    "peak_memory_gib": ("peak memory", "{:.1f} GiB"),
+    "matrix_tflops": ("matrix rate", "{:.3g} TFLOP/s"),
+    "share_of_matrix_rate": ("share of that rate", "{:.0%}"),
+}
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("overrides", nargs="*", metavar="key=value")
+    add("--model", default="sd15", help=f"{', '.join(ARCHITECTURES)} (default sd15), or a real one")
+    add("--data", help="real pictures, in place of synthetic ones")
+    add("--method", choices=list(METHODS), default="lora")
+    add("--size", type=int, help="in pixels (default: the model's own)")
+    add("--batch", type=int, help="the global batch (default: one micro batch a rank)")
+    add("--micro-batch", type=int, help="default: a rank's whole share, or 1")
+    add("--ema", action="store_true", help="keep an average of the weights")
+    add("--nproc", type=int, default=1, help="ranks: one a GPU, else on the CPU")
+    add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
+    add("--steps", type=int, default=20, help="updates to time (default 20)")
+    add("--steady-only", action="store_true", help="one run, without the figures on compiling")
+    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for flag in ("steps", "batch", "micro_batch"):
+        require_at_least(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
+    refuse_outer_launcher()
+    engine = engines.choose(arguments.engine)
+    with console.silenced():
+        hardware = engines.probe(engine)
+    cluster = Cluster.from_environment(arguments.nproc, hardware)
+    if cluster.nodes > 1:
+        raise UserError("A benchmark runs on one machine. Unset NODE.")
+    with tempfile.TemporaryDirectory(prefix="latentloom-benchmark-") as work:
+        job = prepare(_config(arguments, Path(work)), engine, hardware, cluster.ranks)
+        summary.show_plan(job)
+        job.base.download()
+        figures = timing.measure(
+            dataclasses.replace(job, saves=False), cluster, arguments.steady_only
+        )
+    for key, (label, layout) in _ROWS.items():
+        if key in figures:
+            log.info(
+                "  %-20s %s", label, "-" if figures[key] is None else layout.format(figures[key])
+            )
+    if arguments.json:
+        with written_aside(arguments.json) as draft:
+            write_json(draft, {"model": arguments.model, "method": arguments.method, **figures})
+
+
+def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
+    """Also writes the random model and the synthetic pictures, once the keys are checked."""
+    recipe, *needs = METHODS[arguments.method]
+    config, architecture = load_config(recipe, needs), ARCHITECTURES.get(arguments.model)
+    model = str(work / "model") if architecture else arguments.model
+    size = arguments.size
+    if size is None:
+        size = (
+            architecture.size if architecture else BaseModel.find(model, weights=False).native_size
+        )
+    prompt = None if config.model.get("placeholder_token") else "a photo"
+    Shorthand(model, arguments.data or str(work / "data"), prompt, size, str(work / "run")).apply(
+        config
+    )
+    updates = timing.STARTING + arguments.steps
+    config.train.update(train_iter=updates, log_period=updates, global_batch_size=arguments.batch)
+    config.train.train_micro_batch_size = arguments.micro_batch or (None if arguments.batch else 1)
+    config.train.ema.enabled = arguments.ema
+    edit(config, arguments.overrides)
+    config.train.output_dir = str(work / "run")  # Each timing empties it.
+    check(resolved := resolve(config))
+    if not arguments.data:
+        inputs.write_pictures(work / "data", 4, size)
+    if architecture:
+        log.info("Writing %s with random weights.", arguments.model)
+        run_alone(partial(inputs.write_model, architecture.parts, work / "model"))
+    return dict(with_absolute_paths(resolved))

@@ -1,0 +1,25 @@
+"""A benchmark's instruments on OneFlow."""
+
+from typing import Any
+
+import oneflow as flow
+
+from latentloom.engines.oneflow import mock
+from latentloom.job import Job
+
+mock.enable()
+
+from latentloom.model.measures import host_peak_bytes, matrix_rate, shapes  # noqa: E402
+
+__all__ = ["flops_per_image", "matrix_rate", "peak_bytes", "shapes"]
+
+
+def peak_bytes(device: str) -> Any:
+    """On a GPU, what is in use: a graph takes its memory at the start and keeps it."""
+    if device == "cuda":
+        return flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20
+    return host_peak_bytes()
+
+
+def flops_per_image(job: Job) -> None:
+    """OneFlow has no counter."""

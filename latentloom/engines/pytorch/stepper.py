@@ -1,0 +1,69 @@
+"""From gradients to new weights: the loss scale, the clip, the skip, the rate and the average.
+
+All of it is decided in tensors, so that a GPU needs no host and a CUDA graph can hold it.
+"""
+
+import numpy as np
+import torch
+
+from latentloom.engines.pytorch import sharding
+from latentloom.engines.pytorch.average import Average
+from latentloom.engines.pytorch.optimizers import Foreign, FusedAdamW
+from latentloom.job import Job
+from latentloom.optimizer import AdamW
+
+FIRST_SCALE, GROWTH_PERIOD = 2.0**16, 2000  # as in torch.GradScaler
+
+
+class Stepper:
+    def __init__(self, job: Job, trained: dict[str, torch.Tensor], device: torch.device) -> None:
+        optim, ema, saved = job.settings.optim, job.settings.train.ema, job.saved_state()
+        self._parameters, self._clip = list(trained.values()), optim.params
+        self.is_capturable = isinstance(optim, AdamW) and not (ema.enabled and ema.on_cpu)
+        self.optimizer = (FusedAdamW if isinstance(optim, AdamW) else Foreign)(
+            optim, trained, saved
+        )
+        averages = saved.ema if saved else None
+        self.average = Average(trained, ema.on_cpu, averages) if ema.enabled else None
+
+        shares = [1 - ema.decay_at(steps) for steps in range(job.plan.updates)]
+        table = np.stack([job.rates(), job.rates(for_text=True), shares], axis=1)
+        self._by_step = torch.tensor(table, dtype=torch.float32, device=device)
+        self.steps = torch.tensor([saved.optimizer_steps if saved else 0], device=device)
+
+        self._scales = job.plan.precision == "fp16"
+        state = (saved.loss_scale if saved else None) or {"scale": FIRST_SCALE, "good_steps": 0}
+        self.scale = torch.tensor(float(state["scale"] if self._scales else 1), device=device)
+        self._good_steps = torch.tensor(float(state["good_steps"]), device=device)
+
+    @torch.no_grad()
+    def step(self, loss: torch.Tensor) -> torch.Tensor:
+        """1 if it was taken. The loss and the norm are global, so all ranks skip the same steps."""
+        gradients = [p.grad for p in self._parameters if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients, self._clip.clip_grad_norm_type)
+        norm = sharding.gathered(norm) / self.scale
+        applied = (norm + loss).isfinite().float()
+        # The optimiser's one pass divides by this, so neither unscaling nor clipping takes one.
+        divisor = self.scale
+        if limit := self._clip.clip_grad_max_norm:
+            divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
+        lr, text_lr, share = self._by_step.index_select(0, self.steps)[0]
+        self.optimizer.step((lr, text_lr), divisor, 1 - applied)
+        if self.average:
+            self.average.update(share, 1 - applied)
+        self.steps += applied.long()
+        if self._scales:
+            self._good_steps.add_(1).mul_(applied)
+            grows = (self._good_steps >= GROWTH_PERIOD).float()
+            self.scale.mul_(2 ** (grows + applied - 1))
+            self._good_steps.mul_(1 - grows)
+        self.forget_gradients()
+        return applied
+
+    def forget_gradients(self) -> None:
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def loss_scale(self) -> dict[str, float] | None:
+        state = {"scale": float(self.scale), "good_steps": int(self._good_steps)}
+        return state if self._scales else None

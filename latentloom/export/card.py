@@ -1,0 +1,87 @@
+"""The model card: what was trained, and the code that loads it. It names no local path."""
+
+import os
+import re
+from pathlib import Path
+
+import yaml
+
+from latentloom.method import NAMES, StableDiffusion
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.identity import method_of
+
+FILE = "README.md"
+
+
+def prompts_of(checkpoint: Checkpoint) -> list[str]:
+    return [text for key, text in checkpoint.run.items() if key.endswith(".instance_prompt")]
+
+
+def write(folder: Path, checkpoint: Checkpoint, format: str, is_whole: bool) -> None:
+    (folder / FILE).write_text(text(checkpoint, format, is_whole), encoding="utf-8")
+
+
+def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
+    method, run = method_of(checkpoint), checkpoint.run
+    prompt = next(iter(prompts_of(checkpoint)), None)
+    tag = {"tokens": "textual_inversion", "full": "fine-tuned"}.get(method.kind, method.kind)
+    header = {
+        "base_model": method.model_path if method.revision else None,
+        "library_name": "diffusers",
+        "pipeline_tag": "text-to-image",
+        "instance_prompt": prompt,
+        "tags": ["stable-diffusion", "latentloom", tag],
+    }
+    base = method.model_path if method.revision else os.path.basename(method.model_path)
+    facts = {
+        "Updates": checkpoint.updates,
+        "Samples": run["samples"],
+        "Global batch": run["train.global_batch_size"],
+        "Size": f"{run['dataloader.train.dataset[0].size']} px",
+        "Learning rate": run["optim.lr"],
+        "Clip skip": method.clip_skip,
+        "Prediction": method.prediction_type,
+        "Zero terminal SNR": "yes" if method.zero_terminal_snr else None,
+    }
+    lines = [
+        "---",
+        yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False) + "---",
+        f"\n# {NAMES[method.kind]} of Stable Diffusion\n",
+        "Trained with latentloom. The base model's licence applies.\n",
+        "| | |\n|---|---|",
+        *(f"| {name} | {value} |" for name, value in facts.items() if value is not None),
+    ]
+    if format == "diffusers":
+        code = "\n".join(_code(checkpoint, method, is_whole, base, prompt or "a photo"))
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
+        lines += ["\n`HERE` is this folder.\n", f"{fence}python", code, fence]
+    return "\n".join(lines) + "\n"
+
+
+def _code(
+    checkpoint: Checkpoint, method: StableDiffusion, is_whole: bool, base: str, prompt: str
+) -> list[str]:
+    parts = sorted({name.partition(".")[0] for name in checkpoint.weights})
+    source = "HERE" if is_whole else repr(base)
+    lines = [
+        "from diffusers import DiffusionPipeline",
+        "",
+        f"pipe = DiffusionPipeline.from_pretrained({source})",
+    ]
+    if is_whole:
+        pass
+    elif method.kind in ("lora", "dora"):
+        lines.append("pipe.load_lora_weights(HERE)")
+    elif method.kind == "tokens":
+        for end in (part.removeprefix("text_encoder") for part in parts):
+            lines.append(
+                f'pipe.load_textual_inversion(f"{{HERE}}/learned_embeds{end}.safetensors", '
+                f"tokenizer=pipe.tokenizer{end}, text_encoder=pipe.text_encoder{end})"
+            )
+    else:
+        lines.insert(1, "from peft import PeftModel")
+        load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'
+        lines += map(load.format, parts)
+    # diffusers counts the skipped layers.
+    skip = f", clip_skip={skipped}" if (skipped := (method.clip_skip or 1) - 1) else ""
+    return [*lines, f"picture = pipe({prompt!r}{skip}).images[0]"]

@@ -1,0 +1,32 @@
+"""Upload an export to the Hugging Face hub."""
+
+from pathlib import Path
+
+import huggingface_hub
+
+from latentloom.errors import UserError
+from latentloom.export import card
+from latentloom.pretrained.hub import LOG_IN, summary
+
+
+def push(export: Path, repository: str, public: bool, card_text: str) -> str:
+    """Returns the repository's address. One that exists keeps its visibility and other files."""
+    try:
+        api = huggingface_hub.HfApi()
+        url = api.create_repo(repository, private=not public, exist_ok=True)
+        if export.is_dir():
+            api.upload_folder(repo_id=url.repo_id, folder_path=str(export))
+        else:
+            files: dict[str, str | bytes] = {
+                export.name: str(export),
+                card.FILE: card_text.encode(),
+            }
+            operations = [huggingface_hub.CommitOperationAdd(*file) for file in files.items()]
+            api.create_commit(url.repo_id, operations, commit_message=f"Upload {export.name}")
+    except Exception as error:  # Each release of the client raises its own HTTP library's errors.
+        reason = error if isinstance(error, ValueError) else summary(error)
+        raise UserError(
+            f"{export} was written, but not uploaded to {repository} ({reason}). Check the name, "
+            f"and {LOG_IN} that may write."
+        ) from None
+    return str(url)

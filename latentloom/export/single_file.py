@@ -1,0 +1,43 @@
+"""Write a whole model as one file in the original layout, for the image UIs."""
+
+from pathlib import Path
+
+import numpy as np
+
+from latentloom.export.metadata import model_spec
+from latentloom.pretrained import single_file
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.weights.files import Weights, cast, write_weights
+from latentloom.weights.original_names import Renaming
+from latentloom.weights.parts import Overlay, PartWeights
+
+
+def write_single_file(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
+    arrays: Weights = {}
+    for part in base.parts:
+        weights = cast(PartWeights(part, base.weights(part), overlay), dtype)
+        renaming = Renaming(base.family, part, base.config(part))
+        if renaming.is_open_clip:
+            weights.pop("text_model.embeddings.position_ids", None)
+        own = single_file.in_original_layout(weights, renaming)
+        if renaming.is_open_clip:
+            _complete_open_clip(own, renaming.prefix, base, part)
+        arrays |= own
+    scheduler = base.config("scheduler")
+    marks = {
+        single_file.V_MARK: scheduler.get("prediction_type") == "v_prediction",
+        single_file.ZERO_SNR_MARK: scheduler.get("rescale_betas_zero_snr"),
+    }
+    arrays |= {mark: np.zeros(0, np.float32) for mark, holds in marks.items() if holds}
+    write_weights(out, arrays, model_spec(base, out.stem))
+
+
+def _complete_open_clip(arrays: Weights, prefix: str, base: BaseModel, part: str) -> None:
+    """The UIs build all of OpenCLIP, with parts that Stable Diffusion never runs."""
+    dtype = arrays[f"{prefix}positional_embedding"].dtype
+    arrays[f"{prefix}logit_scale"] = np.array(np.log(100), dtype)
+    if not base.is_xl:
+        arrays[f"{prefix}text_projection"] = np.eye(base.text_width(part), dtype=dtype)
+        layers = base.config(part)["num_hidden_layers"]
+        last, unused = (f"{prefix}transformer.resblocks.{n}." for n in (layers - 1, layers))
+        arrays |= {k.replace(last, unused): x for k, x in arrays.items() if k.startswith(last)}

@@ -1,0 +1,35 @@
+"""What a benchmark measures in the same way on both stacks."""
+
+import resource
+import sys
+import time
+from typing import Any
+
+import torch
+
+from latentloom.model.parts import empty_part, parameters_of
+from latentloom.weights.files import Shape
+
+
+def shapes(part: str, config: dict[str, Any]) -> dict[str, Shape]:
+    return {n: tuple(p.shape) for n, p in parameters_of(empty_part(part, config), part).items()}
+
+
+def matrix_rate(device: str, precision: str) -> float:
+    """Operations a second in a large product of random matrices, at the best of several tries."""
+    side, repeats = (2048, 1) if device == "cpu" else (8192, 10)
+    dtype = getattr(torch, {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[precision])
+    matrix, seconds = torch.randn(side, side, device=device).to(dtype), []
+    for _ in range(8):
+        began = time.perf_counter()
+        for _ in range(repeats):
+            product = matrix @ matrix
+        product[0, 0].item()  # waits for the device
+        seconds.append((time.perf_counter() - began) / repeats)
+    return 2 * side**3 / min(seconds)
+
+
+def host_peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )

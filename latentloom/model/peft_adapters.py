@@ -1,0 +1,22 @@
+"""LoHa, LoKr, OFT and DoRA, which are PEFT's own layers."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from latentloom.adapters.writing import peft_config
+from latentloom.method import StableDiffusion
+from latentloom.weights.names import published_name
+
+
+def inject(
+    module: Any, part: str, layers: Collection[str], method: StableDiffusion, seed: int
+) -> None:
+    import peft  # Optional, and it does not run under the mock.
+
+    paths = [p for p, _ in module.named_modules() if f"{part}.{published_name(part, p)}" in layers]
+    config = peft.get_peft_config(peft_config(method) | {"target_modules": paths})
+    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same first weights.
+        torch.default_generator.manual_seed(seed)
+        peft.inject_adapter_in_model(config, module)

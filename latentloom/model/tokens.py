@@ -1,0 +1,40 @@
+"""Textual inversion (Gal et al., 2022): new rows beside a text encoder's vocabulary."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from latentloom.weights.files import Array
+
+
+class ExtendedEmbedding(nn.Module):
+    """The new rows are a parameter of their own, so that no decay or momentum reaches the old."""
+
+    def __init__(self, base: nn.Embedding, rows: Array) -> None:
+        super().__init__()
+        self.base, self.known = base, base.num_embeddings
+        self.added = nn.Parameter(torch.tensor(rows, dtype=torch.float32))
+
+    def forward(self, ids: torch.Tensor) -> Any:
+        vectors = (
+            self.base(ids.clamp(max=self.known - 1)) * (ids < self.known).unsqueeze(-1).float()
+        )
+        # Sums, not a look-up, whose gradient a GPU adds up in no fixed order.
+        for row in range(self.added.shape[0]):
+            vectors = vectors + (ids == self.known + row).unsqueeze(-1).float() * self.added[row]
+        return vectors.to(self.added.dtype)
+
+
+def text_model(encoder: Any) -> Any:
+    """transformers 5 has dropped this level from an encoder without a projection."""
+    return getattr(encoder, "text_model", encoder)
+
+
+def add_rows(encoder: Any, rows: Array) -> None:
+    embeddings = text_model(encoder).embeddings
+    embeddings.token_embedding = ExtendedEmbedding(embeddings.token_embedding, rows)
+
+
+def add_copies(encoder: Any, ids: list[int]) -> None:
+    add_rows(encoder, text_model(encoder).embeddings.token_embedding.weight.numpy()[ids])

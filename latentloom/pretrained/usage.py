@@ -1,0 +1,25 @@
+"""What a model's files leave unsaid about how to run it, or what a run changes."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Prediction = Literal["epsilon", "v_prediction"]
+_KNOW_ZERO_SNR = ("DDIMScheduler", "EulerDiscreteScheduler")
+
+
+@dataclass(frozen=True)
+class Usage:
+    base_config: str | None = None  # where a single file's configs and tokenizer come from
+    prediction_type: Prediction | None = None
+    zero_terminal_snr: bool = False
+    clip_skip: int | None = None  # as the image UIs count: 1 is the last layer
+
+    def scheduler(self, config: dict[str, Any]) -> dict[str, Any]:
+        if self.prediction_type:
+            config = config | {"prediction_type": self.prediction_type}
+        if self.zero_terminal_snr:
+            # Sampling must then start at the last timestep (Lin et al., 2023).
+            config = config | {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
+            if config["_class_name"] not in _KNOW_ZERO_SNR:
+                config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
+        return config
