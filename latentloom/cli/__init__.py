@@ -7,7 +7,17 @@ import sys
 from collections.abc import Sequence
 
 from latentloom import __version__, console
-from latentloom.cli import benchmark, cache, class_images, export, generate, inspect, train
+from latentloom.cli import (
+    benchmark,
+    cache,
+    class_images,
+    evaluate,
+    export,
+    generate,
+    inspect,
+    report,
+    train,
+)
 from latentloom.errors import UserError, explain_full_disk
 from latentloom.launch.processes import ChildFailed
 from latentloom.launch.stopping import Stopped
@@ -16,6 +26,8 @@ COMMANDS = {
     "train": train,
     "generate": generate,
     "export": export,
+    "evaluate": evaluate,
+    "report": report,
     "inspect": inspect,
     "benchmark": benchmark,
     "cache": cache,

@@ -1,6 +1,5 @@
 """Turn a checkpoint into files that diffusers, onediff, PEFT or the image UIs load."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,7 +14,7 @@ from latentloom.export.metadata import kohya_metadata
 from latentloom.export.single_file import write_single_file
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.runs.identity import method_of
+from latentloom.runs.identity import base_of, method_of
 from latentloom.weights.files import cast
 
 FOLDER_FORMATS = ("diffusers", "onediff")
@@ -52,13 +51,7 @@ class _Writer:
     @functools.cached_property
     def _base(self) -> BaseModel:
         """Found only where it is needed, which for most adapters it is not."""
-        method, moved = self._method, self._export.model
-        if moved and Path(moved).is_dir():
-            method = dataclasses.replace(method, base_config=None)
-        revision = None if moved else method.revision
-        return self._given_base or BaseModel.find(
-            moved or method.model_path, revision, method.usage
-        )
+        return self._given_base or base_of(self._method, self._export.model)
 
     def write(self, out: Path) -> None:
         export, kind = self._export, self._method.kind

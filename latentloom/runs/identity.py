@@ -1,6 +1,7 @@
 """What makes a run the same run, by config key. A checkpoint stores it; resuming compares it."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
@@ -64,6 +65,13 @@ def method_of(checkpoint: Checkpoint) -> StableDiffusion:
         k.removeprefix("model."): v for k, v in checkpoint.run.items() if k.startswith("model.")
     }
     return StableDiffusion(**keys)
+
+
+def base_of(method: StableDiffusion, moved_to: str | None) -> BaseModel:
+    if moved_to is None:
+        return BaseModel.find(method.model_path, method.revision, method.usage)
+    own_configs = dataclasses.replace(method.usage, base_config=None)
+    return BaseModel.find(moved_to, None, method.usage if os.path.isfile(moved_to) else own_configs)
 
 
 def check_method(checkpoint: Checkpoint, now: Mapping[str, Any], remedy: str) -> None:

@@ -1,0 +1,64 @@
+"""Score each of a run's checkpoints by DINO, CLIP-I and CLIP-T, and name the best."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+from latentloom import engines
+from latentloom.config.files import load_config, resolve
+from latentloom.config.settings import check
+from latentloom.data.sources import open_source
+from latentloom.data.sources.interface import Reading
+from latentloom.errors import UserError
+from latentloom.inference.painter import Sampling, require_at_least
+from latentloom.launch.processes import run_alone
+from latentloom.observing.scores import Exam, score_run
+from latentloom.runs.folder import RunFolder
+from latentloom.runs.identity import base_of, method_of
+
+# The paper's models, so that scores can be compared with published ones.
+DINO, CLIP = "facebook/dino-vits16", "openai/clip-vit-base-patch32"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("run", type=Path, metavar="RUN_DIR")
+    add("--prompt", action="append", help="repeatable (default: the samples', or the subject's)")
+    add("--num", type=int, default=4, help="pictures for each prompt (default 4)")
+    add("--data", help="the pictures to compare with (default: the run's)")
+    add("--model", help="where the base model is now, if it has moved since training")
+    add("--ema", action="store_true", help="score the averaged weights")
+    add("--dino", default=DINO, help=f"a hub name, a folder or none (default {DINO})")
+    add("--trust-config", action="store_true", help="let the run's config run any Python code")
+    add("--clip", default=CLIP, help=f"likewise (default {CLIP})")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if engines.choose() != "torch":
+        raise UserError("evaluate needs the torch engine's environment. It reads OneFlow's runs.")
+    folder = RunFolder(arguments.run)
+    if (checkpoint := folder.latest()) is None:
+        raise UserError(f"{folder.path} holds no checkpoint. Give the folder that train wrote to.")
+    if arguments.ema and not checkpoint.has_ema:
+        raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
+    dino, clip = (None if name == "none" else name for name in (arguments.dino, arguments.clip))
+    if not (dino or clip):
+        raise UserError("--dino and --clip are both none, which leaves nothing to score.")
+    require_at_least("--num", arguments.num, 1)
+
+    settings = check(resolve(load_config(folder.config, trust=arguments.trust_config)))
+    method = method_of(checkpoint)
+    dataset, samples = settings.dataloader.train.dataset[0], settings.train.samples
+    prompts = arguments.prompt or samples.prompts or [p for p in dataset.prompts[:1] if p]
+    if not prompts:
+        raise UserError("This run has no prompt of its own. Pass --prompt.")
+    reading = Reading(captioned=False, split=dataset.split, image_column=dataset.image_column)
+    source = (
+        open_source(arguments.data, Reading(captioned=False))
+        if arguments.data
+        else open_source(dataset.path, reading)
+    )
+    base = base_of(method, arguments.model)
+    sampling = Sampling(samples.steps, dataset.size, samples.guidance, samples.negative_prompt)
+    exam = Exam(prompts, arguments.num, samples.seed, sampling, arguments.ema, dino, clip)
+    run_alone(partial(score_run, folder, base, method, source, exam))

@@ -1,0 +1,1 @@
+"""A run on one HTML page that needs no other file, script or network."""
