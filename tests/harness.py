@@ -219,3 +219,7 @@ def distance(ours, theirs, ending=""):
     names = [name for name in theirs if name.endswith(ending)]
     ours, theirs = (np.concatenate([np.ravel(x[name]) for name in names]) for x in (ours, theirs))
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
+
+
+def zero(stage):
+    return "train.zero_optimization.enabled=True", f"train.zero_optimization.stage={stage}"

@@ -49,8 +49,9 @@ def test_recipes_keep_libai_s_numbers(recipe, lr, updates, text_encoder, lora):
     assert (s.optim.lr, s.train.train_iter, s.train.warmup_ratio) == (lr, updates, 0.01)
     assert (s.model.train_text_encoder, s.model.train_with_lora) == (text_encoder, lora)
     assert s.model.model_path == "CompVis/stable-diffusion-v1-4"
-    assert s.train.amp.enabled and s.train.activation_checkpoint.enabled and s.graph.enabled
-    assert (s.train.zero_optimization.enabled, s.train.zero_optimization.stage) == (True, 2)
+    assert s.train.amp.enabled and s.graph.enabled
+    assert s.train.activation_checkpoint.enabled == "auto"
+    assert (s.train.zero_optimization.enabled, s.train.zero_optimization.stage) == ("auto", 2)
 
 
 def test_a_libai_config_loads_and_leaves_no_names_behind():

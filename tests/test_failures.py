@@ -166,14 +166,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_export_whole(small_disk,
 
 @core
 def test_a_disk_that_fills_during_the_export_keeps_the_old_one(small_disk, tiny_flags):
-    from latentloom.export import export
+    from latentloom.export import Export
 
     latentloom("train", "dreambooth", *tiny_flags, EAGER, "train.train_iter=1", "--out", small_disk)
     folder = RunFolder(small_disk)
     before = {file: file.read_bytes() for file in folder.export.rglob("*.*")}
     fill(small_disk, leaving=100_000)
     with pytest.raises(OSError, check=lambda error: error.errno == errno.ENOSPC):
-        export(folder.latest(), folder.export)
+        Export(folder.latest()).write(folder.export)
     assert {file: file.read_bytes() for file in folder.export.rglob("*.*")} == before
 
 

@@ -21,6 +21,8 @@ from harness import (
 from judge import is_subject
 
 from latentloom import engines
+from latentloom.adapters.trained import overlay_of
+from latentloom.adapters.writing import write_for_peft
 
 pytestmark = [pytest.mark.gpu, pytest.mark.engine("torch")]
 PLAIN = (EAGER, "graph.tuned=False", "train.amp.enabled=False")
@@ -123,6 +125,24 @@ def test_an_update_that_cannot_be_recorded_runs_as_usual(job, caplog):
 def test_other_adapters_and_optimisers_train_in_bf16(override, job):
     expected = run_updates(job("cpu", "lora", override, *PLAIN))[1]
     np.testing.assert_allclose(run_updates(job("cuda", "lora", override))[1], expected, rtol=0.02)
+
+
+def test_peft_with_its_cuda_extension_reads_two_butterfly_factors(job, families, tmp_path):
+    import torch
+    from diffusers import UNet2DConditionModel
+    from peft import PeftModel
+
+    engine, _ = run_updates(trained := job("cpu", "boft", "optim.lr=0.05", *PLAIN))
+    (adapter,) = overlay_of(trained.settings.model, engine.weights(), "").adapters
+    write_for_peft(tmp_path, adapter, trained.settings.model, None)
+    unet = UNet2DConditionModel.from_pretrained(families / "sd1/unet").cuda()
+    inputs = torch.randn(1, 4, 8, 8), torch.ones(1), torch.randn(1, 5, 16)
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        engine.model.rotations()
+        theirs = PeftModel.from_pretrained(unet, tmp_path / "unet")(*(x.cuda() for x in inputs))
+        torch.testing.assert_close(
+            theirs[0].cpu(), engine.model.unet(*inputs)[0], atol=1e-4, rtol=0
+        )
 
 
 def test_the_demo_is_learnt_and_watched(tmp_path):

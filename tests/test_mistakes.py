@@ -9,7 +9,7 @@ from harness import ENGINE, ROOT, write_noise_pictures
 
 from latentloom.shipped import DEMO_MODEL
 
-DEMO = ("train", "dreambooth", "--demo")
+DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "textual_inversion"))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,23 @@ DEMO = ("train", "dreambooth", "--demo")
         ([*DEMO, "--nproc=0"], "--nproc must be at least 1"),
         ([*DEMO, "--prompt", "a", "photo"], "a value with spaces needs quotes"),
         ([*DEMO, "--engine", "torch" if ENGINE == "oneflow" else "oneflow"], "is not installed"),
-        ([*DEMO, "--eval-only"], "--eval-only is not supported"),
+        ([*DEMO, "--eval-only", "--overwrite"], "Leave --overwrite out"),
+        ([*DEMO, "model.lora_rank=8"], "lora_rank needs model.train_with_lora"),
+        ([*DEMO, "model.clip_skip=9"], "skips the whole text encoder"),
+        ([*DEMO, "model.zero_terminal_snr=True", "model.prediction_type=epsilon"], "v_prediction"),
+        ([*DEMO, "optim.params.text_encoder_lr=1e-5"], "text_encoder_lr"),
+        ([*DEMO, "optim._target_=torch.optim.SGD", "optim.momentun=0.9"], "optim"),
+        ([*DEMO, "train.evaluation.data=."], "needs train.evaluation.enabled"),
+        ([*DEMO, "--sample-prompt=x", "train.samples.steps=1000"], "steps must be below"),
+        ([*BOFT, "model.boft_block_size=6"], "do not divide"),
+        ([*BOFT, "model.boft_block_size=4", "model.boft_block_num=4"], "Give only one"),
+        ([*BOFT, "model.adapter_layers=[resnet]"], "linear layers only"),
+        ([*BOFT, "model.adapter_layers=[to_z]"], "'to_z' matches no layer"),
+        ([*TOKENS, "--prompt=a dog"], "nothing would be learnt"),
+        ([*TOKENS, "model.initializer_token=zebra", "model.num_vectors=1"], "or more vectors"),
+        ([*TOKENS, "model.train_with_lora=True"], "the new token alone"),
+        (["benchmark", "--steps=0"], "--steps must be at least 1"),
+        (["report", "."], "holds no run"),
         ([*DEMO, "train.load_weight=."], "is not a checkpoint"),
         (["generate", "--model=missing/", "--prompt=x", "--out=x"], "no model folder"),
     ],

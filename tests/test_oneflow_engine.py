@@ -24,9 +24,9 @@ def inspect_graphs(jobs):
         batch = batches_of(job).at([rank])
         found[name] = facts = {}
         if job.plan.zero_stage:  # It compiles on a CPU, but would abort at its first step.
-            graph = engine.compile(list(map(engine._placement.rows, batch)))
+            graph = engine.compile(batch.map(engine._placement.rows))
         else:
-            facts["loss"] = engine.update(batch, 0).loss
+            facts["loss"] = engine.update(batch)().loss
             (graph,) = engine.graphs.values()
             state = engine.state()
             facts["loss_scale"] = state.loss_scale

@@ -1,5 +1,5 @@
 import pytest
-from harness import CPU
+from harness import CPU, zero
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -7,7 +7,7 @@ from latentloom import UserError, load_config
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
 from latentloom.engines.interface import Hardware
-from latentloom.plan import make_plan
+from latentloom.plan import make_plan, with_less_memory
 
 BF16_CPU = Hardware("cpu", "CPU", has_bf16=True)
 OLD_GPU = Hardware("cuda", "V100", gpus=8)
@@ -71,10 +71,20 @@ def test_precision(engine, hardware, override, precision, warning):
 
 
 def test_oneflow_shards_on_gpus_and_warns_once_on_cpu_ranks():
-    assert plan(engine="oneflow", hardware=OLD_GPU, ranks=2).zero_stage == 2
-    made = plan("train.amp.enabled=False", engine="oneflow", ranks=2)
+    assert plan(*zero(2), engine="oneflow", hardware=OLD_GPU, ranks=2).zero_stage == 2
+    made = plan(*zero(2), "train.amp.enabled=False", engine="oneflow", ranks=2)
     assert made.zero_stage == 0
     assert ["replicated" in text for text in made.warnings] == [True]
+
+
+def test_auto_starts_fastest_and_gives_up_the_cheapest_first():
+    words = ("train.train_micro_batch_size=auto", "train.global_batch_size=8")
+    train = check(resolve(load_config("dreambooth", words))).train
+    steps = [plan(*words, hardware=NEW_GPU, ranks=2)]
+    while leaner := with_less_memory(steps[-1], train):
+        steps.append(leaner[0])
+    found = [(step.zero_stage, step.micro_batch, step.recomputed) for step in steps]
+    assert found == [(0, 4, 0), (2, 4, 0), (2, 2, 0), (2, 1, 0), (2, 1, 0.5), (2, 1, 1)]
 
 
 @pytest.mark.parametrize(
@@ -86,7 +96,9 @@ def test_oneflow_shards_on_gpus_and_warns_once_on_cpu_ranks():
         ("torch", "optim.do_bias_correction=False"),
         ("torch", "train.dist.tensor_parallel_size=2"),
         ("oneflow", "train.dist.pipeline_parallel_size=2"),
-        ("torch", "train.evaluation.enabled=True"),
+        ("oneflow", "model.adapter=dora"),
+        ("oneflow", "optim.params.text_encoder_lr=0.1"),
+        ("oneflow", "train.deterministic=True"),
         ("oneflow", "graph.auto_parallel.enabled=True"),
     ],
 )

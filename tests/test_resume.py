@@ -18,6 +18,7 @@ from harness import (
     metrics,
     put,
     run,
+    zero,
 )
 
 from latentloom import shipped
@@ -87,7 +88,7 @@ def layouts(tiny_flags, tmp_path_factory):
         "train.train_iter=6",
     )
     words += ("train.checkpointer.period=1", "train.checkpointer.max_to_keep=None")
-    words += ("train.amp.enabled=False", "train.zero_optimization.stage=3")
+    words += ("train.amp.enabled=False", *zero(3))
     folders = {ranks: tmp_path_factory.mktemp("layout") for ranks in (1, 2)}
     for ranks, out in folders.items():
         latentloom(*words, f"--nproc={ranks}", f"train.ema.on_cpu={ranks == 1}", "--out", out)

@@ -15,6 +15,7 @@ from harness import (
     metrics,
     stock,
     write_noise_pictures,
+    zero,
 )
 
 from latentloom.runs.checkpoint import Checkpoint
@@ -38,8 +39,7 @@ METHODS = {
     "v_prediction": Method(lr=1e-4, clip=5.0, on_demo_model=True),
 }
 NO_CACHE = "train.cache.enabled=False"
-NO_ZERO = "train.zero_optimization.enabled=False"
-NO_RECOMPUTE = "train.activation_checkpoint.enabled=False"
+RECOMPUTE = "train.activation_checkpoint.enabled=True"
 
 
 def layout(name, ranks, accumulation, *overrides, engine=None):
@@ -47,18 +47,14 @@ def layout(name, ranks, accumulation, *overrides, engine=None):
     return pytest.param(flags, id=name, marks=[pytest.mark.engine(engine)] if engine else [])
 
 
-def zero(stage):
-    return f"train.zero_optimization.stage={stage}"
-
-
 LAYOUTS = [
-    layout("eager-uncached", 1, 1, EAGER, NO_RECOMPUTE, NO_CACHE),
-    layout("eager-2-ranks-accumulated", 2, 2, EAGER, NO_ZERO),
-    layout("graph-uncached", 1, 1, NO_RECOMPUTE, NO_CACHE, engine="oneflow"),
+    layout("eager-uncached", 1, 1, EAGER, NO_CACHE),
+    layout("eager-2-ranks-accumulated", 2, 2, EAGER, RECOMPUTE),
+    layout("graph-uncached", 1, 1, NO_CACHE, engine="oneflow"),
     layout("graph-accumulated", 1, 4, engine="torch"),
-    layout("graph-2-ranks-accumulated", 2, 2, zero(2)),
-    layout("zero-1", 2, 2, EAGER, zero(1), engine="torch"),
-    layout("zero-3", 2, 2, EAGER, zero(3), engine="torch"),
+    layout("graph-2-ranks-accumulated", 2, 2, RECOMPUTE, *zero(2)),
+    layout("zero-1", 2, 2, EAGER, *zero(1), engine="torch"),
+    layout("zero-3", 2, 2, EAGER, RECOMPUTE, *zero(3), engine="torch"),
 ]
 
 

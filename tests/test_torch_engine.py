@@ -16,7 +16,7 @@ pytestmark = pytest.mark.engine("torch")
 def build(tiny, photos):
     def engine_and_batch(*overrides, recipe="dreambooth", precision="fp32"):
         flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16)
-        job = job_for(recipe, "graph.enabled=False", *overrides, **flags)
+        job = job_for(recipe, "graph.enabled=False", "optim.lr=1e-4", *overrides, **flags)
         # The plan keeps a CPU without native support in fp32, but it can emulate either type.
         job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, precision=precision))
         return engines.create(job, 0), batches_of(job).at([0])
@@ -31,7 +31,7 @@ def test_amp_computes_in_half_precision_and_keeps_fp32_weights(precision, build)
     seen = set()
     mixed.model.unet.conv_out.register_forward_hook(lambda _, __, out: seen.add(str(out.dtype)))
     for _ in range(3):
-        assert mixed.update(batch, 1e-4).loss == pytest.approx(exact.update(batch, 1e-4).loss, 0.03)
+        assert mixed.update(batch)().loss == pytest.approx(exact.update(batch)().loss, 0.03)
     assert seen == {"torch.bfloat16" if precision == "bf16" else "torch.float16"}
     assert {weight.dtype for weight in mixed.state().weights.values()} == {np.dtype(np.float32)}
 
@@ -39,7 +39,7 @@ def test_amp_computes_in_half_precision_and_keeps_fp32_weights(precision, build)
 def test_an_fp16_overflow_skips_the_update_and_halves_the_scale(build):
     engine, batch = build(precision="fp16")
     before = {name: p.detach().clone() for name, p in engine.model.trained().items()}
-    engine.update(batch._replace(weight=batch.weight * 1e6), 1e-2)
+    engine.update(batch._replace(weight=batch.weight * 1e6))()
     state = engine.state()
     assert (state.optimizer_steps, state.loss_scale["scale"]) == (0, 2**15)
     assert all(np.array_equal(state.weights[name], weight) for name, weight in before.items())
@@ -53,7 +53,7 @@ def test_activation_checkpointing_saves_fewer_tensors(recipe, build):
         engine, batch = build(f"train.activation_checkpoint.enabled={enabled}", recipe=recipe)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-            engine.update(batch, 0)
+            engine.update(batch)()
         return len(kept)
 
     assert saved(True) < saved(False) / 2
@@ -67,10 +67,10 @@ def test_blocks_compile_once(build):
 
     engine, batch = build("model.train_text_encoder=True", recipe="lora")
     compile_blocks(engine.model.blocks(), counter := CompileCounter(), debug=-1)
-    engine.update(batch, 1e-3)
+    engine.update(batch)()
     assert 3 <= counter.frame_count < len(engine.model.blocks())
     with torch.compiler.set_stance("fail_on_recompile"):
-        engine.update(batch, 2e-3)
+        engine.update(batch)()
 
 
 def test_without_a_compiler_it_warns_and_runs_eagerly(tiny_flags, tmp_path):
@@ -90,13 +90,13 @@ def measure_shares(job):
     rank = int(os.environ["RANK"])
     engine = engines.create(job, rank)
     batch = batches_of(job).at([rank])
-    engine.update(batch, 1e-3)
+    engine.update(batch)()
     shares = [
-        share_held(state["exp_avg"] for state in engine._optimizer.state.values()),
+        share_held(engine._stepper.optimizer.state().values()),
         share_held(p for p in engine.model.parameters() if not p.requires_grad),
     ]
     # In fp16, an overflow on one rank must make every rank skip the update.
-    engine.update(batch._replace(weight=batch.weight * (1e8 if rank else 1)), 1e-3)
+    engine.update(batch._replace(weight=batch.weight * (1e8 if rank else 1)))()
     return shares, engine.state().optimizer_steps
 
 

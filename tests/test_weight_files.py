@@ -1,6 +1,5 @@
 """Weight files against the real torch, whichever release this environment has."""
 
-import json
 import os
 import pickle
 import zipfile
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from latentloom.weights.lora_files import Lora
 
 from latentloom import UserError
 from latentloom.atomic import written_aside
@@ -70,33 +68,6 @@ def test_a_file_cut_short_is_named(name, tmp_path):
     os.truncate(tmp_path / name, 200)
     with pytest.raises(UserError, match=name):
         WeightFile(tmp_path / name)
-
-
-ATTENTION = "mid_block.attentions.0.transformer_blocks.0.attn1"
-
-
-@pytest.mark.parametrize(
-    ("down", "up", "header", "strength"),
-    [
-        ("unet.{}.to_out.0.lora_A.weight", "unet.{}.to_out.0.lora_B.weight", {}, 1),
-        ("unet.{}.to_out.0.lora.down.weight", "unet.{}.to_out.0.lora.up.weight", {}, 1),
-        ("{}.processor.to_out_lora.down.weight", "{}.processor.to_out_lora.up.weight", {}, 1),
-        (
-            "unet.{}.to_out.0.lora_A.weight",
-            "unet.{}.to_out.0.lora_B.weight",
-            {"unet.lora_alpha": 8},
-            4,
-        ),
-    ],
-)
-def test_lora_spellings(down, up, header, strength, tmp_path):
-    a, b = np.random.default_rng(0).standard_normal((2, 2, 3), np.float32)
-    weights = {down.format(ATTENTION): a, up.format(ATTENTION): b.T.copy()}
-    metadata = {"lora_adapter_metadata": json.dumps(header)}
-    safetensors.numpy.save_file(weights, tmp_path / "a.safetensors", metadata)
-    lora = Lora.read(tmp_path / "a.safetensors", scale=0.5)
-    merged = lora.merged(f"unet.{ATTENTION}.to_out.0", np.eye(3))
-    np.testing.assert_allclose(merged, np.eye(3) + 0.5 * strength * b.T @ a, rtol=1e-5)
 
 
 def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):

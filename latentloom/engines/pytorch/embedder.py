@@ -19,7 +19,8 @@ class Embedder:
         try:
             self._model = transformers.AutoModel.from_pretrained(name).float().to(self._device)
             self._is_clip = hasattr(self._model, "get_text_features")
-            self._tokenizer = self._is_clip and transformers.AutoTokenizer.from_pretrained(name)
+            if self._is_clip:
+                self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             self._prepare = _image_processor(name)
         except (OSError, ValueError) as error:
             raise UserError(
