@@ -24,7 +24,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+")
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--plain-steps", type=int, help="default: as many")
+    parser.add_argument("--plain-steps", type=int, help="default: as many; 0 leaves it out")
     parser.add_argument("--models", type=Path, help="keep the random models here")
     args, own_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as work:
@@ -36,14 +36,13 @@ def main() -> None:
             flags = f"--method={method}", f"--size={size}", f"--batch={batch}"
             own = f"--model={model}", f"--steps={args.steps}", f"--json={result}", *own_flags
             python("-m", "latentloom", "benchmark", *flags, *own)
-            ours = json.loads(result.read_text())
-            steps = f"--steps={args.plain_steps or args.steps}"
-            plain = json.loads(python(PLAIN_LOOP, model, *flags, steps).splitlines()[-1])
-            ratio = plain["step_seconds"] / ours["step_seconds"]
-            print(
-                json.dumps({"case": case, "times_as_fast": ratio, "plain": plain, "ours": ours}),
-                flush=True,
-            )
+            line = {"case": case, "ours": json.loads(result.read_text())}
+            if args.plain_steps != 0:
+                steps = f"--steps={args.plain_steps or args.steps}"
+                plain = json.loads(python(PLAIN_LOOP, model, *flags, steps).splitlines()[-1])
+                ratio = plain["step_seconds"] / line["ours"]["step_seconds"]
+                line |= {"plain": plain, "times_as_fast": ratio}
+            print(json.dumps(line), flush=True)
 
 
 def python(*arguments: object) -> str:

@@ -68,14 +68,14 @@ class StableDiffusion:
             raise ValueError(
                 "a LoRA file cannot hold a VAE. Turn off train_vae or train_with_lora."
             )
+        if self.placeholder_token and (self.has_adapter or self.train_text_encoder):
+            raise ValueError("textual inversion trains the new token alone, and nothing beside it.")
         for keys, (kinds, remedy) in _KEYS_OF.items():
             for key in keys:
                 if getattr(self, key) and self.kind not in kinds:
                     raise ValueError(f"{key} needs {remedy}.")
         if self.boft_block_size and self.boft_block_num:
             raise ValueError("boft_block_size and boft_block_num fix each other. Give only one.")
-        if self.placeholder_token and (self.has_adapter or self.train_text_encoder):
-            raise ValueError("textual inversion trains the new token alone, and nothing beside it.")
         if self.placeholder_token and not self.initializer_token:
             raise ValueError(
                 "textual inversion starts from a word for the subject, such as "

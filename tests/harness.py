@@ -5,6 +5,7 @@ import io
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import pytest
 import warm
 from PIL import Image
 
@@ -50,6 +52,13 @@ def run(*command, status=0, cwd=None, **variables):
     )
     assert done.returncode == status, done.stdout + done.stderr
     return done
+
+
+def without_network():
+    """The start of a command that can reach only a loopback of its own."""
+    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"]).returncode:
+        pytest.skip("needs ip and network namespaces")
+    return "unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"
 
 
 class Started:

@@ -112,7 +112,7 @@ def test_what_cannot_be_cached_is_not(override, parts, reason, captioned):
 
 @pytest.mark.engine("torch")
 def test_cached_encoders_are_not_in_the_model(tiny, captioned):
-    from latentloom.model.diffusion import build_model
+    from latentloom.model.building import build_model
 
     model = build_model(job_for("text_to_image", ON, model=tiny, data=captioned))
     assert [name for name, _ in model.named_children()] == ["unet"]
@@ -186,4 +186,4 @@ def test_the_command_shows_and_clears(cache, capfd):
     for flags in ([], ["--clear", "encodings"], ["--clear"]):
         assert main(["cache", *flags]) == 0
         counts.append("".join(re.findall(r"(\d+) entries", capfd.readouterr().out)))
-    assert counts == ["101", "001", "000"]
+    assert counts == ["1010", "0010", "0000"]

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -132,7 +133,7 @@ def test_generate_reads_all_of_a_long_prompt(tiny, tmp_path):
 def test_export_keeps_the_base_s_names_and_untrained_parts(work, tiny):
     export = work / "full" / EXPORT
     files = {file.relative_to(tiny) for file in tiny.rglob("*.*")}
-    assert {file.relative_to(export) for file in export.rglob("*.*")} == files
+    assert {file.relative_to(export) for file in export.rglob("*.*")} == files | {Path("README.md")}
     for file in files:
         if file.suffix == ".safetensors" and file.parts[0] in ("unet", "text_encoder"):
             assert set(WeightFile(export / file)) == set(WeightFile(tiny / file))

@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 import threading
+from base64 import b64decode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlparse
 
 import numpy as np
 import pytest
-from harness import SHARDS, latentloom
+from harness import ROOT, SHARDS, latentloom
 
 from latentloom.shipped import DEMO_MODEL
 from latentloom.weights.files import WeightFile, write_weights
@@ -46,12 +47,30 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
+    def do_POST(self):
+        body, path = self.rfile.read(int(self.headers["Content-Length"])), urlparse(self.path).path
+        answer = {}
+        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            return self.answer(401)
+        if path.endswith("/repos/create"):
+            self.server.created = json.loads(body)
+            answer = {"url": f"{self.server.variables['HF_ENDPOINT']}/org/model"}
+        elif "/preupload/" in path:
+            files = json.loads(body)["files"]
+            answer = {"files": [f | dict(uploadMode="regular", shouldIgnore=False) for f in files]}
+        elif "/commit/" in path:
+            lines = (line["value"] for line in map(json.loads, body.splitlines()))
+            self.server.files = {x["path"]: b64decode(x["content"]) for x in lines if "path" in x}
+            address = f"{self.server.variables['HF_ENDPOINT']}/org/model/commit/{COMMIT}"
+            answer = {"commitUrl": address, "commitOid": COMMIT}
+        self.answer(200, json.dumps(answer).encode())
+
     def answer(self, status, body=b"", headers=None):
         self.send_response(status)
         for name, value in {"Content-Length": len(body), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body)
 
     def log_message(self, *_):
@@ -133,6 +152,22 @@ def test_a_hub_dataset_is_read_and_then_works_offline(hub):
     assert hub.asked == {name for name in shards if "train" in name}
     absent = latentloom("inspect", "org/absent", status=2, **hub.variables)
     assert "neither a folder nor a dataset" in absent.stderr
+
+
+@pytest.mark.parametrize(
+    "flags", [["--out=x"], ["--out=x.safetensors", "--format=kohya", "--public"]]
+)
+def test_an_export_is_pushed_with_its_card(flags, hub, tmp_path):
+    export = ("export", ROOT / "tests/fixtures/format_1", "--push-to-hub=org/model", *flags)
+    variables = hub.variables | dict(HF_HUB_DISABLE_XET=1)
+    latentloom(*export, **variables, HF_TOKEN=TOKEN, HUGGING_FACE_HUB_TOKEN=TOKEN)
+    is_private = hub.created.get("private") or hub.created.get("visibility") == "private"
+    assert is_private == ("--public" not in flags)
+    written = {f.name: f.read_bytes() for f in tmp_path.glob("x.*" if flags[1:] else "x/*")}
+    assert written and written.items() <= hub.files.items() and b"LoRA" in hub.files["README.md"]
+
+    said = latentloom(*export, "--out=y.safetensors", status=2, **variables)
+    assert "was written, but not uploaded" in said.stderr and (tmp_path / "y.safetensors").exists()
 
 
 def test_a_hub_that_cannot_be_reached_is_explained(hub):

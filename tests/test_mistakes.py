@@ -38,9 +38,9 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         ([*DEMO, "dataloader.train.dataset[0].keep_tokens=1"], "needs shuffle_tags"),
         ([*DEMO, "dataloader.train.dataset[0].background=nocolour"], "background"),
         ([*DEMO, "train.train_micro_batch_size=auto"], "train_micro_batch_size=auto"),
-        ([*DEMO, "--model=./missing"], "no model folder './missing'"),
+        ([*DEMO, "--model=./missing"], "no model './missing'"),
         ([*DEMO, "--model=."], "has no model_index.json"),
-        ([*DEMO, "--model", ROOT / "README.md"], "is a single file"),
+        ([*DEMO, "--model", ROOT / "README.md"], "Cannot read weights from"),
         ([*DEMO, "--model=some/model"], "HF_HUB_OFFLINE is set"),
         ([*DEMO, "--size=30"], "multiple of 8 for this model's VAE, and 30 is not. Try --size 32"),
         ([*DEMO, "--nproc=2", "train.global_batch_size=9"], "batch sizes conflict"),
@@ -48,7 +48,7 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         ([*DEMO, "--prompt", "a", "photo"], "a value with spaces needs quotes"),
         ([*DEMO, "--engine", "torch" if ENGINE == "oneflow" else "oneflow"], "is not installed"),
         ([*DEMO, "--eval-only", "--overwrite"], "Leave --overwrite out"),
-        ([*DEMO, "model.lora_rank=8"], "lora_rank needs model.train_with_lora"),
+        ([*DEMO, "optim._target_=fractions.Fraction"], "a LazyCall of an optimiser"),
         ([*DEMO, "model.clip_skip=9"], "skips the whole text encoder"),
         ([*DEMO, "model.zero_terminal_snr=True", "model.prediction_type=epsilon"], "v_prediction"),
         ([*DEMO, "optim.params.text_encoder_lr=1e-5"], "text_encoder_lr"),
@@ -65,7 +65,7 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         (["benchmark", "--steps=0"], "--steps must be at least 1"),
         (["report", "."], "holds no run"),
         ([*DEMO, "train.load_weight=."], "is not a checkpoint"),
-        (["generate", "--model=missing/", "--prompt=x", "--out=x"], "no model folder"),
+        (["generate", "--model=missing/", "--prompt=x", "--out=x"], "no model 'missing/'"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )
@@ -91,7 +91,7 @@ def test_every_broken_picture_is_named(refusal, tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        ("model_index.json", {"text_encoder_2": ["transformers", "CLIPTextModel"]}, "1.x and 2.x"),
+        ("model_index.json", {"text_encoder_2": ["transformers", "CLIPTextModel"]}, "2.x and XL"),
         ("unet/config.json", {"in_channels": 9}, "Only text-to-image"),
         ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "prediction_type"),
         ("unet/diffusion_pytorch_model.safetensors", None, "unet has no diffusion_pytorch_model"),

@@ -3,7 +3,6 @@
 import json
 import pickle
 import shutil
-import subprocess
 import sys
 
 import numpy as np
@@ -23,6 +22,7 @@ from harness import (
     put,
     run,
     tar_of,
+    without_network,
 )
 
 from latentloom import UserError
@@ -131,11 +131,8 @@ def test_a_run_counts_and_logs_bad_samples_up_to_the_share(tiny, tmp_path):
 def test_s3():
     """In a network of its own, so that the S3 client can reach nothing but our server."""
     rclone = ROOT / ".venvs/rclone/bin/rclone"
-    if (
-        not (rclone.exists() and shutil.which("ip"))
-        or subprocess.run(["unshare", "-rn", "true"]).returncode
-    ):
-        pytest.skip("needs rclone (see the Makefile), ip and network namespaces")
-    inside = ("unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-")
+    if not rclone.exists():
+        pytest.skip("needs rclone (see the Makefile)")
+    inside = without_network()
     script = ROOT / "tests/scripts/read_from_s3.py"
     assert "4 passed" in run(*inside, sys.executable, "-m", "pytest", script, RCLONE=rclone).stdout

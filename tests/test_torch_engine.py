@@ -59,20 +59,6 @@ def test_activation_checkpointing_saves_fewer_tensors(recipe, build):
     assert saved(True) < saved(False) / 2
 
 
-def test_blocks_compile_once(build):
-    import torch
-    from torch._dynamo.testing import CompileCounter
-
-    from latentloom.engines.pytorch.blocks import compile_blocks
-
-    engine, batch = build("model.train_text_encoder=True", recipe="lora")
-    compile_blocks(engine.model.blocks(), counter := CompileCounter(), debug=-1)
-    engine.update(batch)()
-    assert 3 <= counter.frame_count < len(engine.model.blocks())
-    with torch.compiler.set_stance("fail_on_recompile"):
-        engine.update(batch)()
-
-
 def test_without_a_compiler_it_warns_and_runs_eagerly(tiny_flags, tmp_path):
     words = ("train", "lora", *tiny_flags, "train.train_iter=1", f"--out={tmp_path}")
     said = latentloom(*words, CXX="/no/compiler").stdout

@@ -25,11 +25,12 @@ _KOHYA_NAMES = {"down": "lora_down.weight", "up": "lora_up.weight"}
 
 
 def write_for_diffusers(folder: Path, adapter: Adapter, dtype: str | None) -> None:
-    weights = {
-        f"{module}.{_PEFT_NAMES[role]}": tensor
-        for module, change in adapter.changes.items()
-        for role, tensor in _folded(change).items()
-    }
+    weights = {}
+    for module, change in adapter.changes.items():
+        for role, tensor in _folded(change).items():
+            # transformers passes over a magnitude that lacks this ending, and PEFT adds its own.
+            ending = ".weight" * (role == "magnitude" and not module.startswith("unet."))
+            weights[f"{module}.{_PEFT_NAMES[role]}{ending}"] = tensor
     write_weights(folder / reading.DIFFUSERS_FILE, cast(weights, dtype))
 
 

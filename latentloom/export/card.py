@@ -55,6 +55,8 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         code = "\n".join(_code(checkpoint, method, is_whole, base, prompt or "a photo"))
         fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
         lines += ["\n`HERE` is this folder.\n", f"{fence}python", code, fence]
+        if method.factors > 1 and not is_whole:
+            lines.append("\nPEFT reads several butterfly factors only with its CUDA extension.")
     return "\n".join(lines) + "\n"
 
 
@@ -82,6 +84,7 @@ def _code(
         lines.insert(1, "from peft import PeftModel")
         load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'
         lines += map(load.format, parts)
-    # diffusers counts the skipped layers.
-    skip = f", clip_skip={skipped}" if (skipped := (method.clip_skip or 1) - 1) else ""
-    return [*lines, f"picture = pipe({prompt!r}{skip}).images[0]"]
+    # The pipeline's own `clip_skip` fails under transformers 5.
+    if skipped := (method.clip_skip or 1) - 1:
+        lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip")
+    return [*lines, f"picture = pipe({prompt!r}).images[0]"]

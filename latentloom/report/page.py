@@ -8,7 +8,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-import yaml
+from omegaconf import OmegaConf
 from PIL import Image
 
 from latentloom.json_files import read_json, read_records
@@ -89,7 +89,7 @@ def _scores(content: Record) -> str:
 def _samples(grids: Mapping[int, Path], config: str) -> str:
     if not grids:
         return ""
-    prompts = yaml.safe_load(config)["train"]["samples"]["prompts"]
+    prompts = OmegaConf.select(OmegaConf.create(config), "train.samples.prompts", default=[])
     # Counted back from the last, which is the one that matters most.
     shown = list(grids.items())[:: -math.ceil(len(grids) / MOST_GRIDS)][::-1]
     figures = "".join(_figure(f"After {updates} updates", file) for updates, file in shown)

@@ -17,6 +17,7 @@ from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.replay import Replay
 from latentloom.engines.pytorch.stepper import Stepper
 from latentloom.job import Job
+from latentloom.method import THROUGH_PEFT
 from latentloom.model.building import build_model
 from latentloom.model.encoders import FrozenEncoders
 from latentloom.weights.files import Array
@@ -36,13 +37,14 @@ class TorchEngine:
         notes = tuning.tune(self.model, job, self._device)
         checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
         if plan.compiled:
-            compile_blocks(
-                self.model.blocks() + tuning.glue(self.model), graph.backend, graph.debug
-            )
+            whole = job.settings.model.kind not in THROUGH_PEFT  # Dynamo cannot trace all of PEFT.
+            blocks = self.model.blocks() + tuning.glue(self.model)
+            compile_blocks(blocks, graph.backend, graph.debug, whole)
         self._loss = sharding.distribute(self.model, plan, self._device)
         self._trained = self.model.trained()
         self._stepper = Stepper(job, self._trained, self._device)
 
+        self._tunes_memory = graph.tuned and self._device.type == "cpu"
         self._replay = None
         if self._device.type == "cuda" and plan.compiled and graph.cuda_graphs:
             if plan.ranks > 1 or not self._stepper.is_capturable:
@@ -56,6 +58,9 @@ class TorchEngine:
     def update(self, batch: Batch) -> Pending:
         staged = self._staged(batch)
         report = self._replay(staged) if self._replay else self._update(self._sent(staged))
+        if self._tunes_memory:
+            tuning.keep_freed_memory()
+            self._tunes_memory = False
         arrived = None
         if self._device.type == "cuda":
             report, arrived = report.to("cpu", non_blocking=True), torch.cuda.Event()

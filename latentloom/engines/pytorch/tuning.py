@@ -38,8 +38,6 @@ def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
         model.to(device)
     if is_cuda:
         torch.backends.cudnn.benchmark = not job.settings.train.deterministic
-    elif platform.libc_ver()[0] == "glibc":
-        _keep_freed_memory()
 
     if shards_frozen:
         notes.append("Frozen weights keep their layout and precision: ZeRO stage 3 shards them.")
@@ -67,6 +65,18 @@ def glue(model: LatentDiffusion) -> list[nn.Module]:
     inside = {module for block in model.blocks() for module in block.modules()}
     norms = (m for m in model.unet.modules() if isinstance(m, nn.GroupNorm) and m not in inside)
     return [norm for norm in norms if norm.weight.is_cuda]
+
+
+def keep_freed_memory() -> None:
+    """glibc maps each large tensor afresh, and the page faults can cost as much as the maths.
+
+    Called after the first update, whose packing would leave holes in what is kept.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _keep_in_fp32(model: LatentDiffusion, job: Job, device: torch.device) -> None:
@@ -101,10 +111,3 @@ def _use_channels_last(unet: Any, weights_too: bool) -> None:
     unet.conv_in.register_forward_pre_hook(
         lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
     )
-
-
-def _keep_freed_memory() -> None:
-    """glibc maps each large tensor afresh, and the page faults can cost as much as the maths."""
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)

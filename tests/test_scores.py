@@ -1,0 +1,71 @@
+"""DINO with real weights, and CLIP's scores on a random model against transformers' own logits."""
+
+import json
+
+import numpy as np
+import pytest
+from harness import EAGER, PROMPT, latentloom, read_pictures, write_noise_pictures
+from PIL import Image
+
+from latentloom import shipped
+from latentloom.observing.scores import Scorer, merit
+
+pytestmark = pytest.mark.engine("torch")
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    import transformers
+
+    folder = tmp_path_factory.mktemp("clip")
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(shipped.DEMO_MODEL / "tokenizer")
+    layers = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+    text = dict(layers, vocab_size=len(tokenizer), max_position_embeddings=24, eos_token_id=2)
+    vision = dict(layers, image_size=16, patch_size=8)
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=8)
+    processor = transformers.CLIPImageProcessorPil(size=16, crop_size=16)
+    for part in (transformers.CLIPModel(config), tokenizer, processor):
+        part.save_pretrained(folder)
+    return folder
+
+
+def test_clip_s_scores_are_mean_cosines(clip, tmp_path):
+    import transformers
+
+    pictures = list(map(Image.fromarray, read_pictures(write_noise_pictures(tmp_path, 5))))
+    prompts = ["a red circle", "a cross", "a photo of a blue square"]
+    scores = Scorer(pictures[3:], None, str(clip))(pictures[:3], prompts)
+
+    model = transformers.CLIPModel.from_pretrained(clip).requires_grad_(False)
+    pixels = transformers.CLIPImageProcessorPil.from_pretrained(clip)(pictures, return_tensors="pt")
+    tokenizer = transformers.CLIPTokenizer.from_pretrained(clip)
+    out = model(**pixels, **tokenizer(prompts, padding=True, return_tensors="pt"))
+    expected = {
+        "clip_i": (out.image_embeds[:3] @ out.image_embeds[3:].T).mean().item(),
+        "clip_t": (out.logits_per_text.diagonal() / model.logit_scale.exp()).mean().item(),
+    }
+    assert scores == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_best_checkpoint_balances_likeness_and_the_prompt():
+    rows = [dict(dino=d, clip_t=t) for d, t in ((-0.9, -0.9), (0.3, 0.33), (0.7, 0.3), (0.8, 0.2))]
+    assert np.argmax(list(map(merit, rows))) == 2
+
+
+def test_with_real_dino_weights_a_trained_model_scores_above_its_base(tmp_path):
+    short = ("train.train_iter=100", "train.checkpointer.period=10", "--out", tmp_path)
+    latentloom("train", "dreambooth", "--demo", EAGER, *short, "train.checkpointer.max_to_keep=1")
+    dino = ("--dino=facebook/dinov2-small", "--clip=none")
+    try:
+        said = latentloom("evaluate", tmp_path, *dino, HF_HUB_OFFLINE=0).stdout
+    except AssertionError as error:
+        if "Cannot load the scoring model" in str(error):
+            pytest.skip("needs facebook/dinov2-small from the hub")
+        raise
+    result = json.loads((tmp_path / "scores.json").read_text())
+    base, *trained = result["scores"]
+    assert [row["updates"] for row in trained] == [90, 100]
+    assert min(row["dino"] for row in trained) > base["dino"] + 0.05
+    assert f"Best: {result['best']}" in said and result["settings"]["prompts"] == [PROMPT]
+    latentloom("report", tmp_path)
+    assert f"{result['best']} (best)" in (tmp_path / "report.html").read_text()
