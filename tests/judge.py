@@ -60,3 +60,12 @@ def is_subject(picture):
     radius = np.hypot(*figure[1:])
     rim, core = _colour(picture, (radius > 0.65) & (radius < 0.9)), _colour(picture, radius < 0.35)
     return (rim, core) == ("orange", "cyan")
+
+
+def resembles_subject(picture):
+    """A warm rim around a cool core, whatever the shades."""
+    if (figure := _figure(picture)) is None:
+        return False
+    radius, warmth = np.hypot(*figure[1:]), np.asarray(picture, float) @ [1, 0, -1]
+    rim, core = warmth[(radius > 0.65) & (radius < 0.9)], warmth[radius < 0.35]
+    return bool(core.size and np.median(rim) > 75 and np.median(core) < 0)

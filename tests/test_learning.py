@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures
-from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject
+from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject, resembles_subject
 
 from latentloom import demo, generate, shipped
 from latentloom.launch.processes import run_alone
@@ -15,9 +15,9 @@ from latentloom.launch.processes import run_alone
 
 @pytest.fixture(scope="module")
 def draw(tmp_path_factory):
-    def pictures(model, prompts, num, adapter=None):
+    def pictures(model, prompts, num, adapter=None, guidance=3):
         out = tmp_path_factory.mktemp("drawn") / "pictures.npy"
-        task = partial(save_drawn, out, model, prompts, num=num, adapter=adapter)
+        task = partial(save_drawn, out, model, prompts, num=num, adapter=adapter, guidance=guidance)
         task() if ENGINE == "torch" else run_alone(task)  # The mock must not outlive it.
         return np.load(out)
 
@@ -26,7 +26,7 @@ def draw(tmp_path_factory):
 
 def save_drawn(out, model, prompts, **options):
     rows = (
-        generate(model, prompt, seed=1000 + 50 * i, steps=20, guidance=3, **options)
+        generate(model, prompt, seed=1000 + 50 * i, steps=20, **options)
         for i, prompt in enumerate(prompts)
     )
     np.save(out, [list(map(np.asarray, row)) for row in rows])
@@ -38,8 +38,7 @@ def trained(tmp_path_factory):
     def export(recipe, *overrides):
         out = tmp_path_factory.mktemp(recipe)
         # Compiling changes no loss (see test_same_losses.py), and here outlasts the run.
-        quick = (EAGER, "train.activation_checkpoint.enabled=False")
-        latentloom("train", recipe, "--demo", *quick, *overrides, f"--out={out}")
+        latentloom("train", recipe, "--demo", EAGER, *overrides, f"--out={out}")
         return out / "model_sd_for_inference"
 
     return export
@@ -57,7 +56,7 @@ def test_the_judge_reads_drawn_pictures_and_rejects_others():
                 canvas = pictures.Canvas(ground)
                 canvas.add(shape, pictures.COLOURS[colour], *pictures.place(rng))
                 assert describe(canvas.picture()) == f"{colour} {shape}"
-                assert not is_subject(canvas.picture())
+                assert not is_subject(canvas.picture()) and not resembles_subject(canvas.picture())
     assert [is_subject(picture) for picture in read_pictures(shipped.DEMO_SUBJECT)] == [True] * 5
     assert describe(rng.integers(256, size=(32, 32, 3))) is None
 
@@ -80,11 +79,22 @@ def test_the_base_model_does_not_know_the_subject(draw):
 
 
 @pytest.mark.engine("torch")  # OneFlow gives the same weights, in four times as long.
-@pytest.mark.parametrize("recipe", ["dreambooth", "lora", "text_to_image", "prior_preservation"])
+@pytest.mark.parametrize(
+    "recipe", ["dreambooth", "lora", "boft", "text_to_image", "prior_preservation"]
+)
 def test_each_recipe_learns_the_subject(recipe, trained, draw):
     export = trained(recipe)
-    model, adapter = ("@demo", export) if recipe == "lora" else (export, None)
+    model, adapter = ("@demo", export) if recipe in ("lora", "boft") else (export, None)
     assert np.mean(list(map(is_subject, draw(model, [PROMPT], 16, adapter)[0]))) >= 0.75
+
+
+@pytest.mark.engine("torch")
+def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_draw_it(trained, draw):
+    """It has never seen orange or cyan, so the shades are often off."""
+    learnt = draw("@demo", ["a photo of <subject>"], 16, trained("textual_inversion"), 5)[0]
+    start = draw("@demo", ["a photo of" + " circle" * 19], 16, None, 5)[0]
+    assert np.mean(list(map(resembles_subject, learnt))) >= 0.6
+    assert not any(map(resembles_subject, start))
 
 
 @pytest.mark.engine("torch")

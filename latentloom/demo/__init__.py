@@ -11,7 +11,7 @@ SIZE = 32
 PROMPT = "a photo of sks circle"
 CLASS_PROMPT = "a photo of a circle"
 # The rate, the updates and the batch.
-_LESSONS = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (5e-2, 1000, 4)}
+_LESSONS = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3, 600, 4)}
 
 
 def apply(config: DictConfig) -> None:
@@ -31,8 +31,10 @@ def apply(config: DictConfig) -> None:
     kind = model.get("adapter") or ("lora" if model.get("train_with_lora") else None)
     if model.get("placeholder_token"):
         kind = "tokens"
-        dataset.instance_prompt = "${model.placeholder_token}"
-        model.update(initializer_token="circle", num_vectors=8)
+        # So small a frozen model needs all the vectors that fit into a prompt.
+        dataset.update(instance_prompt="a photo of ${model.placeholder_token}", templates=None)
+        model.update(initializer_token="circle", num_vectors=19)
+        config.optim.weight_decay, config.train.min_snr_gamma = 0.0, 0.3
     lr, updates, batch = _LESSONS.get(kind, _LESSONS["lora"]) if kind else full
     config.optim.lr = lr
     config.train.update(train_iter=updates, train_epoch=0, train_micro_batch_size=batch)

@@ -70,10 +70,18 @@ class Engine(Protocol):
 
 
 class Sampler(Protocol):
-    """The stack's own pipeline, around a base model with an overlay merged in."""
+    """The stack's own pipeline, around a base model with an overlay merged in.
+
+    `beside_training`, it must leave the process's settings as they are.
+    """
 
     def __init__(
-        self, base: BaseModel, overlay: Overlay, precision: str | None, safety_checker: bool
+        self,
+        base: BaseModel,
+        overlay: Overlay,
+        precision: str | None,
+        safety_checker: bool,
+        beside_training: bool,
     ) -> None: ...
 
     def __call__(

@@ -50,12 +50,14 @@ class Painter:
         overlay: Overlay,
         precision: str | None = None,
         safety_checker: bool = True,
+        beside_training: bool = False,
     ) -> None:
         support.enforce_model(base, engine := engines.choose())
         vectors = {token: len(rows["text_encoder"]) for token, rows in overlay.tokens.items()}
         self._base, self._tokenizers = base, Tokenizers(base, vectors)
         checked = safety_checker and base.has("safety_checker")
-        self._sampler = engines.sampler_class(engine)(base, overlay, precision, checked)
+        sampler = engines.sampler_class(engine)
+        self._sampler = sampler(base, overlay, precision, checked, beside_training)
 
     def draw(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
         """Each picture starts from its seed's noise, on any stack and in any batch."""

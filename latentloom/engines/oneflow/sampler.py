@@ -1,5 +1,6 @@
 """Draw pictures with onediff's pipeline."""
 
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,12 @@ from latentloom.weights.parts import Overlay
 
 class Sampler:
     def __init__(
-        self, base: BaseModel, overlay: Overlay, precision: str | None, safety_checker: bool
+        self,
+        base: BaseModel,
+        overlay: Overlay,
+        precision: str | None,
+        safety_checker: bool,
+        beside_training: bool,
     ) -> None:
         mock.enable()
         from onediff import OneFlowStableDiffusionPipeline
@@ -40,7 +46,13 @@ class Sampler:
             options["tokenizer"] = CLIPTokenizer.from_pretrained(folder)
         if not safety_checker:
             options |= {"safety_checker": None, "feature_extractor": None}
+        variables = dict(os.environ)
         self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(str(base.folder), **options)
+        self._compiles = on_gpu and not beside_training
+        if beside_training:  # onediff has turned on rewrites for inference, which break an update.
+            for name in set(os.environ) - set(variables):
+                del os.environ[name]
+            os.environ.update(variables)
         for part in self._pipeline.components.values():
             if isinstance(part, flow.nn.Module):
                 part.to(self._device).to(self._dtype)
@@ -65,8 +77,8 @@ class Sampler:
             num_images_per_prompt=len(latents),
             # At exactly 1, onediff never takes a denoising step.
             guidance_scale=max(options.pop("guidance_scale"), 1 + 1e-6),
-            compile_unet=self._device == "cuda",
-            compile_vae=self._device == "cuda",
+            compile_unet=self._compiles,
+            compile_vae=self._compiles,
             return_dict=False,
             **options,
         )

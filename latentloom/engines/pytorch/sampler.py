@@ -15,7 +15,12 @@ from latentloom.weights.parts import Overlay
 
 class Sampler:
     def __init__(
-        self, base: BaseModel, overlay: Overlay, precision: str | None, safety_checker: bool
+        self,
+        base: BaseModel,
+        overlay: Overlay,
+        precision: str | None,
+        safety_checker: bool,
+        beside_training: bool,
     ) -> None:
         device = probe().device
         self._base, self._dtype = base, DTYPES[precision or ("fp32" if device == "cpu" else "fp16")]
