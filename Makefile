@@ -11,7 +11,7 @@ demo: install
 
 # Both engines are tested against stock diffusers and PEFT, which live in the torch environment.
 test: install .venvs/torch/installed .venvs/rclone
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venvs/torch/installed
 	.venvs/torch/bin/ruff check .

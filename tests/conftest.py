@@ -15,10 +15,13 @@ settings.load_profile("seeded")
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
+# These start first, so that the workers end together.
+SLOWEST = {f"test_{x}" for x in ("same_losses", "resume", "runs", "speed", "oneflow_engine")}
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU's tests, and no others")
+    parser.addoption("--thorough", action="store_true", help="run the slow variants too")
 
 
 def pytest_configure(config):
@@ -29,10 +32,12 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     def runs_here(item):
         is_wanted = bool(item.get_closest_marker("gpu")) == config.getoption("gpu")
+        if any(mark.args == (ENGINE,) for mark in item.iter_markers("thorough")):
+            is_wanted = is_wanted and config.getoption("thorough")
         return is_wanted and all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])
-    items[:] = filter(runs_here, items)
+    items[:] = sorted(filter(runs_here, items), key=lambda item: item.path.stem not in SLOWEST)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -42,7 +42,7 @@ def inspect_graphs(jobs):
 
 
 @pytest.fixture(scope="module")
-def graphs(tiny, photos, tmp_path_factory):
+def graphs(tiny, photos, tmp_path_factory, pytestconfig):
     def job(recompute=False, **plan):
         flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)
         overrides = (
@@ -53,11 +53,16 @@ def graphs(tiny, photos, tmp_path_factory):
         return dataclasses.replace(made, plan=dataclasses.replace(made.plan, **plan))
 
     jobs = {"plain": job(), "amp": job(recompute=True, precision="fp16")}
-    jobs |= {stage: job(zero_stage=stage) for stage in (1, 2, 3)}
+    jobs |= {
+        stage: job(zero_stage=stage)
+        for stage in ((1, 2, 3) if pytestconfig.getoption("thorough") else (2,))
+    }
     return on_two_ranks(inspect_graphs, jobs, tmp_path_factory.mktemp("graphs"))
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize(
+    "stage", [2, *(pytest.param(n, marks=pytest.mark.thorough("oneflow")) for n in (1, 3))]
+)
 def test_zero_splits_the_graph_s_variables(stage, graphs):
     assert graphs["plain"]["split_share"] == 0
     assert graphs[stage]["split_share"] > 0.7  # OneFlow leaves small variables whole.

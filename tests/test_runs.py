@@ -127,6 +127,7 @@ def test_train_sh_finds_the_recipes_and_a_python(prefix):
     assert f"engine     {ENGINE}" in said and "LoRA of rank 4" in said and "steps      20," in said
 
 
+@pytest.mark.thorough("oneflow")
 def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):
     variables = dict(MODEL_NAME="@demo", CLASS_DIR="my class", CLASS_PROMPT="a blue square")
     variables |= dict(PYTHON=sys.executable, cwd=tmp_path)
@@ -150,6 +151,7 @@ def test_train_vae_warns_and_trains_only_the_encoder(tiny_flags, tmp_path):
     assert moments["vae.encoder.conv_in.weight.exp_avg"].any()
 
 
+@pytest.mark.thorough("oneflow")
 def test_a_terminal_gets_a_progress_bar(tiny_flags, tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "latentloom", "train", "lora", *tiny_flags, EAGER]

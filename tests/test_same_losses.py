@@ -42,17 +42,22 @@ NO_CACHE = "train.cache.enabled=False"
 RECOMPUTE = "train.activation_checkpoint.enabled=True"
 
 
-def layout(name, ranks, accumulation, *overrides, engine=None):
+def layout(name, ranks, accumulation, *overrides, engine=None, first=None):
+    """For both methods. OneFlow, whose runs are slow, usually takes only the `first`."""
     flags = [f"--nproc={ranks}", f"train.num_accumulation_steps={accumulation}", *overrides]
-    return pytest.param(flags, id=name, marks=[pytest.mark.engine(engine)] if engine else [])
+    for method in ("full", "lora"):
+        marks = [pytest.mark.engine(engine)] if engine else []
+        marks += [pytest.mark.thorough("oneflow")] * (method != first)
+        yield pytest.param(method, flags, id=f"{method}-{name}", marks=marks)
 
 
 LAYOUTS = [
-    layout("eager-uncached", 1, 1, EAGER, NO_CACHE),
-    layout("eager-2-ranks-accumulated", 2, 2, EAGER, RECOMPUTE),
-    layout("graph-uncached", 1, 1, NO_CACHE, engine="oneflow"),
+    layout("eager-uncached", 1, 1, EAGER, NO_CACHE, first="full"),
+    layout("eager-2-ranks-accumulated", 2, 2, EAGER, RECOMPUTE, first="lora"),
+    layout("graph-uncached", 1, 1, NO_CACHE, engine="oneflow", first="lora"),
     layout("graph-accumulated", 1, 4, engine="torch"),
-    layout("graph-2-ranks-accumulated", 2, 2, RECOMPUTE, *zero(2)),
+    layout("graph-2-ranks-accumulated", 2, 2, RECOMPUTE, engine="oneflow", first="full"),
+    layout("graph-zero-2", 2, 2, *zero(2), engine="torch"),
     layout("zero-1", 2, 2, EAGER, *zero(1), engine="torch"),
     layout("zero-3", 2, 2, EAGER, RECOMPUTE, *zero(3), engine="torch"),
 ]
@@ -117,11 +122,10 @@ def assert_same_run(out, expected):
     ours, theirs = (
         np.concatenate([x[n].ravel() for n in names]) for x in (state.moments, expected)
     )
-    assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)
+    assert np.linalg.norm(ours - theirs) < 1e-4 * np.linalg.norm(theirs)
 
 
-@pytest.mark.parametrize("flags", LAYOUTS)
-@pytest.mark.parametrize("method", ["full", "lora"])
+@pytest.mark.parametrize(("method", "flags"), [case for cases in LAYOUTS for case in cases])
 def test_ten_updates_match_a_plain_loop(method, flags, plain_run, tmp_path):
     arguments, expected = plain_run(method)
     latentloom(*arguments, *flags, f"--out={tmp_path}")

@@ -20,6 +20,7 @@ from latentloom import engines
 from latentloom.benchmark.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.engine("torch")
+THOROUGH = pytest.mark.thorough("torch")
 TEXT = "model.train_text_encoder=True"
 METHODS = {
     "full": ("dreambooth", TEXT, "train.ema.enabled=True"),
@@ -42,9 +43,9 @@ def job(tiny, photos):
     return of
 
 
-def assert_same_gradients(tuned, plain):
+def assert_same_gradients(tuned, plain, engine=None):
     """By their running mean: in the first update, a LoRA's down matrix has none."""
-    ours, theirs = (run_updates(job)[0].state().moments for job in (tuned, plain))
+    ours, theirs = (run_updates(*x)[0].state().moments for x in ((tuned, engine), (plain,)))
     assert distance(ours, theirs, ".exp_avg") < 1e-4
 
 
@@ -55,9 +56,16 @@ def test_tuned_gradients_are_plain_ones(method, job, families):
     assert_same_gradients(job(method, *words, model=model), plain)
 
 
-def test_compiled_boft_has_the_plain_gradients(job):
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=THOROUGH)])
+def test_compiled_and_recomputed_boft_has_the_plain_gradients(backend, job):
     """test_same_losses.py compiles full training and LoRA."""
-    assert_same_gradients(job("boft"), job("boft", EAGER, "graph.tuned=False"))
+    from latentloom.engines.pytorch.blocks import compile_blocks
+
+    engine = engines.create(
+        made := job("boft", EAGER, "train.activation_checkpoint.enabled=True"), 0
+    )
+    compile_blocks(engine.model.blocks(), backend, debug=-1)
+    assert_same_gradients(made, job("boft", EAGER, "graph.tuned=False"), engine)
 
 
 def test_frozen_convolutions_are_packed_and_projections_joined(job):
@@ -75,7 +83,17 @@ def test_frozen_convolutions_are_packed_and_projections_joined(job):
     assert tuned["aten::linear"] < plain["aten::linear"]
 
 
-@pytest.mark.parametrize("method", [method for method in METHODS if method != "wide-lora"])
+@pytest.mark.parametrize(
+    "method",
+    [
+        "full",
+        "lora",
+        "boft",
+        "tokens",
+        "oft",
+        *(pytest.param(x, marks=THOROUGH) for x in ("dora", "loha", "lokr")),
+    ],
+)
 def test_nothing_compiles_after_a_bucket_s_first_update(method, job, tmp_path):
     import torch
     from torch._dynamo.testing import CompileCounter
