@@ -5,10 +5,12 @@ import sys
 
 import numpy as np
 import pytest
-from harness import DATASET, EAGER, ROOT, STOCK_PYTHON, distance, run
+from harness import DATASET, EAGER, ROOT, STOCK_PYTHON, distance, latentloom, metrics, run
 
 pytestmark = pytest.mark.engine("oneflow")
 TEXT = "model.train_text_encoder=True"
+USUAL = ("train.train_iter=4", "train.amp.enabled=False", "optim.lr=0.003", "optim.eps=1e-5")
+USUAL += ("train.cache.enabled=True", "train.min_snr_gamma=5", "train.noise_offset=0.1")
 # The first two are compiled on OneFlow.
 CASES = {
     "boft": ("boft", TEXT, "model.boft_dropout=0.5", "train.num_accumulation_steps=2"),
@@ -20,15 +22,12 @@ CASES = {
 
 @pytest.fixture(scope="module")
 def results(tiny, families, photos, tmp_path_factory):
-    usual = ("train.train_iter=4", "train.amp.enabled=False", "optim.lr=0.003", "optim.eps=1e-5")
-    usual += ("train.cache.enabled=True", "train.min_snr_gamma=5", "train.noise_offset=0.1")
-
     def on(python, compiled):
         jobs, file = {}, tmp_path_factory.mktemp("engine") / "results.pickle"
         for name, words in CASES.items():
             model = families / "sd2" if name == "wide-lora" else tiny
             flags = dict(model=model, data=photos, prompt="a <subject>", size=16)
-            jobs[name] = (*words, *usual, *[EAGER] * (name not in compiled)), flags
+            jobs[name] = (*words, *USUAL, *[EAGER] * (name not in compiled)), flags
         file.write_bytes(pickle.dumps(jobs))
         run(python, ROOT / "tests/scripts/train_in_process.py", file, file)
         return pickle.loads(file.read_bytes())
@@ -42,3 +41,9 @@ def test_the_losses_and_weights_agree(case, results):
     np.testing.assert_allclose(losses, expected_losses, rtol=1e-4)
     assert distance(weights, expected_weights) < 1e-4
     assert case != "boft" or distance(weights, expected_weights, ".boft_R") < 1e-3
+
+
+def test_boft_on_two_ranks(results, tiny_flags, tmp_path):
+    spread = ("--nproc=2", "train.num_accumulation_steps=1", EAGER, "--prompt=a <subject>")
+    latentloom("train", *CASES["boft"], *USUAL, *tiny_flags, *spread, "--out", tmp_path)
+    np.testing.assert_allclose(metrics(tmp_path), results[1]["boft"][0], rtol=1e-4)

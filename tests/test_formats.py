@@ -35,9 +35,10 @@ LATENTS = generator(0, Stream.GENERATION).standard_normal((1, 4, 8, 8), np.float
 
 
 def pipeline(folder):
+    import torch
     from diffusers import DiffusionPipeline
 
-    return DiffusionPipeline.from_pretrained(folder)
+    return DiffusionPipeline.from_pretrained(folder, torch_dtype=torch.float32)
 
 
 def draw(pipe, **prompting):
@@ -157,8 +158,9 @@ def test_generate_reads_what_stock_diffusers_cannot(family, method, trained):
 def test_a_single_file(family, trained):
     run = trained(family, "full")
     file = run.export("whole.safetensors", "--format=single-file")
-    kind = type(pipeline(run.base))
-    run.check(draw(kind.from_single_file(str(file), config=str(run.base), local_files_only=True)))
+    kind = type(base := pipeline(run.base))
+    options = dict(config=str(run.base), local_files_only=True, torch_dtype=base.dtype)
+    run.check(draw(kind.from_single_file(str(file), **options)))
     run.check_generate(file, base_config=str(run.base))
 
 
@@ -219,7 +221,7 @@ def test_the_onediff_format_and_fp16(family, trained):
     half = run.export("half", "--dtype=fp16")
     kinds = {x.dtype for f in half.rglob("*.safetensors") for x in WeightFile(f).values()}
     assert kinds == {np.dtype(np.float16)}
-    run.check(draw(pipeline(half).to(dtype=pipeline(run.base).dtype)), levels=3)
+    run.check(draw(pipeline(half)), levels=3)
 
 
 def test_several_adapters_with_scales(trained):

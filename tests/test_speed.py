@@ -64,7 +64,7 @@ def test_compiled_and_recomputed_boft_has_the_plain_gradients(backend, job):
     engine = engines.create(
         made := job("boft", EAGER, "train.activation_checkpoint.enabled=True"), 0
     )
-    compile_blocks(engine.model.blocks(), backend, debug=-1)
+    compile_blocks(engine.model.blocks(), backend, debug=-1, fullgraph=True)
     assert_same_gradients(made, job("boft", EAGER, "graph.tuned=False"), engine)
 
 
@@ -110,7 +110,7 @@ def test_nothing_compiles_after_a_bucket_s_first_update(method, job, tmp_path):
     )
     torch.compiler.reset()
     compile_blocks(
-        engine.model.blocks(), counter := CompileCounter(), debug=-1, whole=method != "dora"
+        engine.model.blocks(), counter := CompileCounter(), debug=-1, fullgraph=method != "dora"
     )
     for batch in (batches.at([update]) for update in range(10)):
         with torch.compiler.set_stance("fail_on_recompile" if batch.shapes in seen else "default"):
@@ -118,6 +118,26 @@ def test_nothing_compiles_after_a_bucket_s_first_update(method, job, tmp_path):
         seen.add(batch.shapes)
     assert len(seen) == 2 and counter.frame_count >= 4
     assert method == "dora" or counter.frame_count < 2 * len(engine.model.blocks())  # They share.
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_no_pass_reads_a_tensor_on_the_host(method, job, families):
+    """On a GPU that would wait, and no CUDA graph could hold it."""
+    import torch
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            seen.add(operator)
+            return operator(*args, **kwargs or {})
+
+    made, seen = job(method, EAGER, "graph.tuned=False", model=families / "sdxl"), set()
+    model, batch = engines.create(made, 0).model, batches_of(made).at([0]).map(torch.tensor)
+    with Watch():
+        model(*batch).backward()
+    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+    waits = {str(operator) for operator in seen if reads & set(operator.tags)}
+    assert len(seen) > 20 and waits <= {"aten.index.Tensor"}  # by integers, which is no read
 
 
 @pytest.mark.parametrize(

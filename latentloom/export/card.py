@@ -65,10 +65,12 @@ def _code(
 ) -> list[str]:
     parts = sorted({name.partition(".")[0] for name in checkpoint.weights})
     source = "HERE" if is_whole else repr(base)
+    # Left to itself, transformers loads SDXL's text encoders in another precision than the rest.
     lines = [
+        "import torch",
         "from diffusers import DiffusionPipeline",
         "",
-        f"pipe = DiffusionPipeline.from_pretrained({source})",
+        f"pipe = DiffusionPipeline.from_pretrained({source}, torch_dtype=torch.float32)",
     ]
     if is_whole:
         pass
@@ -81,7 +83,7 @@ def _code(
                 f"tokenizer=pipe.tokenizer{end}, text_encoder=pipe.text_encoder{end})"
             )
     else:
-        lines.insert(1, "from peft import PeftModel")
+        lines.insert(2, "from peft import PeftModel")
         load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'
         lines += map(load.format, parts)
     # The pipeline's own `clip_skip` fails under transformers 5.

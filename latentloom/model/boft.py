@@ -65,18 +65,19 @@ class Rotations(nn.Module):
         for layers in by_size.values():
             product = _multiplied(_cayley(torch.cat([blocks for _, blocks in layers], dim=1)))
             counts = [blocks.shape[1] >> (blocks.shape[0] - 1) for _, blocks in layers]
-            turns = (product - _identity(product)).split(counts)
+            turns = (product - _identity(product.shape[-1], product)).split(counts)
             for (slot, _), turn in zip(layers, turns, strict=True):
                 slot.turn = turn
 
 
-def _identity(like: torch.Tensor) -> torch.Tensor:
-    return torch.eye(like.shape[-1], device=like.device)
+def _identity(size: int, like: torch.Tensor) -> torch.Tensor:
+    """OneFlow's `eye` stays on one rank."""
+    return torch.ones(size, size, device=like.device).triu().tril()
 
 
 def _cayley(blocks: torch.Tensor) -> torch.Tensor:
     """(I - Q)(I + Q)^-1 for the skew part Q, which is 2 (I + Q)^-1 - I."""
-    identity = _identity(blocks)
+    identity = _identity(blocks.shape[-1], blocks)
     matrix = identity + (blocks - blocks.transpose(-1, -2)) / 2
     # It always has an inverse, and checking would make the host wait for a GPU.
     unchecked = getattr(torch.linalg, "inv_ex", None)
@@ -90,7 +91,7 @@ def _multiplied(factors: torch.Tensor) -> torch.Tensor:
     span, groups = size << (count - 1), blocks >> (count - 1)
     if count == 1:
         return factors[0]
-    product = torch.eye(span, device=factors.device).expand(groups, span, span)
+    product = _identity(span, factors).expand(groups, span, span)
     for level in reversed(range(count)):
         # A block of factor n takes two half blocks that lie 2^n half blocks apart.
         spread = product.reshape(groups, span, -1, 2, 1 << level, size // 2).permute(

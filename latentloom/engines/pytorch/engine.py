@@ -17,7 +17,6 @@ from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.replay import Replay
 from latentloom.engines.pytorch.stepper import Stepper
 from latentloom.job import Job
-from latentloom.method import THROUGH_PEFT
 from latentloom.model.building import build_model
 from latentloom.model.encoders import FrozenEncoders
 from latentloom.weights.files import Array
@@ -37,9 +36,9 @@ class TorchEngine:
         notes = tuning.tune(self.model, job, self._device)
         checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
         if plan.compiled:
-            whole = job.settings.model.kind not in THROUGH_PEFT  # Dynamo cannot trace all of PEFT.
+            arguments = tuning.compiler_arguments(job, self._device)
             blocks = self.model.blocks() + tuning.glue(self.model)
-            compile_blocks(blocks, graph.backend, graph.debug, whole)
+            compile_blocks(blocks, graph.backend, graph.debug, **arguments)
         self._loss = sharding.distribute(self.model, plan, self._device)
         self._trained = self.model.trained()
         self._stepper = Stepper(job, self._trained, self._device)

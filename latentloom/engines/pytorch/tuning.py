@@ -13,6 +13,7 @@ from latentloom.engines.pytorch.attention import join_projections
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.packed import pack_convolutions
 from latentloom.job import Job
+from latentloom.method import THROUGH_PEFT
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.optimizer import AdamW
 
@@ -45,7 +46,7 @@ def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
         _halve_frozen_weights(model, job)
     if not shards_frozen:
         join_projections(model.unet, trained_too=is_cuda)
-    if is_cuda or job.settings.model.kind != "full":
+    if _suits_channels_last(job, device):
         # FSDP and other libraries' optimisers need contiguous parameters.
         _use_channels_last(
             model.unet, not plan.zero_stage and isinstance(job.settings.optim, AdamW)
@@ -58,6 +59,14 @@ def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
                 "Convolutions are not packed: that needs oneDNN, and one shape of picture."
             )
     return notes
+
+
+def compiler_arguments(job: Job, device: torch.device) -> dict[str, Any]:
+    return {
+        "fullgraph": job.settings.model.kind
+        not in THROUGH_PEFT,  # Dynamo cannot trace all of PEFT.
+        "options": None if _suits_channels_last(job, device) else {"layout_optimization": False},
+    }
 
 
 def glue(model: LatentDiffusion) -> list[nn.Module]:
@@ -103,6 +112,11 @@ def _halve_frozen_weights(model: LatentDiffusion, job: Job) -> None:
             for parameter in module.parameters():
                 if not parameter.requires_grad:
                     parameter.data = parameter.data.to(DTYPES[job.plan.precision])
+
+
+def _suits_channels_last(job: Job, device: torch.device) -> bool:
+    """A CPU would copy each trained convolution's weight and gradient, in every pass."""
+    return device.type != "cpu" or job.settings.model.kind != "full"
 
 
 def _use_channels_last(unet: Any, weights_too: bool) -> None:
