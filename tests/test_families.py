@@ -38,7 +38,7 @@ def plain_losses(job, case):
     from diffusers import DDPMScheduler, DiffusionPipeline
     from diffusers.training_utils import compute_snr
 
-    pipe = DiffusionPipeline.from_pretrained(job.base.folder, torch_dtype=torch.float32)
+    pipe = DiffusionPipeline.from_pretrained(job.base.folder, dtype=torch.float32)
     is_xl = "sdxl" in case
     vars(pipe.text_encoder)["text_model"] = pipe.text_encoder  # where its clip skip still looks
     zero_snr = dict(prediction_type="v_prediction", rescale_betas_zero_snr=True)

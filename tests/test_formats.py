@@ -38,7 +38,7 @@ def pipeline(folder):
     import torch
     from diffusers import DiffusionPipeline
 
-    return DiffusionPipeline.from_pretrained(folder, torch_dtype=torch.float32)
+    return DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
 
 
 def draw(pipe, **prompting):
@@ -159,7 +159,7 @@ def test_a_single_file(family, trained):
     run = trained(family, "full")
     file = run.export("whole.safetensors", "--format=single-file")
     kind = type(base := pipeline(run.base))
-    options = dict(config=str(run.base), local_files_only=True, torch_dtype=base.dtype)
+    options = dict(config=str(run.base), local_files_only=True, dtype=base.dtype)
     run.check(draw(kind.from_single_file(str(file), **options)))
     run.check_generate(file, base_config=str(run.base))
 

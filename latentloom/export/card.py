@@ -70,7 +70,7 @@ def _code(
         "import torch",
         "from diffusers import DiffusionPipeline",
         "",
-        f"pipe = DiffusionPipeline.from_pretrained({source}, torch_dtype=torch.float32)",
+        f"pipe = DiffusionPipeline.from_pretrained({source}, dtype=torch.float32)",
     ]
     if is_whole:
         pass
