@@ -16,7 +16,7 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
 # These start first, so that the workers end together.
-SLOWEST = {f"test_{x}" for x in ("same_losses", "resume", "runs", "speed", "oneflow_engine")}
+SLOWEST = {f"test_{x}" for x in ("same_losses", "resume", "runs", "learning", "failures")}
 
 
 def pytest_addoption(parser):

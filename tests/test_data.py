@@ -26,8 +26,8 @@ def test_a_sample_depends_only_on_the_seed_and_its_position(photos):
     batches = rows_of("dreambooth", photos, prompt=PROMPT)
     together = batches.at([3, 4, 5])
     (*_, prefetched) = ahead(batches.at, [[9], [0], [1], [2], [7], [4]], workers=4)
-    for whole, alone in zip(together, prefetched, strict=True):
-        np.testing.assert_array_equal(whole[1:2], alone)
+    for whole, alone in zip(together.split(3)[1], prefetched, strict=True):
+        np.testing.assert_array_equal(whole, alone)
     other = rows_of("dreambooth", photos, "train.seed=1", prompt=PROMPT).at([4])
     assert not np.array_equal(other.noise, prefetched.noise)
 

@@ -98,6 +98,7 @@ def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_dra
 
 
 @pytest.mark.engine("torch")
+@pytest.mark.thorough("torch")
 def test_prior_preservation_keeps_the_class_closer_to_the_base(trained, draw):
     unweighted = "dataloader.train.dataset[0].prior_loss_weight=0"
     models = ("@demo", trained("prior_preservation"), trained("prior_preservation", unweighted))

@@ -43,11 +43,11 @@ RECOMPUTE = "train.activation_checkpoint.enabled=True"
 
 
 def layout(name, ranks, accumulation, *overrides, engine=None, first=None):
-    """For both methods. OneFlow, whose runs are slow, usually takes only the `first`."""
+    """For both methods. Where runs are slow, only the `first` is among the usual tests."""
     flags = [f"--nproc={ranks}", f"train.num_accumulation_steps={accumulation}", *overrides]
     for method in ("full", "lora"):
         marks = [pytest.mark.engine(engine)] if engine else []
-        marks += [pytest.mark.thorough("oneflow")] * (method != first)
+        marks += [pytest.mark.thorough(engine or "oneflow")] * (first not in (None, method))
         yield pytest.param(method, flags, id=f"{method}-{name}", marks=marks)
 
 
@@ -55,9 +55,9 @@ LAYOUTS = [
     layout("eager-uncached", 1, 1, EAGER, NO_CACHE, first="full"),
     layout("eager-2-ranks-accumulated", 2, 2, EAGER, RECOMPUTE, first="lora"),
     layout("graph-uncached", 1, 1, NO_CACHE, engine="oneflow", first="lora"),
-    layout("graph-accumulated", 1, 4, engine="torch"),
+    layout("graph-accumulated", 1, 4, engine="torch", first="lora"),
     layout("graph-2-ranks-accumulated", 2, 2, RECOMPUTE, engine="oneflow", first="full"),
-    layout("graph-zero-2", 2, 2, *zero(2), engine="torch"),
+    layout("graph-zero-2", 2, 2, *zero(2), engine="torch", first="lora"),
     layout("zero-1", 2, 2, EAGER, *zero(1), engine="torch"),
     layout("zero-3", 2, 2, EAGER, RECOMPUTE, *zero(3), engine="torch"),
 ]

@@ -40,5 +40,5 @@ fi
 
 echo "Installing the $engine engine into .venvs/$engine. The first time, this takes a few minutes."
 "$python" -m venv ".venvs/$engine"
-".venvs/$engine/bin/pip" install --quiet --no-compile --requirement "requirements/$engine.txt"
+".venvs/$engine/bin/pip" install --quiet --requirement "requirements/$engine.txt"
 ".venvs/$engine/bin/pip" install --quiet --no-deps --no-build-isolation --editable .
