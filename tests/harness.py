@@ -232,3 +232,8 @@ def distance(ours, theirs, ending=""):
 
 def zero(stage):
     return "train.zero_optimization.enabled=True", f"train.zero_optimization.stage={stage}"
+
+
+def thorough(engine, *values):
+    """A case that `engine` runs only with --thorough."""
+    return pytest.param(*values, marks=pytest.mark.thorough(engine))

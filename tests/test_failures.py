@@ -181,7 +181,11 @@ def test_a_disk_that_fills_during_the_export_keeps_the_old_one(small_disk, tiny_
     "layout",
     [
         pytest.param((EAGER,), id="eager", marks=pytest.mark.engine("oneflow")),
-        pytest.param(("--nproc=2", f"graph.enabled={ENGINE == 'oneflow'}"), id="2-ranks"),
+        pytest.param(
+            ("--nproc=2", f"graph.enabled={ENGINE == 'oneflow'}"),
+            id="2-ranks",
+            marks=pytest.mark.thorough("oneflow"),
+        ),
     ],
 )
 def test_nan_is_skipped_and_counted_and_when_repeated_names_the_sample(layout, tiny, tmp_path):

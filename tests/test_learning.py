@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures
+from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures, thorough
 from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject, resembles_subject
 
 from latentloom import demo, generate, shipped
@@ -65,6 +65,7 @@ def test_the_built_in_model_is_small():
     assert sum(file.stat().st_size for file in shipped.DEMO_MODEL.rglob("*.*")) <= 8e6
 
 
+@pytest.mark.thorough("oneflow")
 def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw):
     wanted = [f"{colour} {shape}" for colour in CAPTIONED_COLOURS for shape in SHAPES]
     wanted, num = (wanted, 4) if ENGINE == "torch" else (wanted[::5], 1)
@@ -80,7 +81,8 @@ def test_the_base_model_does_not_know_the_subject(draw):
 
 @pytest.mark.engine("torch")  # OneFlow gives the same weights, in four times as long.
 @pytest.mark.parametrize(
-    "recipe", ["dreambooth", "lora", "boft", "text_to_image", "prior_preservation"]
+    "recipe",
+    ["dreambooth", "lora", "boft", thorough("torch", "text_to_image"), "prior_preservation"],
 )
 def test_each_recipe_learns_the_subject(recipe, trained, draw):
     export = trained(recipe)

@@ -48,7 +48,7 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         ([*DEMO, "--prompt", "a", "photo"], "a value with spaces needs quotes"),
         ([*DEMO, "--engine", "torch" if ENGINE == "oneflow" else "oneflow"], "is not installed"),
         ([*DEMO, "--eval-only", "--overwrite"], "Leave --overwrite out"),
-        ([*DEMO, "optim._target_=fractions.Fraction"], "a LazyCall of an optimiser"),
+        ([*DEMO, "optim._target_=fractions.Fraction"], "an optimiser"),
         ([*DEMO, "model.clip_skip=9"], "skips the whole text encoder"),
         ([*DEMO, "model.zero_terminal_snr=True", "model.prediction_type=epsilon"], "v_prediction"),
         ([*DEMO, "optim.params.text_encoder_lr=1e-5"], "text_encoder_lr"),

@@ -9,7 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from harness import PROMPT, batches_of, job_for, on_two_ranks, run
+from harness import PROMPT, batches_of, job_for, on_two_ranks, run, thorough
 
 from latentloom import engines
 
@@ -60,9 +60,7 @@ def graphs(tiny, photos, tmp_path_factory, pytestconfig):
     return on_two_ranks(inspect_graphs, jobs, tmp_path_factory.mktemp("graphs"))
 
 
-@pytest.mark.parametrize(
-    "stage", [2, *(pytest.param(n, marks=pytest.mark.thorough("oneflow")) for n in (1, 3))]
-)
+@pytest.mark.parametrize("stage", [thorough("oneflow", 1), 2, thorough("oneflow", 3)])
 def test_zero_splits_the_graph_s_variables(stage, graphs):
     assert graphs["plain"]["split_share"] == 0
     assert graphs[stage]["split_share"] > 0.7  # OneFlow leaves small variables whole.

@@ -18,6 +18,7 @@ from harness import (
     metrics,
     put,
     run,
+    thorough,
     zero,
 )
 
@@ -55,9 +56,7 @@ def freeze_in_a_save(job, out):
     return caught
 
 
-@pytest.mark.parametrize(
-    "method", ["full", pytest.param("lora", marks=pytest.mark.thorough("oneflow"))]
-)
+@pytest.mark.parametrize("method", [thorough("oneflow", "full"), "lora"])
 def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     words = ("train", *METHODS[method], *tiny_flags, *SAVE_OFTEN, "train.train_iter=40", "--resume")
     unbroken, out = tmp_path / "unbroken", tmp_path / "killed"
@@ -108,7 +107,7 @@ def halfway(layouts, tmp_path):
     return copy
 
 
-@pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), (1, 2)])
+@pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), thorough("oneflow", 1, 2)])
 def test_a_checkpoint_resumes_on_other_ranks(saved_on, resumed_on, layouts, halfway):
     out, resume = halfway(saved_on)
     assert "resuming after 3" in latentloom(*resume, f"--nproc={resumed_on}").stdout

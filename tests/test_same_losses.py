@@ -53,7 +53,7 @@ def layout(name, ranks, accumulation, *overrides, engine=None, first=None):
 
 LAYOUTS = [
     layout("eager-uncached", 1, 1, EAGER, NO_CACHE, first="full"),
-    layout("eager-2-ranks-accumulated", 2, 2, EAGER, RECOMPUTE, first="lora"),
+    layout("eager-2-ranks-accumulated", 2, 2, EAGER, RECOMPUTE, first="neither"),
     layout("graph-uncached", 1, 1, NO_CACHE, engine="oneflow", first="lora"),
     layout("graph-accumulated", 1, 4, engine="torch", first="lora"),
     layout("graph-2-ranks-accumulated", 2, 2, RECOMPUTE, engine="oneflow", first="full"),

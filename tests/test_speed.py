@@ -13,6 +13,7 @@ from harness import (
     latentloom,
     replanned,
     run_updates,
+    thorough,
     write_noise_pictures,
 )
 
@@ -20,7 +21,6 @@ from latentloom import engines
 from latentloom.benchmark.architectures import ARCHITECTURES
 
 pytestmark = pytest.mark.engine("torch")
-THOROUGH = pytest.mark.thorough("torch")
 TEXT = "model.train_text_encoder=True"
 METHODS = {
     "full": ("dreambooth", TEXT, "train.ema.enabled=True"),
@@ -56,7 +56,7 @@ def test_tuned_gradients_are_plain_ones(method, job, families):
     assert_same_gradients(job(method, *words, model=model), plain)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=THOROUGH)])
+@pytest.mark.parametrize("backend", ["aot_eager", thorough("torch", "inductor")])
 def test_compiled_and_recomputed_boft_has_the_plain_gradients(backend, job):
     """test_same_losses.py compiles full training and LoRA."""
     from latentloom.engines.pytorch.blocks import compile_blocks
@@ -91,7 +91,7 @@ def test_frozen_convolutions_are_packed_and_projections_joined(job):
         "boft",
         "tokens",
         "oft",
-        *(pytest.param(x, marks=THOROUGH) for x in ("dora", "loha", "lokr")),
+        *(thorough("torch", x) for x in ("dora", "loha", "lokr")),
     ],
 )
 def test_nothing_compiles_after_a_bucket_s_first_update(method, job, tmp_path):

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks
+from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks, thorough
 
 from latentloom import engines
 
@@ -86,7 +86,9 @@ def measure_shares(job):
     return shares, engine.state().optimizer_steps
 
 
-@pytest.mark.parametrize(("stage", "shares"), [(0, [1, 1]), (2, [0.5, 1]), (3, [0.5, 0.5])])
+@pytest.mark.parametrize(
+    ("stage", "shares"), [thorough("torch", 0, [1, 1]), (2, [0.5, 1]), (3, [0.5, 0.5])]
+)
 def test_zero_shards_what_it_says_under_fp16(stage, shares, tiny, photos, tmp_path):
     flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)
     job = job_for("lora", "graph.enabled=False", **flags)
