@@ -44,6 +44,7 @@ def captioned(tmp_path):
     return put(data, texts | {"tall/0.txt": "a circle " * 15, "tall/1.txt": "a square"})
 
 
+@pytest.mark.thorough("oneflow")
 def test_cached_and_uncached_runs_agree_over_three_epochs(tiny, captioned, tmp_path, cache):
     """With buckets and long captions, and on other ranks, which pad captions differently."""
     words = ("train", "text_to_image", f"--model={tiny}", f"--data={captioned}", "--size=32")

@@ -82,7 +82,13 @@ def test_the_base_model_does_not_know_the_subject(draw):
 @pytest.mark.engine("torch")  # OneFlow gives the same weights, in four times as long.
 @pytest.mark.parametrize(
     "recipe",
-    ["dreambooth", "lora", "boft", thorough("torch", "text_to_image"), "prior_preservation"],
+    [
+        "dreambooth",
+        thorough("torch", "lora"),
+        "boft",
+        thorough("torch", "text_to_image"),
+        "prior_preservation",
+    ],
 )
 def test_each_recipe_learns_the_subject(recipe, trained, draw):
     export = trained(recipe)

@@ -9,7 +9,7 @@ import zipfile
 
 import numpy as np
 import pytest
-from harness import PROMPT, batches_of, job_for, on_two_ranks, run, thorough
+from harness import PROMPT, batches_of, job_for, on_two_ranks, run
 
 from latentloom import engines
 
@@ -53,14 +53,13 @@ def graphs(tiny, photos, tmp_path_factory, pytestconfig):
         return dataclasses.replace(made, plan=dataclasses.replace(made.plan, **plan))
 
     jobs = {"plain": job(), "amp": job(recompute=True, precision="fp16")}
-    jobs |= {
-        stage: job(zero_stage=stage)
-        for stage in ((1, 2, 3) if pytestconfig.getoption("thorough") else (2,))
-    }
+    if pytestconfig.getoption("thorough"):
+        jobs |= {stage: job(zero_stage=stage) for stage in (1, 2, 3)}
     return on_two_ranks(inspect_graphs, jobs, tmp_path_factory.mktemp("graphs"))
 
 
-@pytest.mark.parametrize("stage", [thorough("oneflow", 1), 2, thorough("oneflow", 3)])
+@pytest.mark.thorough("oneflow")
+@pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_splits_the_graph_s_variables(stage, graphs):
     assert graphs["plain"]["split_share"] == 0
     assert graphs[stage]["split_share"] > 0.7  # OneFlow leaves small variables whole.

@@ -108,6 +108,7 @@ def test_a_run_that_diverges_stops_and_keeps_the_old_export(finished, tmp_path):
     assert (out / unet).read_bytes() == (finished[0] / unet).read_bytes()
 
 
+@pytest.mark.thorough("torch")
 def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, tmp_path):
     config, classes = ROOT / "tests/libai_style/paired_config.py", shipped.DEMO_SUBJECT
     words = (*tiny_flags, EAGER, "--class-data", classes, "--class-prompt", "it's a $circle")
