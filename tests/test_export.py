@@ -141,6 +141,7 @@ def test_export_keeps_the_base_s_names_and_untrained_parts(work, tiny):
             assert (export / file).read_bytes() == (tiny / file).read_bytes()
 
 
+@pytest.mark.thorough("oneflow")
 def test_a_bin_base_trains_to_the_same_weights(work, tiny_flags, tmp_path):
     short = ("train.train_iter=2", "graph.enabled=False", "optim.lr=1e-4", "optim.eps=1e-4")
     bases = {"bin": work / "full-onediff", "safetensors": work / "full" / EXPORT}

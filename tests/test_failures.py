@@ -76,6 +76,7 @@ def test_a_signal_before_the_first_update_stops_at_once(tiny_flags, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["rank", pytest.param("launcher", marks=core)])
+@pytest.mark.thorough("oneflow")
 def test_a_killed_process_takes_the_others_with_it(victim, training, tmp_path):
     job = training(ENDLESS, "--nproc=2", cold=victim == "launcher")
     ranks = job.ranks

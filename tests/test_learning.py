@@ -87,7 +87,7 @@ def test_the_base_model_does_not_know_the_subject(draw):
         thorough("torch", "lora"),
         "boft",
         thorough("torch", "text_to_image"),
-        "prior_preservation",
+        thorough("torch", "prior_preservation"),
     ],
 )
 def test_each_recipe_learns_the_subject(recipe, trained, draw):

@@ -42,7 +42,7 @@ def inspect_graphs(jobs):
 
 
 @pytest.fixture(scope="module")
-def graphs(tiny, photos, tmp_path_factory, pytestconfig):
+def graphs(tiny, photos, tmp_path_factory):
     def job(recompute=False, **plan):
         flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)
         overrides = (
@@ -53,8 +53,7 @@ def graphs(tiny, photos, tmp_path_factory, pytestconfig):
         return dataclasses.replace(made, plan=dataclasses.replace(made.plan, **plan))
 
     jobs = {"plain": job(), "amp": job(recompute=True, precision="fp16")}
-    if pytestconfig.getoption("thorough"):
-        jobs |= {stage: job(zero_stage=stage) for stage in (1, 2, 3)}
+    jobs |= {stage: job(zero_stage=stage) for stage in (1, 2, 3)}
     return on_two_ranks(inspect_graphs, jobs, tmp_path_factory.mktemp("graphs"))
 
 
@@ -65,10 +64,12 @@ def test_zero_splits_the_graph_s_variables(stage, graphs):
     assert graphs[stage]["split_share"] > 0.7  # OneFlow leaves small variables whole.
 
 
+@pytest.mark.thorough("oneflow")
 def test_activation_checkpointing_adds_recomputation(graphs):
     assert graphs["plain"]["recomputed"] == 0 < graphs["amp"]["recomputed"]
 
 
+@pytest.mark.thorough("oneflow")
 def test_the_loss_scale_is_saved_and_leaves_the_gradient_alone(graphs):
     assert graphs["plain"]["loss_scale"] is None
     assert graphs["amp"]["loss_scale"] == {"scale": 2**16, "good_steps": 1}

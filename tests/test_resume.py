@@ -56,7 +56,8 @@ def freeze_in_a_save(job, out):
     return caught
 
 
-@pytest.mark.parametrize("method", [thorough("oneflow", "full"), "lora"])
+@pytest.mark.thorough("oneflow")
+@pytest.mark.parametrize("method", METHODS)
 def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     words = ("train", *METHODS[method], *tiny_flags, *SAVE_OFTEN, "train.train_iter=40", "--resume")
     unbroken, out = tmp_path / "unbroken", tmp_path / "killed"

@@ -87,7 +87,8 @@ def measure_shares(job):
 
 
 @pytest.mark.parametrize(
-    ("stage", "shares"), [thorough("torch", 0, [1, 1]), (2, [0.5, 1]), (3, [0.5, 0.5])]
+    ("stage", "shares"),
+    [thorough("torch", 0, [1, 1]), thorough("torch", 2, [0.5, 1]), (3, [0.5, 0.5])],
 )
 def test_zero_shards_what_it_says_under_fp16(stage, shares, tiny, photos, tmp_path):
     flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)
