@@ -29,8 +29,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--model", help="where the base model is now, if it has moved since training")
     add("--ema", action="store_true", help="score the averaged weights")
     add("--dino", default=DINO, help=f"a hub name, a folder or none (default {DINO})")
-    add("--trust-config", action="store_true", help="let the run's config run any Python code")
     add("--clip", default=CLIP, help=f"likewise (default {CLIP})")
+    add("--trust-config", action="store_true", help="let the run's config run any Python code")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -1,4 +1,4 @@
-"""Faster layouts and layers for the same maths. docs/speed.md says what each is worth."""
+"""Faster layouts and layers for the same maths. docs/speed.md lists them."""
 
 import ctypes
 import os
@@ -63,8 +63,8 @@ def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
 
 def compiler_arguments(job: Job, device: torch.device) -> dict[str, Any]:
     return {
-        "fullgraph": job.settings.model.kind
-        not in THROUGH_PEFT,  # Dynamo cannot trace all of PEFT.
+        # Dynamo cannot trace all of PEFT.
+        "fullgraph": job.settings.model.kind not in THROUGH_PEFT,
         "options": None if _suits_channels_last(job, device) else {"layout_optimization": False},
     }
 
