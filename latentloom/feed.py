@@ -2,11 +2,11 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterator
 
 from latentloom import engines
-from latentloom.cache.filling import fill
+from latentloom.cache.filling import EPOCHS_AHEAD, fill
+from latentloom.cache.sharing import sharers
 from latentloom.data.batches import Batch, Loaded
 from latentloom.data.corpus import Corpus
 from latentloom.data.order import positions
@@ -31,11 +31,10 @@ class Feed:
     def fill_cache(self) -> None:
         job, plan = self._job, self._job.plan
         span = range(job.first_update * plan.global_batch, plan.updates * plan.global_batch)
-        # Each machine has its own cache, which its ranks fill together.
-        here = (
-            (os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]) if plan.ranks > 1 else (0, 1)
-        )
-        fill(self._batches, job.corpus, span, *map(int, here))
+        # The ranks that share a cache fill it together, with what they themselves will read.
+        team = sharers(self.rank) if plan.ranks > 1 else [0]
+        theirs = (k for k in span[: EPOCHS_AHEAD * len(job.corpus)] if k % plan.ranks in team)
+        fill(self._batches, job.corpus, theirs, team.index(self.rank), len(team))
 
     def batches(self, engine: Engine) -> Iterator[Batch]:
         self._report_encoded(engine)  # This also waits for the other ranks to fill their share.

@@ -51,6 +51,9 @@ class Job:
     def first_update(self) -> int:
         return self.resume_from.updates if self.resume_from else 0
 
+    def replanned(self, **changes: Any) -> "Job":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
+
     def saved_state(self) -> TrainedState | None:
         return self.resume_from.state() if self.resume_from else None
 

@@ -160,6 +160,8 @@ def _precision(
     if engine == "oneflow" and not compiled:
         warnings.append("AMP stays in fp32: OneFlow applies it only with graph.enabled=True.")
         return "fp32"
+    if wanted == "fp16" and hardware.device == "hpu":
+        raise UserError("On Gaudi, train.amp.dtype must be auto or bf16.")
     if wanted == "bf16" and not hardware.has_bf16:
         raise UserError(f"train.amp.dtype is bf16, which {hardware.name} lacks. Use auto or fp16.")
     return "bf16" if hardware.has_bf16 and wanted != "fp16" else "fp16"

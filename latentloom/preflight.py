@@ -91,8 +91,7 @@ def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
                 f"for {job.plan.updates}. Raise train.train_iter, or export that checkpoint."
             )
         warnings = (*job.plan.warnings, *(f"Resuming although {change}." for change in changes))
-        plan = dataclasses.replace(job.plan, warnings=warnings)
-        return dataclasses.replace(job, plan=plan, resume_from=checkpoint)
+        return dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
     if path := job.settings.train.load_weight:
         checkpoint = Checkpoint.open(Path(path))
         remedy = "Match these keys, or export it and pass that to --model"

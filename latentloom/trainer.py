@@ -1,5 +1,7 @@
 """The training loop. Every rank runs it, on either engine."""
 
+from collections.abc import Callable
+
 from latentloom.engines.interface import Engine
 from latentloom.feed import Feed
 from latentloom.job import Job
@@ -10,7 +12,13 @@ from latentloom.runs.saving import save
 
 
 def train(
-    job: Job, engine: Engine, feed: Feed, ledger: Ledger, observer: Observer, stop: StopRequest
+    job: Job,
+    engine: Engine,
+    feed: Feed,
+    ledger: Ledger,
+    observer: Observer,
+    stop: StopRequest,
+    saved: Callable[[], None],
 ) -> None:
     plan, save_is_due = job.plan, False
     batches = feed.batches(engine)
@@ -33,6 +41,7 @@ def train(
             # Weights that gave no finite update must not push a good checkpoint out.
             if job.saves and (is_last or (save_is_due and applied)):
                 save(job, engine, feed.rank, done)
+                saved()
                 save_is_due = False
             if is_stopping:
                 return

@@ -1,6 +1,7 @@
 import os
 import tempfile
 
+import networks
 import pytest
 from harness import ENGINE, PROMPT, stock, write_noise_pictures
 from hypothesis import settings
@@ -16,7 +17,7 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
 # These start first, so that the workers end together.
-SLOWEST = {f"test_{x}" for x in ("same_losses", "resume", "runs", "learning", "failures")}
+SLOWEST = {f"test_{x}" for x in ("ray", "same_losses", "resume", "runs", "learning", "failures")}
 
 
 def pytest_addoption(parser):
@@ -56,6 +57,16 @@ def cache(tmp_path_factory, monkeypatch):
     """An empty cache for one test."""
     monkeypatch.setenv("LATENTLOOM_CACHE", str(folder := tmp_path_factory.mktemp("cache")))
     return folder
+
+
+@pytest.fixture
+def sealed(tmp_path_factory):
+    """Options for `Started` under which Ray or a cloud's SDK can contact nothing."""
+    home = tmp_path_factory.mktemp("home")
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    quiet = dict(RAY_USAGE_STATS_ENABLED=0, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0)
+    with networks.loopback_only() as network:
+        yield dict(network=network, late=dict(quiet, HOME=home, GLOO_SOCKET_IFNAME="lo"))
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,9 @@
 """Run the product, and the other stack, the way that a user does."""
 
-import dataclasses
 import io
 import json
 import os
 import pickle
-import shutil
 import signal
 import subprocess
 import sys
@@ -26,7 +24,7 @@ from latentloom.config.files import edit, resolve
 from latentloom.config.shorthand import Shorthand
 from latentloom.data.corpus import Corpus
 from latentloom.engines.interface import Hardware
-from latentloom.launch.cluster import Cluster
+from latentloom.launch.cluster import Cluster, free_port
 from latentloom.launch.processes import run_together
 from latentloom.preflight import prepare
 
@@ -54,29 +52,40 @@ def run(*command, status=0, cwd=None, **variables):
     return done
 
 
-def without_network():
-    """The start of a command that can reach only a loopback of its own."""
-    if not shutil.which("ip") or subprocess.run(["unshare", "-rn", "true"]).returncode:
-        pytest.skip("needs ip and network namespaces")
-    return "unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"
-
-
 class Started:
-    """A latentloom command in the background. With `cold` or variables, in a new interpreter."""
+    """A latentloom command in the background. With `cold` or variables, in a new interpreter.
 
-    def __init__(self, *arguments, cwd=None, cold=False, **variables):
+    `late` are variables that no import reads, and `module` is what a new interpreter runs.
+    """
+
+    def __init__(
+        self,
+        *arguments,
+        cwd=None,
+        cold=False,
+        network=None,
+        late=(),
+        module="latentloom",
+        **variables,
+    ):
         self._folder = tempfile.TemporaryDirectory()
         self._outputs = [Path(self._folder.name, name) for name in ("out", "err")]
         arguments, cwd = list(map(str, arguments)), cwd or os.getcwd()
-        environment = os.environ | {name: str(value) for name, value in variables.items()}
+        environment = os.environ | {k: str(v) for k, v in dict(late, **variables).items()}
         with self._outputs[0].open("a") as out, self._outputs[1].open("a") as err:
-            if cold or variables or ENGINE != "torch":
-                command = [sys.executable, "-m", "latentloom", *arguments]
+            if cold or variables or ENGINE != "torch" or module != "latentloom":
+                command = [
+                    *(network.prefix if network else ()),
+                    sys.executable,
+                    "-m",
+                    module,
+                    *arguments,
+                ]
                 self._process = subprocess.Popen(
                     command, cwd=cwd, env=environment, stdout=out, stderr=err
                 )
             else:
-                self._process = warm.Command(arguments, cwd, environment, *self._outputs)
+                self._process = warm.Command(arguments, cwd, environment, *self._outputs, network)
         self.pid = self._process.pid
 
     @property
@@ -104,9 +113,12 @@ class Started:
         try:
             assert self._process.wait(timeout) == status, self.stdout + self.stderr
         finally:
-            if self._process.poll() is None:
-                os.kill(self.pid, signal.SIGKILL)
+            self.kill()
         return self
+
+    def kill(self):
+        if self._process.poll() is None:
+            os.kill(self.pid, signal.SIGKILL)
 
 
 def latentloom(*arguments, status=0, **options):
@@ -184,7 +196,7 @@ def numbered_tar(numbers, broken=()):
 
 def on_two_ranks(function, argument, folder):
     """Rank 0's `function(argument)`. The function must be at the top level of a test file."""
-    environments = Cluster.from_environment(2, CPU).environments()
+    environments = Cluster(2).environments(free_port())
     run_together(partial(_store, function, argument, folder), environments, folder.joinpath)
     return pickle.loads((folder / "0.pickle").read_bytes())
 
@@ -195,6 +207,16 @@ def _store(function, argument, folder, _stop):
 
 def metrics(folder, key="loss"):
     return [json.loads(line)[key] for line in (folder / "metrics.json").read_text().splitlines()]
+
+
+def updates_logged(out):
+    file = out / "metrics.json"
+    return file.read_text().count("\n") if file.exists() else 0
+
+
+def stored(out):
+    files = (*out.glob("model_final/*.safetensors"), *out.glob("model_sd_for_inference/**/*.*"))
+    return {file.relative_to(out): file.read_bytes() for file in files}
 
 
 def write_noise_pictures(folder, count, size=(40, 32), seed=0):
@@ -208,10 +230,6 @@ def write_noise_pictures(folder, count, size=(40, 32), seed=0):
 
 def read_pictures(folder):
     return np.stack([np.asarray(Image.open(file)) for file in sorted(folder.glob("*.png"))])
-
-
-def replanned(job, **changes):
-    return dataclasses.replace(job, plan=dataclasses.replace(job.plan, **changes))
 
 
 def run_updates(job, engine=None):

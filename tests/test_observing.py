@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import sys
 from html.parser import HTMLParser
 
 import numpy as np
@@ -16,9 +15,8 @@ from harness import (
     metrics,
     put,
     read_pictures,
-    run,
-    without_network,
 )
+from networks import loopback_only
 from PIL import Image
 
 from latentloom.cli import main
@@ -107,7 +105,8 @@ def test_weights_and_biases_records_offline(tiny_flags, tmp_path):
         tmp_path / "x",
     )
     offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=tmp_path)
-    run(*without_network(), sys.executable, "-m", "latentloom", *words, **offline)
+    with loopback_only() as network:
+        latentloom(*words, network=network, **offline)
     (record,) = tmp_path.glob("x/wandb/offline-run-*/*.wandb")
     for value in (*metrics(tmp_path / "x"), *validation(tmp_path / "x").values()):
         assert repr(value)[:10].encode() in record.read_bytes()

@@ -18,7 +18,9 @@ from harness import (
     metrics,
     put,
     run,
+    stored,
     thorough,
+    updates_logged,
     zero,
 )
 
@@ -34,16 +36,6 @@ METHODS = {
     "full": ("dreambooth", *EMA, "optim.lr=1e-3", f"graph.enabled={ENGINE == 'oneflow'}"),
     "lora": ("lora", "model.train_text_encoder=True", EAGER),
 }
-
-
-def stored(out):
-    files = (*out.glob("model_final/*.safetensors"), *out.glob("model_sd_for_inference/**/*.*"))
-    return {file.relative_to(out): file.read_bytes() for file in files}
-
-
-def updates_logged(out):
-    file = out / "metrics.json"
-    return file.read_text().count("\n") if file.exists() else 0
 
 
 def freeze_in_a_save(job, out):

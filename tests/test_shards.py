@@ -22,8 +22,8 @@ from harness import (
     put,
     run,
     tar_of,
-    without_network,
 )
+from networks import loopback_only
 
 from latentloom import UserError
 from latentloom.data.images import decode
@@ -133,6 +133,7 @@ def test_s3():
     rclone = ROOT / ".venvs/rclone/bin/rclone"
     if not rclone.exists():
         pytest.skip("needs rclone (see the Makefile)")
-    inside = without_network()
     script = ROOT / "tests/scripts/read_from_s3.py"
-    assert "4 passed" in run(*inside, sys.executable, "-m", "pytest", script, RCLONE=rclone).stdout
+    with loopback_only() as network:
+        done = run(*network.prefix, sys.executable, "-m", "pytest", script, RCLONE=rclone)
+    assert "4 passed" in done.stdout

@@ -11,7 +11,6 @@ from harness import (
     distance,
     job_for,
     latentloom,
-    replanned,
     run_updates,
     thorough,
     write_noise_pictures,
@@ -104,7 +103,7 @@ def test_nothing_compiles_after_a_bucket_s_first_update(method, job, tmp_path):
     write_noise_pictures(tmp_path / "tall", 2, (22, 64))
     made = job(method, "train.train_iter=10", data=tmp_path, buckets=2)
     engine, batches, seen = (
-        engines.create(replanned(made, compiled=False), 0),
+        engines.create(made.replanned(compiled=False), 0),
         batches_of(made),
         set(),
     )

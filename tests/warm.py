@@ -21,10 +21,8 @@ CONTEXT.set_forkserver_preload(
 class Command:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, arguments, cwd, environment, stdout, stderr):
-        self._process = CONTEXT.Process(
-            target=_launch, args=(arguments, cwd, environment, stdout, stderr)
-        )
+    def __init__(self, *details):
+        self._process = CONTEXT.Process(target=_launch, args=details)
         self._process.start()
         self.pid = self._process.pid
 
@@ -36,7 +34,9 @@ class Command:
         return self._process.exitcode
 
 
-def _launch(arguments, cwd, environment, stdout, stderr):
+def _launch(arguments, cwd, environment, stdout, stderr, network):
+    if network:
+        network.enter()
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(environment)

@@ -1,22 +1,19 @@
 """Run a job cold, warm and eagerly, and work the figures out from its own metrics."""
 
-import dataclasses
 import logging
 import math
-import os
 import statistics
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentloom import engines
 from latentloom.cache import compiled
+from latentloom.environment import variables
 from latentloom.job import Job
 from latentloom.json_files import read_json, read_records, write_json
 from latentloom.launch.attempts import run_job
-from latentloom.launch.cluster import Cluster
+from latentloom.launch.launcher import Launcher
 from latentloom.launch.rank import rank_of, run_rank
 from latentloom.launch.stopping import StopRequest
 
@@ -38,13 +35,14 @@ class Timing(NamedTuple):
         return max(0, sum(self.seconds[:STARTING]) - STARTING * step)
 
 
-def measure(job: Job, cluster: Cluster, steady_only: bool) -> dict[str, Any]:
+def measure(job: Job, launcher: Launcher, steady_only: bool) -> dict[str, Any]:
     if steady_only or not job.plan.compiled:
-        return _figures(_timed(job, cluster, "steady"))
-    with _compiled_code_in(job.folder.path / "compiled"):
-        cold = _timed(job, cluster, "cold")
-        warm = _timed(_replanned(cold.job, updates=STARTING), cluster, "warm", is_rated=False)
-    eager = _timed(_replanned(cold.job, compiled=False), cluster, "eager", is_rated=False)
+        return _figures(_timed(job, launcher, "steady"))
+    empty = job.folder.path / "compiled"
+    with variables(**{compiled.VARIABLE: str(empty), "TRITON_CACHE_DIR": str(empty / "triton")}):
+        cold = _timed(job, launcher, "cold")
+        warm = _timed(cold.job.replanned(updates=STARTING), launcher, "warm", is_rated=False)
+    eager = _timed(cold.job.replanned(compiled=False), launcher, "eager", is_rated=False)
     cost, saving = cold.start_beyond(cold.step), eager.step - cold.step
     extra = max(0, cost - eager.start_beyond(eager.step))
     return _figures(cold) | {
@@ -77,16 +75,16 @@ def _figures(timing: Timing) -> dict[str, Any]:
     }
 
 
-def _replanned(job: Job, **changes: Any) -> Job:
-    return dataclasses.replace(job, plan=dataclasses.replace(job.plan, **changes))
-
-
-def _timed(job: Job, cluster: Cluster, name: str, is_rated: bool = True) -> Timing:
+def _timed(job: Job, launcher: Launcher, name: str, is_rated: bool = True) -> Timing:
     log.info("Timing %d updates, %s.", job.plan.updates, name)
     job.folder.path.mkdir(parents=True, exist_ok=True)
     job.folder.forget_training()
     file = job.folder.path / "device.json"
-    job = run_job(job, cluster, task=partial(_train_and_rate, file, is_rated))
+
+    def attempt(job: Job) -> None:
+        launcher.run(partial(_train_and_rate, file, is_rated, job), job.folder.framework_log)
+
+    job = run_job(job, launcher, attempt)
     seconds = [record["step_time"] for record in read_records(job.folder.metrics)]
     return Timing(job, seconds, read_json(file))
 
@@ -100,15 +98,3 @@ def _train_and_rate(file: Path, is_rated: bool, job: Job, stop: StopRequest) -> 
             facts["matrix_rate"] = meter.matrix_rate(plan.hardware.device, plan.precision)
             facts["flops_per_image"] = meter.flops_per_image(job)
         write_json(file, facts)
-
-
-@contextmanager
-def _compiled_code_in(folder: Path) -> Iterator[None]:
-    before = dict(os.environ)
-    os.environ[compiled.VARIABLE] = str(folder)
-    os.environ["TRITON_CACHE_DIR"] = str(folder / "triton")
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(before)

@@ -1,6 +1,6 @@
 """Encode a run's folders before its model is loaded, so that the two never share the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 from latentloom.cache.encodings import Unencoded
@@ -16,7 +16,9 @@ from latentloom.weights.files import Array
 EPOCHS_AHEAD = 100
 
 
-def fill(batches: Batches, corpus: Corpus, positions: range, worker: int, workers: int) -> None:
+def fill(
+    batches: Batches, corpus: Corpus, positions: Iterable[int], worker: int, workers: int
+) -> None:
     """Encode this worker's share of what the samples at `positions` need and the cache lacks."""
     encodings = batches.encodings
     has_folder = any(isinstance(part.pictures.source, Folder) for part in corpus.parts)
@@ -24,7 +26,7 @@ def fill(batches: Batches, corpus: Corpus, positions: range, worker: int, worker
         return
     wanted: dict[str, Callable[[], Array | Unencoded]] = {}
     captions = set()
-    for position in positions[: EPOCHS_AHEAD * len(corpus)]:
+    for position in positions:
         for row in batches.rows.at(position):
             source, survey = row.pictures.source, row.pictures.survey
             if isinstance(source, Folder) and survey:

@@ -19,7 +19,7 @@ from latentloom.cli import (
     train,
 )
 from latentloom.errors import UserError, explain_full_disk
-from latentloom.launch.processes import ChildFailed
+from latentloom.launch.failures import ChildFailed
 from latentloom.launch.stopping import Stopped
 
 COMMANDS = {

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentloom import console, engines
+from latentloom import engines
 from latentloom.atomic import written_aside
 from latentloom.benchmark import inputs, timing
 from latentloom.benchmark.architectures import ARCHITECTURES
@@ -19,7 +19,8 @@ from latentloom.config.shorthand import Shorthand
 from latentloom.errors import UserError
 from latentloom.inference.painter import require_at_least
 from latentloom.json_files import write_json
-from latentloom.launch.cluster import Cluster, refuse_outer_launcher
+from latentloom.launch.cluster import Cluster
+from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import run_alone
 from latentloom.preflight import prepare, with_absolute_paths
 from latentloom.pretrained.base_model import BaseModel
@@ -66,19 +67,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     for flag in ("steps", "batch", "micro_batch"):
         require_at_least(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
-    refuse_outer_launcher()
     engine = engines.choose(arguments.engine)
-    with console.silenced():
-        hardware = engines.probe(engine)
-    cluster = Cluster.from_environment(arguments.nproc, hardware)
-    if cluster.nodes > 1:
-        raise UserError("A benchmark runs on one machine. Unset NODE.")
+    cluster = Cluster.from_environment(arguments.nproc)
+    if cluster.launchers > 1:
+        raise UserError(
+            "A benchmark starts its own ranks on one machine, without NODE or torchrun."
+        )
+    launcher = Launcher(cluster)
+    hardware = launcher.probe(engine)
     with tempfile.TemporaryDirectory(prefix="latentloom-benchmark-") as work:
         job = prepare(_config(arguments, Path(work)), engine, hardware, cluster.ranks)
         summary.show_plan(job)
         job.base.download()
         figures = timing.measure(
-            dataclasses.replace(job, saves=False), cluster, arguments.steady_only
+            dataclasses.replace(job, saves=False), launcher, arguments.steady_only
         )
     for key, (label, layout) in _ROWS.items():
         if key in figures:

@@ -4,28 +4,28 @@ import argparse
 import dataclasses
 import logging
 import tempfile
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentloom import console, demo, engines, shipped
+from latentloom import engines
 from latentloom.atomic import write_text
-from latentloom.cli import summary
-from latentloom.config.files import as_yaml, edit, load_config, resolve
+from latentloom.cli import config_flags, ray_flags, summary
+from latentloom.config.files import as_yaml, resolve
 from latentloom.config.settings import check
-from latentloom.config.shorthand import Shorthand
-from latentloom.data.datasets import DreamBoothDataset
-from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError
 from latentloom.export import Export
-from latentloom.inference.saving import top_up
 from latentloom.job import Job
+from latentloom.launch.agreement import agree
 from latentloom.launch.attempts import run_job
-from latentloom.launch.cluster import Cluster, refuse_outer_launcher
-from latentloom.launch.processes import run_alone, run_together
+from latentloom.launch.class_images import draw_class_images
+from latentloom.launch.cluster import Cluster
+from latentloom.launch.launcher import Launcher
+from latentloom.launch.peers import Peers
 from latentloom.launch.rank import validate_rank
-from latentloom.plan import with_less_memory
+from latentloom.launch.ray.launcher import RESTARTS, RayLauncher
 from latentloom.preflight import check_layers, prepare, with_absolute_paths, with_start
 from latentloom.runs import identity
 from latentloom.runs.checkpoint import Checkpoint
@@ -35,36 +35,20 @@ log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    config_flags.configure(parser)
     add = parser.add_argument
-    recipes = ", ".join(shipped.RECIPE_FILES)
-    add(
-        "words",
-        nargs="*",
-        metavar="CONFIG [key=value]",
-        help=f"a .py file, a run's config.yaml or a recipe ({recipes}), then any overrides",
-    )
-    add("--config-file", help=argparse.SUPPRESS)  # how LiBai's scripts name CONFIG
-    add(
-        "--model",
-        help="a diffusers folder, a single file or a name on the hub; sets the tokenizer too",
-    )
-    add("--data", help="a folder, shards, a URL or a dataset on the hub")
-    add("--prompt", help="the prompt of the subject's pictures")
-    add("--class-data", help="the folder of class images, for prior preservation")
-    add("--class-prompt", help="the prompt of the class images")
-    add("--size", type=int, help="the resolution to train at, in pixels")
-    add("--buckets", type=int, help="train on at most this many shapes, not on squares")
-    add("--skip-bad", action="store_true", help="leave out broken or uncaptioned pictures")
-    add("--sample-prompt", action="append", help="draw this as the run goes; may be repeated")
-    add("--out", help="the run's folder")
-    add("--demo", action="store_true", help="use the built-in miniature model and its pictures")
-    add("--nproc", type=int, default=1, help="ranks on this machine: one a GPU, else on the CPU")
+    add("--nproc", type=int, default=1, help="ranks on this machine, or Ray's workers in all")
     add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
-    add("--launcher", choices=("local",), default="local", help="who starts the ranks")
+    ray_flags.configure(parser)
     add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")
     add("--fast-dev-run", action="store_true", help="train for 20 updates, logging each")
     add("--eval-only", action="store_true", help="print the validation loss, and train nothing")
-    add("--max-restarts", type=int, default=0, metavar="N", help="resume after up to N crashes")
+    add(
+        "--max-restarts",
+        type=int,
+        metavar="N",
+        help=f"resume after up to N crashes (default 0, or {RESTARTS} on Ray)",
+    )
     add(
         "--allow-change",
         action="append",
@@ -72,7 +56,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="KEY",
         help="resume although this has changed; may be repeated, or be 'all'",
     )
-    add("--trust-config", action="store_true", help="let a YAML config run any Python code")
     earlier = parser.add_mutually_exclusive_group().add_argument
     earlier(
         "--resume", action="store_true", help="continue from the folder's last checkpoint, if any"
@@ -82,81 +65,90 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
-    refuse_outer_launcher()
+    cluster = Cluster.from_environment(arguments.nproc)
     engine = engines.choose(arguments.engine)
+    ray = ray_flags.choice_of(arguments, engine)
+    if ray and cluster.launchers > 1:
+        raise UserError("With --launcher ray, run one command, without NODE or torchrun.")
     resolved = _resolved_config(arguments)
     check(resolved)  # A mistyped key should not wait for a framework to load.
-    with console.silenced():
-        hardware = engines.probe(engine)
-    cluster = Cluster.from_environment(arguments.nproc, hardware)
-    prepared = partial(_prepared, resolved, engine, hardware, cluster)
-    started = partial(with_start, resume=arguments.resume, allowed=arguments.allow_change)
-    job, is_first_node = prepared(), cluster.node_rank == 0
-    if arguments.dry_run:
-        summary.show_plan(started(job))
-        log.info("The config and the data are in order. Nothing was loaded or trained.")
-        return
-    if arguments.eval_only:
-        _validate(job, cluster)
-        return
-    if not arguments.resume:
+    with nullcontext(Peers()) if arguments.dry_run else Peers.meet(cluster) as peers:
+        launcher = Launcher(cluster, peers, arguments.max_restarts or 0)
+        if ray:
+            launcher = RayLauncher(cluster, ray, arguments.max_restarts)
+        prepared = partial(prepare, resolved, engine, launcher.probe(engine), cluster.ranks)
+        if arguments.dry_run:
+            summary.show_plan(with_start(prepared(), arguments.resume, arguments.allow_change))
+            log.info("The config and the data are in order. Nothing was loaded or trained.")
+        elif arguments.eval_only:
+            _validate(prepared(), launcher)
+        else:
+            _train(prepared, launcher, resolved, arguments)
+
+
+def _train(
+    prepared: Callable[[], Job],
+    launcher: Launcher,
+    resolved: dict[str, Any],
+    arguments: argparse.Namespace,
+) -> None:
+    """The first launcher keeps the folder and decides where the run starts. The others follow."""
+    is_first = launcher.is_first
+    resume = arguments.resume and is_first
+    started = partial(with_start, resume=resume, allowed=arguments.allow_change)
+    job = prepared()
+    if not resume:
         job = started(job)  # before the folder is made, which a mistake should not leave behind
 
-    with job.folder.locked() if is_first_node else nullcontext():
-        if arguments.resume:
+    with job.folder.locked() if is_first else nullcontext():
+        if resume:
             job = started(job)
-        elif is_first_node:
-            _check_nothing_is_lost(job, arguments.overwrite)
-        summary.show_plan(job)
+        if is_first:
+            if not resume:
+                _check_nothing_is_lost(job, arguments.overwrite)
+            summary.show_plan(job)
         job.base.download()
         check_layers(job)
-        if is_first_node:
+        if is_first:
             job.folder.tidy()
             check_space(job)
-        if _draw_class_images(job):
+        if draw_class_images(job, launcher.peers):
             job = started(prepared())
-        if is_first_node:
+        job = agree(job, launcher.peers, {"--max-restarts": launcher.max_restarts})
+        if is_first:
             job = _open_folder(job, resolved)
         if job.first_update == job.plan.updates:
             log.info("This run has already made its %d updates.", job.first_update)
-        run_job(job, cluster, arguments.max_restarts)
-        if is_first_node and (checkpoint := job.folder.latest()):
+        run_job(job, launcher)
+        if is_first and (checkpoint := job.folder.latest()):
             Export(checkpoint).write(job.folder.export, job.base)
             summary.show_result(job)
+        launcher.finish(job)
 
 
 def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.eval_only and arguments.overwrite:
         raise UserError("--eval-only changes nothing in the run's folder. Leave --overwrite out.")
+    if arguments.eval_only and arguments.launcher == "ray":
+        raise UserError("--eval-only does not run on Ray. Leave --launcher out.")
     if arguments.allow_change and not arguments.resume:
         raise UserError("--allow-change applies to a resumed run. Add --resume, or leave it out.")
-    if arguments.max_restarts < 0:
+    if (arguments.max_restarts or 0) < 0:
         raise UserError(f"--max-restarts must be at least 0, not {arguments.max_restarts}.")
 
 
-def _prepared(resolved: dict[str, Any], engine: str, hardware: Hardware, cluster: Cluster) -> Job:
-    job = prepare(resolved, engine, hardware, cluster.ranks)
-    if cluster.nodes > 1:  # One machine's retry would leave the others behind.
-        if job.settings.train.train_micro_batch_size == "auto":
-            raise UserError(
-                "Several machines cannot agree on a micro batch of auto. Give a number."
-            )
-        while leaner := with_less_memory(job.plan, job.settings.train):
-            job = dataclasses.replace(job, plan=leaner[0])
-    return job
-
-
-def _validate(job: Job, cluster: Cluster) -> None:
-    if checkpoint := job.folder.latest():
+def _validate(job: Job, launcher: Launcher) -> None:
+    job = agree(job, launcher.peers, {})
+    if checkpoint := launcher.follow(job, job.folder.latest() if launcher.is_first else None):
         identity.check_method(checkpoint, job.identity, "Use the run's config.yaml")
         job = dataclasses.replace(job, first_weights=checkpoint)
     else:
         job = with_start(job, resume=False)
     job.base.download()
     log.info("Evaluating %s.", job.first_weights.folder if job.first_weights else "the base model")
-    job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, compiled=False))
     with tempfile.TemporaryDirectory() as logs:
-        run_together(partial(validate_rank, job), cluster.environments(), Path(logs).joinpath)
+        launcher.run(partial(validate_rank, job.replanned(compiled=False)), Path(logs).joinpath)
+    launcher.finish(job)
 
 
 def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
@@ -171,21 +163,7 @@ def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
 
 
 def _resolved_config(arguments: argparse.Namespace) -> dict[str, Any]:
-    overrides = list(arguments.words)
-    source = arguments.config_file
-    if source is None:
-        source = next((word for word in overrides if "=" not in word or Path(word).is_file()), None)
-        if source is None:
-            raise UserError(f"Name a config file or a recipe: {', '.join(shipped.RECIPE_FILES)}.")
-        overrides.remove(source)
-    config = load_config(source, trust=arguments.trust_config)
-    if arguments.demo:
-        # Which demo suits a config can depend on its overrides, and they also have the last word.
-        edit(config, overrides)
-        demo.apply(config)
-    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Shorthand)}
-    Shorthand(**flags).apply(config)
-    edit(config, overrides)
+    config = config_flags.config_of(arguments)
     if arguments.eval_only:
         config.train.evaluation.enabled = True
     if arguments.fast_dev_run:
@@ -202,22 +180,3 @@ def _check_nothing_is_lost(job: Job, overwrite: bool) -> None:
         )
     if job.first_weights and job.first_weights.folder.parent == folder.path:
         raise UserError("train.load_weight is a checkpoint that this run would delete. Pass --out.")
-
-
-def _draw_class_images(job: Job) -> bool:
-    """Whether any were missing."""
-    lacking = [part for part in job.corpus.parts if part.missing_class_images]
-    for part in lacking:
-        if isinstance(dataset := part.dataset, DreamBoothDataset):
-            log.info("Drawing %d class images with the base model.", part.missing_class_images)
-            task = partial(
-                top_up,
-                Path(str(dataset.class_data_root)),
-                dataset.num_class_images or 0,
-                prompt=str(dataset.class_prompt),
-                **job.base.as_arguments(),
-                size=dataset.size,
-                **demo.sampling_for(job.base.name),
-            )
-            run_alone(task)
-    return bool(lacking)

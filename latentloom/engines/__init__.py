@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from latentloom.cache.encodings import Encode
-from latentloom.engines.interface import Embedder, Engine, Hardware, Meter, Sampler
+from latentloom.engines.interface import Embedder, Engine, Hardware, Meter, Noticeboard, Sampler
 from latentloom.errors import UserError
 
 if TYPE_CHECKING:
@@ -40,8 +40,14 @@ def choose(wanted: str = "auto") -> str:
     return found
 
 
-def probe(engine: str) -> Hardware:
-    return cast(Hardware, _module(engine, "hardware").probe())
+def probe(engine: str, cpu_only: bool = False) -> Hardware:
+    hardware = _module(engine, "hardware")
+    return cast(Hardware, hardware.cpu() if cpu_only else hardware.probe())
+
+
+def from_all_ranks(text: str) -> list[str]:
+    """Where a host such as Ray has already connected PyTorch's ranks."""
+    return cast(list[str], _module("torch", "sharding").from_all_ranks(text))
 
 
 def create(job: "Job", rank: int) -> Engine:
@@ -62,6 +68,11 @@ def meter(engine: str) -> Meter:
 
 def embedder(name: str) -> Embedder:
     return cast(Embedder, _module("torch", "embedder").Embedder(name))
+
+
+def noticeboard(address: str, port: int) -> Noticeboard:
+    """Also beside OneFlow, whose old torch brings a torchrun."""
+    return cast(Noticeboard, _module("torch", "noticeboard").Noticeboard(address, port))
 
 
 def enable_oneflow() -> None:

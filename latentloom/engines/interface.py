@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from PIL.Image import Image
 
 from latentloom.data.batches import Batch
+from latentloom.devices import Kind
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array, Shape
 from latentloom.weights.parts import Overlay
@@ -19,7 +20,7 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class Hardware:
-    device: Literal["cuda", "mps", "cpu"]
+    device: Kind
     name: str
     gpus: int = 0
     has_bf16: bool = False
@@ -113,3 +114,11 @@ class Embedder(Protocol):
     def pictures(self, pictures: Sequence[Image]) -> Array: ...
 
     def texts(self, texts: Sequence[str]) -> Array: ...
+
+
+class Noticeboard(Protocol):
+    """torchrun's store, with one port number in it."""
+
+    def post(self, port: int) -> None: ...
+
+    def read(self) -> int: ...

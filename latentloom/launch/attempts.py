@@ -3,62 +3,62 @@
 import dataclasses
 import logging
 from collections.abc import Callable
-from functools import partial
 
 from latentloom.errors import UserError
 from latentloom.job import Job
-from latentloom.launch.cluster import Cluster
-from latentloom.launch.processes import ChildFailed, ChildKilled, ChildOutOfMemory, run_together
-from latentloom.launch.rank import run_rank
-from latentloom.launch.stopping import Stopped, StopRequest
+from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemory
+from latentloom.launch.launcher import Launcher
+from latentloom.launch.peers import PeerGone
+from latentloom.launch.stopping import Stopped
 from latentloom.plan import with_less_memory, with_smaller_micro_batch
 
 log = logging.getLogger(__name__)
 
 
-def run_job(
-    job: Job,
-    cluster: Cluster,
-    max_restarts: int = 0,
-    task: Callable[[Job, StopRequest], None] = run_rank,
-) -> Job:
-    """Returns the job as it last ran."""
-    restarts = 0
-    while job.first_update < job.plan.updates:
-        if cluster.node_rank == 0:
+def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None = None) -> Job:
+    """Returns the job as it last ran. Every launcher sees the same failures, and so acts alike."""
+    restarts, checkpoint = 0, job.resume_from
+
+    def say(line: str) -> None:
+        if launcher.is_first:
+            log.warning("%s", line)
+            job.folder.note(line)
+
+    while True:
+        job = dataclasses.replace(job, resume_from=launcher.follow(job, checkpoint))
+        if job.first_update >= job.plan.updates:
+            return job
+        if launcher.is_first:
             job.folder.tidy()
-        compiling = ", then compiling it in the first update" if job.plan.compiled else ""
-        log.info("Loading the model%s.", compiling)
+            compiling = ", then compiling it in the first update" if job.plan.compiled else ""
+            log.info("Loading the model%s.", compiling)
         try:
-            run_together(partial(task, job), cluster.environments(), job.folder.framework_log)
-            break
+            (attempt or launcher.train)(job)
+            return job
         except Stopped as stop:
-            raise Stopped(stop.number, _farewell(job)) from None
+            raise Stopped(stop.number, _farewell(job) if launcher.is_first else str(stop)) from None
+        except PeerGone:
+            raise
         except ChildFailed as failure:
-            job.folder.note(str(failure))
+            if launcher.is_first:
+                job.folder.note(str(failure))
             lacked_memory = isinstance(failure, ChildOutOfMemory | ChildKilled)
             # A kill after an update has fitted is more likely a person's or a scheduler's.
             is_late_kill = isinstance(failure, ChildKilled) and failure.had_trained
             leaner = with_less_memory(job.plan, job.settings.train)
             if lacked_memory and leaner and not is_late_kill:
                 job = dataclasses.replace(job, plan=leaner[0])
-                _say(job, f"Out of memory. Trying {leaner[1]}.")
+                say(f"Out of memory. Trying {leaner[1]}.")
             elif isinstance(failure, ChildOutOfMemory):  # It would only happen again.
                 raise UserError(f"{failure}\n{_memory_advice(job)}") from None
-            elif restarts < max_restarts:
+            elif restarts < launcher.max_restarts:
                 restarts += 1
-                _say(job, f"{failure.summary}. Restart {restarts} of {max_restarts}.")
+                say(f"{failure.summary}. Restart {restarts} of {launcher.max_restarts}.")
             elif lacked_memory:
                 raise ChildFailed(failure.summary, f"\n{_memory_advice(job)}") from None
             else:
                 raise
-        job = dataclasses.replace(job, resume_from=job.folder.latest())
-    return job
-
-
-def _say(job: Job, line: str) -> None:
-    log.warning("%s", line)
-    job.folder.note(line)
+        checkpoint = job.folder.latest() if launcher.is_first else None
 
 
 def _farewell(job: Job) -> str:

@@ -2,6 +2,7 @@
 
 import faulthandler
 import gc
+import json
 import os
 import pickle
 import signal
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from latentloom import console
 from latentloom.errors import UserError, explain_full_disk
+from latentloom.launch.failures import ChildFailed, as_record
 from latentloom.launch.stopping import StopRequest
 
 
@@ -30,6 +32,8 @@ def main(folder: str) -> None:
             pickle.loads((mailbox / "task").read_bytes())(StopRequest(mailbox))
     except UserError as error:
         _report(mailbox, "mistake", str(error))
+    except ChildFailed as failure:  # of the task's own workers
+        _report(mailbox, "failure", json.dumps(as_record(failure)))
     except Exception:
         _report(mailbox, "crash", traceback.format_exc())
         with suppress(OSError):

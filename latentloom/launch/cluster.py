@@ -1,87 +1,110 @@
-"""Where the ranks run and how they meet."""
+"""Which of a job's ranks this launcher starts, and where it meets the others."""
 
 import os
 import socket
 from dataclasses import dataclass
 
-from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError
 
 LIBAI_PORT = 12345
+_MOST = 2**16 - 1
+_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
 class Cluster:
-    ranks_here: int
-    nodes: int
-    node_rank: int
-    address: str
-    port: int
+    """There is one launcher for each machine or, under torchrun, for each rank."""
+
+    ranks_here: int = 1
+    launchers: int = 1
+    index: int = 0
+    address: str = "127.0.0.1"
+    port: int = 0  # 0 for any that is free
+    first_device: int = 0
+    port_is_torchrun_s: bool = False
 
     @classmethod
-    def from_environment(cls, ranks_here: int, hardware: Hardware) -> "Cluster":
-        """Reads NODE, NODE_RANK, ADDR and PORT, as LiBai's train.sh does."""
+    def from_environment(cls, ranks_here: int) -> "Cluster":
+        """From torchrun's variables, or else from those of LiBai's train.sh."""
         if ranks_here < 1:
             raise UserError(f"--nproc must be at least 1, not {ranks_here}.")
-        if 0 < hardware.gpus < ranks_here:
+        if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+            return cls._of_one_rank(ranks_here)
+        nodes = _number("NODE", 1, least=1)
+        # Schedulers set NODE_RANK too, and one rank of theirs is always on node 0.
+        index = _below(nodes, "NODE", "NODE_RANK")
+        port = _number("PORT", LIBAI_PORT if nodes > 1 else 0, least=int(nodes > 1))
+        return cls(ranks_here, nodes, index, os.environ.get("ADDR") or cls.address, port)
+
+    @classmethod
+    def _of_one_rank(cls, ranks_here: int) -> "Cluster":
+        if ranks_here > 1:
             raise UserError(
-                f"{ranks_here} ranks need as many GPUs, and there are {hardware.gpus}. Lower "
-                "--nproc; train.num_accumulation_steps keeps the global batch."
+                "RANK and WORLD_SIZE are set, as by torchrun, so this process is one rank. "
+                "Leave --nproc out."
             )
-        nodes, node_rank = _number("NODE", 1, 1, 2**16), _number("NODE_RANK", 0, 0, 2**16)
-        if node_rank >= nodes:
-            raise UserError(f"NODE_RANK ({node_rank}) must be below NODE ({nodes}).")
-        address = os.environ.get("ADDR") or "127.0.0.1"
-        # On one machine nobody else needs to know the port, so any free one will do.
-        port = _number("PORT", LIBAI_PORT if nodes > 1 else 0, 0, 2**16 - 1)
-        if node_rank == 0 and ranks_here * nodes > 1:
-            port = _free(port)
-        return cls(ranks_here, nodes, node_rank, address, port)
+        if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+            raise UserError("RANK and WORLD_SIZE need MASTER_ADDR and MASTER_PORT beside them.")
+        ranks = _number("WORLD_SIZE", 1, least=1)
+        cluster = cls(
+            1,
+            ranks,
+            _below(ranks, "WORLD_SIZE", "RANK"),
+            os.environ["MASTER_ADDR"],
+            _number("MASTER_PORT", 0, least=1),
+            _number("LOCAL_RANK", 0),
+            os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
+        )
+        # The rank is our child. Importing OneFlow here would wait for the others, as if we were it.
+        for name in _OF_A_RANK:
+            os.environ.pop(name, None)
+        return cluster
 
     @property
     def ranks(self) -> int:
-        return self.nodes * self.ranks_here
+        return self.launchers * self.ranks_here
 
-    def environments(self) -> dict[str, dict[str, str]]:
-        """For each rank here, by name: the variables that torchrun would set."""
+    def environments(self, port: int, neighbours: int = 0) -> dict[str, dict[str, str]]:
+        """For each rank here, by name: the variables that torchrun would set.
+
+        `neighbours` are the ranks that other launchers start on this machine.
+        """
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        threads = os.environ.get("OMP_NUM_THREADS") or max(1, (cores or 1) // self.ranks_here)
+        on_machine = self.ranks_here + neighbours
+        threads = os.environ.get("OMP_NUM_THREADS") or max(1, (cores or 1) // on_machine)
         found = {}
-        for local_rank in range(self.ranks_here):
-            rank = self.node_rank * self.ranks_here + local_rank
-            meeting = {"MASTER_ADDR": self.address, "MASTER_PORT": self.port, "RANK": rank}
-            meeting |= {
-                "WORLD_SIZE": self.ranks,
-                "LOCAL_RANK": local_rank,
-                "LOCAL_WORLD_SIZE": self.ranks_here,
-                "OMP_NUM_THREADS": threads,
-            }
+        for own in range(self.ranks_here):
+            rank = self.index * self.ranks_here + own
+            values = rank, self.ranks, self.first_device + own, on_machine, self.address, port
+            meeting = dict(zip(_OF_A_RANK, values, strict=True), OMP_NUM_THREADS=threads)
             found[f"rank{rank}"] = {k: str(v) for k, v in meeting.items()} if self.ranks > 1 else {}
         return found
 
 
-def refuse_outer_launcher() -> None:
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ:
-        raise UserError(
-            "RANK and WORLD_SIZE are set, as by torchrun, but latentloom starts its own ranks. "
-            "Run it directly, with --nproc."
-        )
+def listen(port: int) -> socket.socket:
+    """On every interface. Port 0 takes any that is free."""
+    try:
+        if socket.has_dualstack_ipv6():
+            return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return socket.create_server(("", port))
+    except OSError as error:
+        reason = os.strerror(error.errno or 0)
+        raise UserError(f"Cannot use port {port}: {reason}. Set PORT to a free one.") from None
 
 
-def _number(variable: str, default: int, least: int, most: int) -> int:
+def free_port(port: int = 0) -> int:
+    with listen(port) as probe:
+        return int(probe.getsockname()[1])
+
+
+def _number(variable: str, default: int, least: int = 0) -> int:
     text = os.environ.get(variable) or str(default)
-    if not (text.isdecimal() and least <= int(text) <= most):
-        raise UserError(f"{variable} must be a whole number from {least} to {most}, not {text!r}.")
+    if not (text.isdecimal() and least <= int(text) <= _MOST):
+        raise UserError(f"{variable} must be a whole number from {least} to {_MOST}, not {text!r}.")
     return int(text)
 
 
-def _free(port: int) -> int:
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("", port))
-        except OSError as error:
-            raise UserError(
-                f"Cannot use port {port}: {error.strerror}. Set PORT to a free one."
-            ) from None
-        return int(probe.getsockname()[1])
+def _below(count: int, counted_by: str, variable: str) -> int:
+    if (index := _number(variable, 0)) >= count:
+        raise UserError(f"{variable} ({index}) must be below {counted_by} ({count}).")
+    return index

@@ -1,5 +1,6 @@
 """Run a task in child processes, each with its own log for whatever a framework prints."""
 
+import json
 import logging
 import os
 import pickle
@@ -14,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from latentloom.errors import UserError, is_out_of_memory
+from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemory, likeliest_cause
 from latentloom.launch.stopping import Stopped, StopRequest, on_signal
 
 Task = Callable[[StopRequest], None]
@@ -28,26 +30,6 @@ _START = (
 log = logging.getLogger(__name__)
 
 
-class ChildFailed(Exception):
-    """A crash, as opposed to a user's mistake. The message ends with the child's last output."""
-
-    def __init__(self, summary: str, details: str = "") -> None:
-        super().__init__(f"{summary}.{details}")
-        self.summary = summary
-
-
-class ChildKilled(ChildFailed):
-    """By SIGKILL, which is how the system takes memory back."""
-
-    def __init__(self, summary: str, had_trained: bool) -> None:
-        super().__init__(summary)
-        self.had_trained = had_trained
-
-
-class ChildOutOfMemory(ChildFailed):
-    pass
-
-
 def run_alone(task: Callable[[], None]) -> None:
     """Run `task` in one child, and keep its log only as part of a failure's message."""
     with tempfile.TemporaryDirectory() as folder:
@@ -55,9 +37,15 @@ def run_alone(task: Callable[[], None]) -> None:
 
 
 def run_together(
-    task: Task, environments: Mapping[str, Mapping[str, str]], log_of: Callable[[str], Path]
+    task: Task,
+    environments: Mapping[str, Mapping[str, str]],
+    log_of: Callable[[str], Path],
+    watch: Callable[[], None] = lambda: None,
 ) -> None:
-    """Run the picklable `task` once for each named environment. The first failure ends them all."""
+    """Run the picklable `task` once for each named environment. The first failure ends them all.
+
+    `watch` is called all the while, and may raise one of its own.
+    """
     with ExitStack() as stack:
         mailbox = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (mailbox / "task").write_bytes(pickle.dumps(task))
@@ -84,6 +72,7 @@ def run_together(
                 stop.ask(received[0])
                 relayed = True
             _raise_first_failure(mailbox, children, log_of)
+            watch()
             time.sleep(0.05)
         if number := stop.number:
             raise Stopped(number)
@@ -101,7 +90,9 @@ def _set_aside(file: Path) -> None:
 
 
 def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[str], Path]) -> None:
-    reports = sorted([*mailbox.glob("*.mistake"), *mailbox.glob("*.crash")])
+    reports = sorted(
+        [*mailbox.glob("*.mistake"), *mailbox.glob("*.failure"), *mailbox.glob("*.crash")]
+    )
     if reports:
         time.sleep(0.2)  # A dying rank's peers can notice before we do.
     # A child that fails reports and waits, so one that is gone is the cause of the reports.
@@ -109,20 +100,22 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
     text = reports[0].read_text(encoding="utf-8") if reports else ""
     if reports and reports[0].suffix == ".mistake":
         raise UserError(text or "There is no room left for temporary files. Set TMPDIR.")
+    if reports and reports[0].suffix == ".failure":
+        raise likeliest_cause([json.loads(text)])
     if codes:
         # OneFlow aborts when it loses a peer.
         name = min(codes, key=lambda name: (codes[name] == -signal.SIGABRT, codes[name]))
         output = log_of(name).read_text(errors="replace")
         code = codes[name]
         how = f"exited with status {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
-        raise _failure(f"{name} {how}", output, code, StopRequest(mailbox).is_worth_waiting)
+        raise failure_of(f"{name} {how}", output, code, StopRequest(mailbox).is_worth_waiting)
     if reports:
         pid = int(reports[0].stem.partition("-")[2])
         name = next(name for name, child in children.items() if child.pid == pid)
-        raise _failure(f"{name} failed", text, 1)
+        raise failure_of(f"{name} failed", text)
 
 
-def _failure(what: str, output: str, code: int, had_trained: bool = False) -> ChildFailed:
+def failure_of(what: str, output: str, code: int = 1, had_trained: bool = False) -> ChildFailed:
     lines = output.splitlines()
     if line := next(filter(is_out_of_memory, reversed(lines)), None):
         return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}")

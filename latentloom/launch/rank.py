@@ -2,7 +2,8 @@
 
 import logging
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
+from typing import Protocol
 
 from latentloom import console, engines
 from latentloom.feed import Feed
@@ -10,26 +11,35 @@ from latentloom.job import Job
 from latentloom.launch.stopping import StopRequest, on_signal
 from latentloom.ledger import Ledger
 from latentloom.observing.observer import Observer, validation_loss
-from latentloom.observing.writers import open_writers
+from latentloom.observing.writers import Writer, open_writers
 from latentloom.progress import Progress
 from latentloom.trainer import train
 
 log = logging.getLogger(__name__)
 
 
-def run_rank(job: Job, stop: StopRequest) -> None:
+class Host(Writer, Protocol):
+    """Whoever started the rank, if it wants to hear how the run goes."""
+
+    def saved(self) -> None:
+        """Called on every rank, after each checkpoint."""
+
+
+def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
     feed = Feed(job, rank := rank_of(job))
     feed.fill_cache()
     engine = engines.create(job, rank)
     # Schedulers signal every process. Only now, since importing OneFlow sets its own handlers.
-    with on_signal(stop.ask):
+    with nullcontext() if host else on_signal(stop.ask):
         with ExitStack() as stack:
             writers, progress = [], None
             if rank == 0:
                 writers = [stack.enter_context(closing(w)) for w in open_writers(job)]
+                writers += [host] if host else []
                 progress = stack.enter_context(closing(Progress(job, console.screen(), writers)))
             observer = Observer(job, engine, feed, writers)
-            train(job, engine, feed, Ledger(job, feed, progress), observer, stop)
+            ledger, saved = Ledger(job, feed, progress), host.saved if host else lambda: None
+            train(job, engine, feed, ledger, observer, stop, saved)
         engine.close()
 
 

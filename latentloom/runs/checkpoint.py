@@ -81,6 +81,9 @@ class Checkpoint:
         moments = self._tensors("optimizer")
         return TrainedState(self.weights, moments, self.ema, self.optimizer_steps, self.loss_scale)
 
+    def files(self) -> list[Path]:
+        return sorted(file for file in self.folder.iterdir() if file.is_file())
+
     def _tensors(self, kind: str) -> Tensors:
         return Tensors([self.folder / _file(kind, n, self.shards) for n in range(self.shards)])
 

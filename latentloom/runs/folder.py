@@ -60,6 +60,11 @@ class RunFolder:
         """Where the ranks put a checkpoint together."""
         return self.path / f"{PARTIAL}checkpoint"
 
+    @property
+    def borrowed(self) -> Path:
+        """A copy of the checkpoint to start from, on a machine that cannot see the first one's."""
+        return self.path / ".borrowed"
+
     def framework_log(self, name: str) -> Path:
         return self.path / "logs" / f"{name}.txt"
 

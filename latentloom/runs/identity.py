@@ -94,12 +94,7 @@ def check_resumable(
     for key in allowed:
         if key not in (*now, "all"):
             raise UserError(f"--allow-change {key}: resuming does not compare that. Leave it out.")
-    # A model's content decides, so its folder may move. Keys newer than the checkpoint pass.
-    names = ("model.model_path", "model.revision", "model.base_config", "model.lora_weights")
-    keys = [key for key in now if key in checkpoint.run and key not in names]
-    changed = _changes(checkpoint.run, now, keys)
-    if "data" in changed:
-        changed.pop("samples", None)
+    changed = differences(checkpoint.run, now)
     if refused := [key for key in changed if key not in allowed and "all" not in allowed]:
         flags = " ".join(f"--allow-change '{key}'" for key in refused)
         raise UserError(
@@ -108,6 +103,16 @@ def check_resumable(
             f"Restore this, start a new run, or carry on regardless with {flags}."
         )
     return list(changed.values())
+
+
+def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """A line for each key that has changed."""
+    # A model's content decides, so its folder may move. Keys newer than the checkpoint pass.
+    names = ("model.model_path", "model.revision", "model.base_config", "model.lora_weights")
+    changed = _changes(then, now, [key for key in now if key in then and key not in names])
+    if "data" in changed:
+        changed.pop("samples", None)
+    return changed
 
 
 def _spelt_out(method: StableDiffusion) -> StableDiffusion:

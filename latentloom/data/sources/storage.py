@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable
@@ -152,3 +153,9 @@ def _with_retries(
                 ) from None
             time.sleep(wait)
     raise AssertionError("unreachable")
+
+
+def before_pattern(path: str) -> tuple[str, str]:
+    """The part of a local path that exists as it is written, and any pattern below that."""
+    pattern = None if os.path.exists(path) else re.search(r"/[^/]*[*?\[{].*", path)
+    return (path[: pattern.start()] or "/", pattern[0]) if pattern else (path, "")

@@ -1,7 +1,6 @@
 """One optimiser update in PyTorch."""
 
 import logging
-import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,10 +9,11 @@ import torch
 import torch.distributed as dist
 
 from latentloom.data.batches import Batch
+from latentloom.devices import DEVICES
 from latentloom.engines.interface import Outcome, Pending, TrainedState
 from latentloom.engines.pytorch import sharding, tuning
 from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
-from latentloom.engines.pytorch.hardware import DTYPES
+from latentloom.engines.pytorch.hardware import DTYPES, claim
 from latentloom.engines.pytorch.replay import Replay
 from latentloom.engines.pytorch.stepper import Stepper
 from latentloom.job import Job
@@ -28,8 +28,10 @@ class TorchEngine:
     def __init__(self, job: Job, rank: int) -> None:
         plan, graph = job.plan, job.settings.graph
         self._plan, self._rank, self._device = plan, rank, _device(job)
+        self._owns_group = plan.ranks > 1 and not dist.is_initialized()  # Ray makes its own.
+        if self._owns_group:
+            dist.init_process_group(DEVICES[plan.hardware.device].process_group)
         if plan.ranks > 1:
-            dist.init_process_group("nccl" if self._device.type == "cuda" else "gloo")
             self._hosts = dist.new_group(backend="gloo")  # Its messages wait for no GPU.
 
         self.model = build_model(job)
@@ -38,7 +40,7 @@ class TorchEngine:
         if plan.compiled:
             arguments = tuning.compiler_arguments(job, self._device)
             blocks = self.model.blocks() + tuning.glue(self.model)
-            compile_blocks(blocks, graph.backend, graph.debug, **arguments)
+            compile_blocks(blocks, DEVICES[plan.hardware.device].compiler, graph.debug, **arguments)
         self._loss = sharding.distribute(self.model, plan, self._device)
         self._trained = self.model.trained()
         self._stepper = Stepper(job, self._trained, self._device)
@@ -104,6 +106,7 @@ class TorchEngine:
     def close(self) -> None:
         if self._plan.ranks > 1:
             dist.barrier()
+        if self._owns_group:
             dist.destroy_process_group()
 
     def _update(self, batch: Batch) -> torch.Tensor:
@@ -149,9 +152,5 @@ def encoders(job: Job) -> FrozenEncoders:
 
 def _device(job: Job) -> torch.device:
     """Called before any work, so that the cache is filled under the run's settings too."""
-    device = torch.device(job.plan.hardware.device)
-    if device.type == "cuda":
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-        torch.cuda.set_device(device)
     tuning.configure_process(job)
-    return device
+    return claim(job.plan.hardware.device)

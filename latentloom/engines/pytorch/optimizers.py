@@ -1,12 +1,13 @@
 """AdamW in one fused pass, or any other optimiser. Both divide the gradients, and may skip."""
 
 import json
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.optim.adamw import adamw
 
+from latentloom.devices import DEVICES, Kind
 from latentloom.engines.interface import MOMENTS, TrainedState
 from latentloom.engines.pytorch.sharding import local, placed_like
 from latentloom.errors import UserError
@@ -32,7 +33,7 @@ class FusedAdamW:
 
     def step(self, rates: Rates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
         on_device: dict[str, Any] = {"grad_scale": divisor, "found_inf": skips}
-        if divisor.device.type == "mps":  # Its kernel takes neither.
+        if not DEVICES[cast(Kind, divisor.device.type)].skips_in_kernel:
             if not _divided(list(self._trained.values()), divisor, skips):
                 return
             on_device = {}

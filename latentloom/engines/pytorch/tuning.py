@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from latentloom.devices import DEVICES
 from latentloom.engines.pytorch.attention import join_projections
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.packed import pack_convolutions
@@ -32,7 +33,7 @@ def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
     plan = job.plan
     notes: list[str] = []
     _keep_in_fp32(model, job, device)
-    if not job.settings.graph.tuned or device.type == "mps":
+    if not job.settings.graph.tuned or not DEVICES[plan.hardware.device].is_tuned:
         return notes
     is_cuda, shards_frozen = device.type == "cuda", plan.zero_stage == 3
     if not plan.zero_stage:

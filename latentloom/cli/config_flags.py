@@ -1,0 +1,58 @@
+"""The arguments that name and edit a config, for the commands that take one."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from latentloom import demo, shipped
+from latentloom.config.files import edit, load_config
+from latentloom.config.shorthand import Shorthand
+from latentloom.errors import UserError
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    recipes = ", ".join(shipped.RECIPE_FILES)
+    add(
+        "words",
+        nargs="*",
+        metavar="CONFIG [key=value]",
+        help=f"a .py file, a run's config.yaml or a recipe ({recipes}), then any overrides",
+    )
+    add("--config-file", help=argparse.SUPPRESS)  # how LiBai's scripts name CONFIG
+    add(
+        "--model",
+        help="a diffusers folder, a single file or a name on the hub; sets the tokenizer too",
+    )
+    add("--data", help="a folder, shards, a URL or a dataset on the hub")
+    add("--prompt", help="the prompt of the subject's pictures")
+    add("--class-data", help="the folder of class images, for prior preservation")
+    add("--class-prompt", help="the prompt of the class images")
+    add("--size", type=int, help="the resolution to train at, in pixels")
+    add("--buckets", type=int, help="train on at most this many shapes, not on squares")
+    add("--skip-bad", action="store_true", help="leave out broken or uncaptioned pictures")
+    add("--sample-prompt", action="append", help="draw this as the run goes; may be repeated")
+    add("--out", help="the run's folder")
+    add("--demo", action="store_true", help="use the built-in miniature model and its pictures")
+    add("--trust-config", action="store_true", help="let a YAML config run any Python code")
+
+
+def config_of(arguments: argparse.Namespace) -> DictConfig:
+    overrides = list(arguments.words)
+    source = arguments.config_file
+    if source is None:
+        source = next((word for word in overrides if "=" not in word or Path(word).is_file()), None)
+        if source is None:
+            raise UserError(f"Name a config file or a recipe: {', '.join(shipped.RECIPE_FILES)}.")
+        overrides.remove(source)
+    config = load_config(source, trust=arguments.trust_config)
+    if arguments.demo:
+        # Which demo suits a config can depend on its overrides, and they also have the last word.
+        edit(config, overrides)
+        demo.apply(config)
+    flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Shorthand)}
+    Shorthand(**flags).apply(config)
+    edit(config, overrides)
+    return config

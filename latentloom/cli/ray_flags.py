@@ -1,0 +1,34 @@
+"""The flags that send a command to Ray."""
+
+import argparse
+
+from latentloom import extras
+from latentloom.errors import UserError
+from latentloom.launch.ray.connection import RayChoice
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--launcher", choices=("local", "ray"), default="local", help="who starts the workers")
+    add("--ray-address", help="a cluster that this machine is in (default: a private Ray here)")
+    add(
+        "--ray-device",
+        choices=("cuda", "hpu", "cpu"),
+        help="what each worker gets (default: the first of these that Ray has)",
+    )
+
+
+def choice_of(arguments: argparse.Namespace, engine: str) -> RayChoice | None:
+    if arguments.launcher != "ray":
+        if arguments.ray_address or arguments.ray_device:
+            raise UserError("--ray-address and --ray-device need --launcher ray.")
+        return None
+    if engine != "torch":
+        raise UserError(f"The {engine} engine does not run on Ray. Use --engine torch.")
+    if "://" in (arguments.ray_address or ""):
+        raise UserError(
+            "--ray-address takes HOST:PORT or auto, on a machine of the cluster. From elsewhere, "
+            "send this command with `ray job submit`."
+        )
+    extras.require("ray", "--launcher ray")
+    return RayChoice(arguments.ray_address, arguments.ray_device)

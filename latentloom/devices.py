@@ -1,0 +1,21 @@
+"""What differs from one kind of device to the next. docs/engines.md is checked against it."""
+
+from typing import Literal, NamedTuple
+
+Kind = Literal["cuda", "hpu", "mps", "cpu"]
+
+
+class Device(NamedTuple):
+    compiler: str  # torch.compile's back end
+    process_group: str
+    ray_resource: str | None
+    is_tuned: bool  # whether the fast paths of docs/speed.md were written for it
+    skips_in_kernel: bool  # whether its fused AdamW takes a divisor and a skip
+
+
+DEVICES: dict[Kind, Device] = {
+    "cuda": Device("inductor", "nccl", "GPU", is_tuned=True, skips_in_kernel=True),
+    "hpu": Device("hpu_backend", "hccl", "HPU", is_tuned=False, skips_in_kernel=False),
+    "mps": Device("inductor", "gloo", None, is_tuned=False, skips_in_kernel=False),
+    "cpu": Device("inductor", "gloo", "CPU", is_tuned=True, skips_in_kernel=True),
+}

@@ -1,0 +1,41 @@
+"""Make sure that every machine is about to train the same run."""
+
+import dataclasses
+import json
+from typing import Any
+
+from latentloom.errors import UserError, listing
+from latentloom.job import Job
+from latentloom.launch.peers import Peers
+from latentloom.runs import identity
+
+# Besides a run's identity, all that decides when its ranks wait for each other.
+_OF_THE_PLAN = (
+    *("engine", "compiled", "precision", "zero_stage", "spare_zero_stage", "recomputed"),
+    *("micro_batch", "save_period"),
+)
+
+
+def agree(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
+    """Paths may differ. Only what all machines have room to cache is cached."""
+    train = job.settings.train
+    facts = job.identity | flags | {f"the plan's {x}": getattr(job.plan, x) for x in _OF_THE_PLAN}
+    facts |= {
+        "the device": job.plan.hardware.device,
+        "train.train_micro_batch_size": train.train_micro_batch_size,
+        "train.activation_checkpoint": repr(train.activation_checkpoint),
+        "train.evaluation": repr(dataclasses.replace(train.evaluation, data=None)),
+        "train.evaluation.data": job.validation_corpus and job.validation_corpus.fingerprint(),
+        "train.load_weight": bool(train.load_weight),
+        "train.samples": repr(train.samples),
+    }
+    # Through JSON for the first too, whose tuples would otherwise differ from the others' lists.
+    everyone = peers.exchange([json.loads(json.dumps(facts)), job.caching.parts])
+    for index, (theirs, _) in enumerate(everyone):
+        if changes := identity.differences(everyone[0][0], theirs):
+            raise UserError(
+                f"Machine {index} would train another run than machine 0. Give all the same "
+                f"command, model and data. Going from 0 to {index}:{listing([*changes.values()])}"
+            )
+    parts = tuple(part for part in job.caching.parts if all(part in x for _, x in everyone))
+    return dataclasses.replace(job, caching=job.caching._replace(parts=parts))

@@ -1,0 +1,39 @@
+"""Draw the class images that a job lacks, once for all its machines."""
+
+import logging
+from functools import partial
+from pathlib import Path
+
+from latentloom import demo
+from latentloom.data.datasets import DreamBoothDataset
+from latentloom.data.sources.listing import list_images
+from latentloom.inference.saving import top_up
+from latentloom.job import Job
+from latentloom.launch.peers import Peers
+from latentloom.launch.processes import run_alone
+
+log = logging.getLogger(__name__)
+
+
+def draw_class_images(job: Job, peers: Peers) -> bool:
+    """Whether any were missing. The others get copies: a second drawing could round otherwise."""
+    everyone = peers.exchange([part.missing_class_images for part in job.corpus.parts])
+    for part, counts in zip(job.corpus.parts, zip(*everyone, strict=False), strict=False):
+        if any(counts) and isinstance(dataset := part.dataset, DreamBoothDataset):
+            folder = Path(str(dataset.class_data_root))
+            if peers.index == 0 and part.missing_class_images:
+                log.info("Drawing %d class images with the base model.", part.missing_class_images)
+                task = partial(
+                    top_up,
+                    folder,
+                    dataset.num_class_images or 0,
+                    prompt=str(dataset.class_prompt),
+                    **job.base.as_arguments(),
+                    size=dataset.size,
+                    **demo.sampling_for(job.base.name),
+                )
+                run_alone(task)
+            pictures = list_images(folder) if peers.index == 0 else []
+            peers.copy([file for file in pictures if file.parent == folder], folder)
+    peers.exchange()  # Nobody lists a folder that another launcher is still filling.
+    return any(map(any, everyone))

@@ -1,0 +1,52 @@
+"""The ways in which ranks can end early, in a form that crosses processes and machines."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from latentloom.errors import UserError
+from latentloom.launch.stopping import Stopped
+
+
+class ChildFailed(Exception):
+    """A crash, as opposed to a user's mistake. The message ends with the child's last output."""
+
+    def __init__(self, summary: str, details: str = "") -> None:
+        super().__init__(f"{summary}.{details}")
+        self.summary, self.details = summary, details
+
+
+class ChildKilled(ChildFailed):
+    """By SIGKILL, which is how the system takes memory back."""
+
+    def __init__(self, summary: str, had_trained: bool) -> None:
+        super().__init__(summary)
+        self.had_trained = had_trained
+
+
+class ChildOutOfMemory(ChildFailed):
+    pass
+
+
+Failure = Stopped | UserError | ChildFailed
+Record = list[Any]  # JSON: a failure's class, then its arguments
+# Causes come before what they cause: any of these makes the other ranks crash.
+_KINDS: dict[str, type[Failure]] = {
+    kind.__name__: kind for kind in (Stopped, UserError, ChildOutOfMemory, ChildKilled, ChildFailed)
+}
+
+
+def as_record(failure: Failure) -> Record:
+    name = next(name for name, kind in _KINDS.items() if isinstance(failure, kind))
+    if isinstance(failure, Stopped):
+        return [name, int(failure.number), str(failure)]
+    if isinstance(failure, ChildKilled):
+        return [name, failure.summary, failure.had_trained]
+    if isinstance(failure, ChildFailed):
+        return [name, failure.summary, failure.details]
+    return [name, str(failure)]
+
+
+def likeliest_cause(records: Iterable[Record]) -> Failure:
+    """Of several that happened together. Among equals, the first."""
+    name, *arguments = min(records, key=lambda record: list(_KINDS).index(record[0]))
+    return _KINDS[name](*arguments)

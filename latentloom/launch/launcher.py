@@ -1,0 +1,104 @@
+"""Run a job's ranks as child processes, in step with the launchers of its other ranks."""
+
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from latentloom import console, engines
+from latentloom.cache import sharing
+from latentloom.engines.interface import Hardware
+from latentloom.errors import UserError
+from latentloom.job import Job
+from latentloom.launch import failures
+from latentloom.launch.cluster import Cluster, free_port
+from latentloom.launch.peers import PeerGone, Peers
+from latentloom.launch.processes import run_together
+from latentloom.launch.rank import run_rank
+from latentloom.launch.stopping import Stopped, StopRequest
+from latentloom.runs.checkpoint import Checkpoint
+
+RankTask = Callable[[Job, StopRequest], None]
+
+
+class _Alarm(Exception):
+    """Another launcher's ranks have failed."""
+
+
+class Launcher:
+    def __init__(self, cluster: Cluster, peers: Peers | None = None, max_restarts: int = 0) -> None:
+        self.cluster, self.peers, self.max_restarts = cluster, peers or Peers(), max_restarts
+
+    @property
+    def is_first(self) -> bool:
+        """It keeps the run's folder, and reports."""
+        return self.cluster.index == 0
+
+    def probe(self, engine: str) -> Hardware:
+        with console.silenced():
+            hardware = engines.probe(engine)
+        if 0 < hardware.gpus < (needed := self.cluster.first_device + self.cluster.ranks_here):
+            raise UserError(
+                f"{needed} ranks need as many GPUs, and there are {hardware.gpus}. Lower "
+                "--nproc; train.num_accumulation_steps keeps the global batch."
+            )
+        return hardware
+
+    def follow(self, job: Job, checkpoint: Checkpoint | None) -> Checkpoint | None:
+        """The first launcher's `checkpoint`, copied to where its folder is not shared."""
+        checkpoint = checkpoint if self.is_first else None
+        if not (name := self.peers.exchange(checkpoint and checkpoint.folder.name)[0]):
+            return None
+        files = checkpoint.files() if checkpoint else []
+        folder = self.peers.copy(files, job.folder.borrowed, job.folder.path / Path(name).name)
+        return checkpoint or Checkpoint.open(folder)
+
+    def train(self, job: Job) -> None:
+        self.run(partial(run_rank, job), job.folder.framework_log)
+
+    def run(self, task: Callable[[StopRequest], None], log_of: Callable[[str], Path]) -> None:
+        """One attempt. A failure anywhere is raised on every launcher, as the same exception."""
+        environments, record = self._environments(), None
+        try:
+            run_together(task, environments, log_of, self._watch)
+        except PeerGone:
+            raise
+        except _Alarm:
+            self.peers.raise_alarm()
+        except (failures.ChildFailed, Stopped, UserError) as failure:
+            self.peers.raise_alarm()
+            record = failures.as_record(failure)
+        if records := list(filter(None, self.peers.exchange(record))):
+            raise failures.likeliest_cause(records)
+
+    def finish(self, job: Job) -> None:
+        """The others wait for the first one's export, so that their status is the job's."""
+        self.peers.exchange()
+        shutil.rmtree(job.folder.borrowed, ignore_errors=True)
+
+    def _watch(self) -> None:
+        if self.peers.is_alarmed():
+            raise _Alarm
+
+    def _environments(self) -> dict[str, dict[str, str]]:
+        cluster = self.cluster
+        if cluster.ranks == 1:
+            return cluster.environments(0)
+        own = {
+            # The launchers have met on the given port. The ranks need a new one at each attempt.
+            "port": self.is_first and free_port(cluster.port if cluster.launchers == 1 else 0),
+            "machine": [socket.gethostname(), cluster.index - cluster.first_device],
+            "interface": self.peers.interface,
+            "cache": sharing.cache_id(),
+        }
+        everyone = self.peers.exchange(own)
+        neighbours = sum(other["machine"] == own["machine"] for other in everyone) - 1
+        caches = [other["cache"] for other in everyone for _ in range(cluster.ranks_here)]
+        shared = {sharing.VARIABLE: sharing.ranks_with(str(own["cache"]), caches)}
+        # Gloo would go by the host's name, which many systems resolve to the loopback.
+        if interface := own["interface"] or everyone[0]["interface"]:
+            shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or str(interface)
+        environments = cluster.environments(everyone[0]["port"], neighbours)
+        return {name: variables | shared for name, variables in environments.items()}

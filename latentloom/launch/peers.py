@@ -1,0 +1,141 @@
+"""What the launchers of one job say to each other. All of it passes through the first."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from latentloom.atomic import written_aside
+from latentloom.errors import UserError
+from latentloom.launch import failures
+from latentloom.launch.cluster import Cluster
+from latentloom.launch.link import Link, Lost
+from latentloom.launch.meeting import meet
+from latentloom.launch.stopping import Stopped
+
+_MESSAGE, _ALARM, _FAREWELL = "message", "alarm", "farewell"
+
+
+class PeerGone(failures.ChildFailed):
+    """No restart helps: nobody is left there to start its ranks."""
+
+
+class Peers:
+    """With one launcher, each method returns at once."""
+
+    def __init__(self, index: int = 0, links: dict[int, Link] | None = None) -> None:
+        self.index, self._links = index, links or {}
+        self._early: dict[int, deque[Any]] = defaultdict(deque)
+        self._is_alarmed = False
+
+    @classmethod
+    @contextmanager
+    def meet(cls, cluster: Cluster) -> Iterator["Peers"]:
+        """Leaving with an error ends the others with it too, instead of leaving them waiting."""
+        peers = cls(cluster.index, meet(cluster))
+        try:
+            yield peers
+        except UserError as error:
+            where = "" if str(error).startswith("On machine") else f"On machine {peers.index}: "
+            peers._tell(_FAREWELL, failures.as_record(UserError(f"{where}{error}")))
+            raise
+        except (failures.ChildFailed, Stopped) as failure:
+            peers._tell(_FAREWELL, failures.as_record(failure))
+            raise
+        finally:
+            for link in peers._links.values():
+                link.socket.close()
+
+    @property
+    def interface(self) -> str | None:
+        return next(filter(None, (link.interface for link in self._links.values())), None)
+
+    def exchange(self, message: Any = None) -> list[Any]:
+        """Everyone's message, in order. Every launcher calls it, and waits for the others."""
+        if self.index:
+            self._tell(_MESSAGE, message)
+            messages = list(self._next(0))
+        else:
+            messages = [message, *map(self._next, self._links)]
+            self._tell(_MESSAGE, messages)
+        self._is_alarmed = False
+        return messages
+
+    def raise_alarm(self) -> None:
+        """Make `is_alarmed` true for the others, until the next exchange."""
+        self._tell(_ALARM, None)
+
+    def is_alarmed(self) -> bool:
+        for index, link in self._links.items():
+            while link.has_news and not self._early[index]:
+                self._read(index)
+        return self._is_alarmed
+
+    def copy(self, files: Sequence[Path], folder: Path, in_place: Path | None = None) -> Path:
+        """Give everyone the first launcher's `files`. Returns the folder that has them.
+
+        That is `in_place` where it holds them already, as on a shared disk, and else `folder`.
+        """
+        stamps = self.exchange({file.name: _stamp(file) for file in files})[0]
+        if self.index == 0:
+            # In turn, so that launchers which share a disk find what the one before has written.
+            for index, link in self._links.items():
+                link.send([_MESSAGE, None])
+                wanted = self._next(index)
+                for file in (file for file in files if file.name in wanted):
+                    with file.open("rb") as source:
+                        link.send_file(source, stamps[file.name][0])
+                self._next(index)
+            return in_place or folder
+        self._next(0)
+        if in_place and all(_stamp(in_place / name) == stamps[name] for name in stamps):
+            folder = in_place
+        wanted = [name for name in stamps if _stamp(folder / name) != stamps[name]]
+        self._tell(_MESSAGE, wanted)
+        for name in wanted:
+            size, changed = stamps[name]
+            with self._watching(0), written_aside(folder / Path(name).name) as draft:
+                with draft.open("wb") as target:
+                    self._links[0].receive_file(target, size)
+                os.utime(draft, ns=(changed, changed))
+        self._tell(_MESSAGE, None)
+        return folder
+
+    def _tell(self, kind: str, content: Any) -> None:
+        for link in self._links.values():
+            link.send([kind, content])
+
+    def _next(self, index: int) -> Any:
+        while not self._early[index]:
+            self._read(index)
+        return self._early[index].popleft()
+
+    def _read(self, index: int) -> None:
+        with self._watching(index):
+            kind, content = self._links[index].receive()
+        if kind == _FAREWELL:
+            failure = failures.likeliest_cause([content])
+            if isinstance(failure, failures.ChildFailed):
+                raise PeerGone(failure.summary, failure.details)
+            raise failure
+        if kind == _ALARM:
+            self._is_alarmed = True
+        else:
+            self._early[index].append(content)
+
+    @contextmanager
+    def _watching(self, index: int) -> Iterator[None]:
+        try:
+            yield
+        except Lost:
+            advice = " To continue, start every machine again with --resume."
+            raise PeerGone(f"Lost the connection to machine {index}", advice) from None
+
+
+def _stamp(file: Path) -> list[int] | None:
+    try:
+        return [(status := file.stat()).st_size, status.st_mtime_ns]
+    except OSError:
+        return None

@@ -1,0 +1,97 @@
+"""Join a Ray cluster, or start a private Ray that contacts nothing."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from latentloom.devices import DEVICES, Kind
+from latentloom.environment import variables
+from latentloom.errors import UserError
+
+# Ray reads these as it is imported. The second keeps its daemons on the loopback, on Linux too.
+_PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+log = logging.getLogger(__name__)
+
+
+class RayChoice(NamedTuple):
+    address: str | None = None  # None for a private Ray
+    device: Kind | None = None
+
+
+@contextmanager
+def connected(address: str | None, workers: int) -> Iterator[None]:
+    """Import Ray only inside this."""
+    if address is None:
+        os.environ.update(_PRIVATE)
+    import ray
+
+    with tempfile.TemporaryDirectory() as home:
+        try:
+            if address:
+                _join(address)
+            else:
+                _start_private(Path(home), workers)
+            yield
+        finally:
+            ray.shutdown()
+
+
+def device_of(choice: RayChoice, workers: int) -> Kind:
+    import ray
+
+    have = ray.cluster_resources()
+    amounts = {kind: int(have.get(row.ray_resource, 0)) for kind, row in DEVICES.items()}
+    device = choice.device or next((kind for kind in amounts if amounts[kind]), "cpu")
+    if amounts[device] < workers:
+        lack = f"{workers} workers need a {DEVICES[device].ray_resource} each"
+        if choice.address is None:
+            raise UserError(f"{lack}, and this machine has {amounts[device]}. Lower --nproc.")
+        log.warning("%s, and the cluster has %d. Waiting for it to grow.", lack, amounts[device])
+    return device
+
+
+def resources_of(device: Kind) -> dict[str, float]:
+    return {"CPU": 1, str(DEVICES[device].ray_resource): 1}
+
+
+def actor_options(device: Kind) -> dict[str, object]:
+    resources = resources_of(device)
+    counts = {"num_cpus": resources.pop("CPU"), "num_gpus": resources.pop("GPU", 0)}
+    return {**counts, "resources": resources}
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address)
+    except (ConnectionError, ValueError) as error:
+        raise UserError(f"Cannot join Ray at {address}: {error}") from None
+
+
+def _start_private(home: Path, workers: int) -> None:
+    import ray
+
+    # Without this file in its HOME, Ray asks the clouds' metadata addresses where it runs.
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    cores = os.cpu_count() or 1
+    for_workers = {
+        "HOME": str(Path.home()),
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // workers)),
+        "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
+    }
+    with variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
+        ray.init(
+            "local",
+            num_cpus=max(cores, workers),
+            include_dashboard=False,
+            object_store_memory=2**28,  # It carries only a job or a picture.
+            runtime_env={"env_vars": for_workers},
+            _node_ip_address="127.0.0.1",
+        )

@@ -1,0 +1,101 @@
+"""Run a job on Ray's TorchTrainer, and stand between its workers and the launcher."""
+
+import os
+import tempfile
+import threading
+from concurrent.futures import Future, wait
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from latentloom import console
+from latentloom.devices import DEVICES
+from latentloom.errors import UserError
+from latentloom.job import Job
+from latentloom.launch.failures import ChildFailed, ChildKilled
+from latentloom.launch.processes import failure_of
+from latentloom.launch.ray.connection import RayChoice, connected, device_of, resources_of
+from latentloom.launch.ray.mailbox import Mailbox
+from latentloom.launch.stopping import StopRequest
+
+_RAY_S_INDEX = "checkpoint_manager_snapshot.json"
+
+
+def drive(job: Job, address: str | None, restarts: int, stop: StopRequest) -> None:
+    # Reporting a checkpoint waits for Ray's next look at the workers.
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
+    # Ray would try to restore from it, and miss the checkpoints that have been pruned since.
+    (job.folder.path / _RAY_S_INDEX).unlink(missing_ok=True)
+    with (
+        tempfile.TemporaryDirectory(
+            prefix=".ray-", dir=job.folder.path, ignore_cleanup_errors=True
+        ) as folder,
+        connected(address, job.plan.ranks),
+    ):
+        device_of(RayChoice(address, job.plan.hardware.device), job.plan.ranks)
+        mailbox = Mailbox(Path(folder))
+        mailbox.screen.touch()
+        fitting = _in_background(_trainer(job, mailbox, restarts))
+        with mailbox.screen.open(encoding="utf-8", errors="replace") as lines:
+            is_over = False
+            while not is_over:
+                is_over = bool(wait([fitting], 0.1).done)
+                print(lines.read(), end="", file=console.screen(), flush=True)
+                mailbox.raise_failure()
+                if mailbox.stop.is_worth_waiting:
+                    stop.announce_progress()
+                if stop.number:
+                    mailbox.stop.ask(stop.number)
+        if error := fitting.exception():
+            raise _explained(error, job, mailbox)
+
+
+def _trainer(job: Job, mailbox: Mailbox, restarts: int) -> Any:
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchConfig, TorchTrainer
+
+    from latentloom.launch.ray.worker import work
+
+    device, folder = job.plan.hardware.device, job.folder.path
+    return TorchTrainer(
+        partial(work, job, mailbox),
+        torch_config=TorchConfig(backend=DEVICES[device].process_group),
+        scaling_config=ScalingConfig(
+            num_workers=job.plan.ranks,
+            use_gpu=device == "cuda",
+            resources_per_worker=resources_of(device),
+        ),
+        # Ray's folder is the run's, so that it can list the checkpoints without copying them.
+        run_config=RunConfig(
+            name=folder.name,
+            storage_path=str(folder.parent),
+            failure_config=FailureConfig(max_failures=restarts),
+        ),
+    )
+
+
+def _in_background(trainer: Any) -> "Future[object]":
+    """In a daemon, since a pool's thread would be waited for when the driver gives up."""
+    result: Future[object] = Future()
+
+    def fit() -> None:
+        try:
+            result.set_result(trainer.fit())
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=fit, daemon=True).start()
+    return result
+
+
+def _explained(error: BaseException, job: Job, mailbox: Mailbox) -> ChildFailed | UserError:
+    errors = getattr(error, "worker_failures", {})
+    if "Unable to set up cluster storage" in str(error):
+        return UserError(
+            f"Ray's workers cannot see {job.folder.path}. Pass --out a folder that all machines "
+            "share, under the same path."
+        )
+    for rank, cause in errors.items():
+        if type(cause).__name__ == "WorkerHealthCheckFailedError":
+            return ChildKilled(f"Ray lost rank{rank}", mailbox.stop.is_worth_waiting)
+    return failure_of(f"rank{min(errors)} failed" if errors else "Ray failed", str(error))

@@ -1,0 +1,61 @@
+"""Leave a job's ranks to Ray. Its driver is a child, so that Ray's own output goes to a log."""
+
+import pickle
+import tempfile
+from functools import partial
+from pathlib import Path
+
+from latentloom import console, engines
+from latentloom.devices import DEVICES
+from latentloom.engines.interface import Hardware
+from latentloom.errors import UserError
+from latentloom.job import Job
+from latentloom.launch.cluster import Cluster
+from latentloom.launch.launcher import Launcher
+from latentloom.launch.processes import run_alone, run_together
+from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
+from latentloom.launch.ray.driver import drive
+
+RESTARTS = 3
+
+
+class RayLauncher(Launcher):
+    def __init__(self, cluster: Cluster, choice: RayChoice, restarts: int | None) -> None:
+        super().__init__(cluster)  # with no restarts of its own: they are Ray's to make
+        self._choice, self._restarts = choice, RESTARTS if restarts is None else restarts
+
+    def probe(self, engine: str) -> Hardware:
+        """The workers' hardware, which on a cluster need not be this machine's."""
+        if self._choice.address:
+            with tempfile.TemporaryDirectory() as folder:
+                file = Path(folder, "hardware")
+                run_alone(partial(_probe_a_worker, self._choice, self.cluster.ranks, file))
+                hardware: Hardware = pickle.loads(file.read_bytes())
+        else:
+            with console.silenced():
+                hardware = engines.probe(engine, self._choice.device == "cpu")
+            if not DEVICES[hardware.device].ray_resource:
+                raise UserError(f"Ray cannot hand out an {hardware.name}. Pass --ray-device cpu.")
+        if self._choice.device not in (None, hardware.device):
+            raise UserError(f"PyTorch finds no {self._choice.device} device where the workers run.")
+        return hardware
+
+    def train(self, job: Job) -> None:
+        task = partial(drive, job, self._choice.address, self._restarts)
+        run_together(task, {"ray": {}}, job.folder.framework_log)
+
+
+def _probe_a_worker(choice: RayChoice, workers: int, file: Path) -> None:
+    with connected(choice.address, workers):
+        import ray
+
+        device = device_of(choice, workers)
+        probe = ray.remote(engines.probe).options(**actor_options(device))
+        try:
+            hardware = ray.get(probe.remote("torch", device == "cpu"))
+        except ray.exceptions.RayError as error:
+            last_line = str(error).strip().splitlines()[-1]
+            raise UserError(
+                f"Ray's workers need latentloom and PyTorch installed, and one failed: {last_line}"
+            ) from None
+        file.write_bytes(pickle.dumps(hardware))

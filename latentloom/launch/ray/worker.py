@@ -1,0 +1,100 @@
+"""One of Ray's workers: a rank like any other, which also reports to Ray."""
+
+import dataclasses
+import logging
+import os
+import threading
+from collections.abc import Mapping
+
+import ray.train
+from PIL.Image import Image
+from ray.train.collective import broadcast_from_rank_zero
+from ray.util.metrics import Gauge
+
+from latentloom import console, engines
+from latentloom.cache import sharing
+from latentloom.data.sources import is_on_disk
+from latentloom.data.sources.storage import before_pattern
+from latentloom.errors import UserError, explain_full_disk, is_out_of_memory
+from latentloom.job import Job
+from latentloom.launch.processes import failure_of
+from latentloom.launch.rank import run_rank
+from latentloom.launch.ray.mailbox import Mailbox
+
+log = logging.getLogger(__name__)
+
+
+def work(job: Job, mailbox: Mailbox) -> None:
+    """Ray calls it again on new workers after it has lost one."""
+    rank = ray.train.get_context().get_world_rank()
+    console.show_log(mailbox.screen.open("a", encoding="utf-8"))
+    try:
+        with explain_full_disk():
+            _check_paths(job)
+            job = _resumed(job, mailbox, rank)
+            own = sharing.cache_id()
+            os.environ[sharing.VARIABLE] = sharing.ranks_with(own, engines.from_all_ranks(own))
+            if job.first_update < job.plan.updates:
+                run_rank(job, mailbox.stop, _Reporter(job, rank))
+        return
+    except UserError as error:
+        mailbox.give_up(rank, error)
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(repr(error)):
+            raise
+        mailbox.give_up(rank, failure_of(f"rank{rank} failed", repr(error)))
+    threading.Event().wait()  # The driver ends all workers, and none mistakes it for a crash.
+
+
+def _check_paths(job: Job) -> None:
+    job.base.download()
+    data = [part.dataset.path for part in job.corpus.parts if is_on_disk(part.dataset.path)]
+    paths = [str(job.base.folder), *(before_pattern(path)[0] for path in data)]
+    if missing := next((path for path in paths if not os.path.exists(path)), None):
+        raise UserError(
+            f"Ray's worker on {os.uname().nodename} cannot see {missing}. The model and the data "
+            "need the same paths on every machine."
+        )
+
+
+def _resumed(job: Job, mailbox: Mailbox, rank: int) -> Job:
+    checkpoint = job.resume_from
+    if rank == 0 and (restarts := mailbox.count_start()):
+        job.folder.tidy()
+        checkpoint = job.folder.latest()
+        done = checkpoint.updates if checkpoint else 0
+        line = f"Ray has replaced its workers. Restart {restarts}, after {done} updates."
+        log.warning("%s", line)
+        job.folder.note(line)
+    return dataclasses.replace(job, resume_from=broadcast_from_rank_zero(checkpoint))
+
+
+class _Reporter:
+    """Each update goes to Ray's metrics, and each checkpoint to Ray Train."""
+
+    def __init__(self, job: Job, rank: int) -> None:
+        self._folder, self._rank = job.folder, rank
+        self._latest: dict[str, float] = {}
+        self._gauges: dict[str, Gauge] = {}
+
+    def numbers(self, updates: int, values: Mapping[str, float]) -> None:
+        """Not through `ray.train.report`, which would hold every rank up at every update."""
+        self._latest |= {"updates": updates, **values}
+        for name, value in self._latest.items():
+            if name not in self._gauges:
+                self._gauges[name] = Gauge(f"latentloom_{name}", tag_keys=("run",))
+            self._gauges[name].set(value, {"run": self._folder.path.name})
+
+    def picture(self, updates: int, grid: Image) -> None:
+        """Ray has no place for one."""
+
+    def saved(self) -> None:
+        latest = self._folder.latest(warn=False) if self._rank == 0 else None
+        ray.train.report(
+            self._latest,
+            latest and ray.train.Checkpoint.from_directory(latest.folder),
+            checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
+        )
+
+    def close(self) -> None:
+        """Ray sends its metrics by itself."""
