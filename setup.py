@@ -11,6 +11,11 @@ CONFIG_FOLDERS = {
 setup(
     packages=[*find_packages(include=["latentloom*"]), *CONFIG_FOLDERS],
     package_dir={"latentloom": "latentloom", **CONFIG_FOLDERS},
-    package_data={"latentloom": ["py.typed"], "latentloom.demo": ["model/**/*", "subject/*"]},
+    package_data={
+        "latentloom": ["py.typed"],
+        "latentloom.azure": ["Dockerfile"],
+        "latentloom.demo": ["model/**/*", "subject/*"],
+        "latentloom.serving": ["page/*"],
+    },
     include_package_data=False,
 )

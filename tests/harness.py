@@ -103,7 +103,7 @@ class Started:
         )
 
     def wait_until(self, condition):
-        deadline = time.monotonic() + 300
+        deadline = time.monotonic() + 180
         while not condition():
             assert self._process.poll() is None, self.stdout + self.stderr
             assert time.monotonic() < deadline
@@ -134,6 +134,10 @@ def have_ended(pids):
     for _ in range(200):
         time.sleep(0.05 * any(map(is_running, pids)))
     return not any(map(is_running, pids))
+
+
+def resident_bytes(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 def stock(script, *arguments):

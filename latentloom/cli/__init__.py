@@ -16,6 +16,7 @@ from latentloom.cli import (
     generate,
     inspect,
     report,
+    serve,
     train,
 )
 from latentloom.errors import UserError, explain_full_disk
@@ -25,6 +26,7 @@ from latentloom.launch.stopping import Stopped
 COMMANDS = {
     "train": train,
     "generate": generate,
+    "serve": serve,
     "export": export,
     "evaluate": evaluate,
     "report": report,

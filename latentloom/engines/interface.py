@@ -70,10 +70,17 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+class Prompt(NamedTuple):
+    tokens: Array  # [2, chunks, length]: the negative prompt, then the prompt
+    has_negative: bool
+    pictures: int
+
+
 class Sampler(Protocol):
     """The stack's own pipeline, around a base model with an overlay merged in.
 
-    `beside_training`, it must leave the process's settings as they are.
+    If `eager`, it builds no graph and leaves the process's settings as they are, so that it can
+    run beside training, or have its weights changed.
     """
 
     def __init__(
@@ -82,16 +89,16 @@ class Sampler(Protocol):
         overlay: Overlay,
         precision: str | None,
         safety_checker: bool,
-        beside_training: bool,
+        eager: bool,
     ) -> None: ...
 
     def __call__(
-        self, tokens: Array, latents: Array, seeds: list[int], has_negative: bool, **options: Any
+        self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> tuple[list[Image], list[bool] | None]:
-        """A picture for each latent, and whether the safety checker blanked it.
+        """A picture for each latent, and whether the safety checker blanked it."""
 
-        `tokens` is [2, chunks, length]: the negative prompt, then the prompt.
-        """
+    def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
+        """A call that changes into one of `overlays`, by name. It must have been built with none."""
 
 
 class Meter(Protocol):

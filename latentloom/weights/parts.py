@@ -45,6 +45,10 @@ class PartWeights(Mapping[str, Array]):
     def is_changed(self) -> bool:
         return bool(self._changed)
 
+    @property
+    def changed(self) -> list[str]:
+        return [name.removeprefix(f"{self.part}.") for name in self._changed]
+
     def __getitem__(self, name: str) -> Array:
         qualified, stored = f"{self.part}.{name}", self.base_names[name]
         if qualified in self._overlay.trained:

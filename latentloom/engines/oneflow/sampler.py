@@ -1,7 +1,8 @@
 """Draw pictures with onediff's pipeline."""
 
-import os
 import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,10 @@ import oneflow as flow
 
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.tokenizer import TokenizerFiles
+from latentloom.engines.interface import Prompt
 from latentloom.engines.oneflow import mock
 from latentloom.engines.oneflow.hardware import probe
+from latentloom.environment import variables
 from latentloom.errors import UserError
 from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
 from latentloom.weights.files import Array
@@ -24,7 +27,7 @@ class Sampler:
         overlay: Overlay,
         precision: str | None,
         safety_checker: bool,
-        beside_training: bool,
+        eager: bool,
     ) -> None:
         mock.enable()
         from onediff import OneFlowStableDiffusionPipeline
@@ -37,7 +40,8 @@ class Sampler:
         if precision == "bf16" or (precision == "fp16" and not on_gpu):
             raise UserError(f"onediff cannot generate in {precision} on this device. Use fp32.")
         self._dtype = flow.float16 if on_gpu and precision != "fp32" else flow.float32
-        options: dict[str, Any] = load_parts(base, overlay)
+        self._base, self._parts = base, load_parts(base, overlay)
+        options = dict(self._parts)
         options["scheduler"] = _scheduler(base)
         # onediff divides by the usual factor whatever the VAE's config says.
         options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
@@ -46,34 +50,38 @@ class Sampler:
             options["tokenizer"] = CLIPTokenizer.from_pretrained(folder)
         if not safety_checker:
             options |= {"safety_checker": None, "feature_extractor": None}
-        variables = dict(os.environ)
-        self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(str(base.folder), **options)
-        self._compiles = on_gpu and not beside_training
-        if beside_training:  # onediff has turned on rewrites for inference, which break an update.
-            for name in set(os.environ) - set(variables):
-                del os.environ[name]
-            os.environ.update(variables)
+        # onediff turns on rewrites for inference, which break an update.
+        with variables() if eager else nullcontext():
+            self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(
+                str(base.folder), **options
+            )
+        self._compiles = on_gpu and not eager
         for part in self._pipeline.components.values():
             if isinstance(part, flow.nn.Module):
                 part.to(self._device).to(self._dtype)
         self._pipeline.set_progress_bar_config(disable=True)
 
     def __call__(
-        self, tokens: Array, latents: Array, seeds: list[int], has_negative: bool, **options: Any
+        self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> Any:
         from latentloom.model.encoders import embedding
 
-        with flow.no_grad():
-            ids = flow.tensor(tokens, device=self._device)
-            text = embedding([self._pipeline.text_encoder], ids).flatten(1, 2)
+        texts = []
+        for prompt in prompts:
+            with flow.no_grad():
+                ids = flow.tensor(prompt.tokens, device=self._device)
+                texts += [embedding([self._pipeline.text_encoder], ids)] * prompt.pictures
         # This pipeline has no argument for embeddings, and would cut a long prompt.
-        self._pipeline._encode_prompt = lambda *_: text.repeat_interleave(len(latents), dim=0)
-        generator = flow.Generator(self._device)
-        generator.manual_seed(seeds[0])
+        self._pipeline._encode_prompt = lambda *_: (
+            flow.stack(texts, dim=1).flatten(0, 1).flatten(1, 2)
+        )
+        generators = [flow.Generator(self._device) for _ in seeds]
+        for generator, seed in zip(generators, seeds, strict=True):
+            generator.manual_seed(seed)
         return self._pipeline(
             "",
             latents=flow.tensor(latents, dtype=self._dtype),
-            generator=generator,
+            generator=generators,
             num_images_per_prompt=len(latents),
             # At exactly 1, onediff never takes a denoising step.
             guidance_scale=max(options.pop("guidance_scale"), 1 + 1e-6),
@@ -82,6 +90,11 @@ class Sampler:
             return_dict=False,
             **options,
         )
+
+    def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
+        from latentloom.model.wardrobe import Wardrobe
+
+        return Wardrobe(self._parts, self._base, overlays).wear
 
 
 def _scheduler(base: BaseModel) -> Any:

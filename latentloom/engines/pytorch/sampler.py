@@ -1,13 +1,16 @@
 """Draw pictures with diffusers' own pipeline."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import diffusers
 import torch
 
+from latentloom.engines.interface import Prompt
 from latentloom.engines.pytorch.hardware import DTYPES, probe
 from latentloom.model.encoders import conditions, embedding
 from latentloom.model.parts import load_parts
+from latentloom.model.wardrobe import Wardrobe
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
 from latentloom.weights.parts import Overlay
@@ -20,12 +23,13 @@ class Sampler:
         overlay: Overlay,
         precision: str | None,
         safety_checker: bool,
-        beside_training: bool,
+        eager: bool,
     ) -> None:
         device = probe().device
-        self._base, self._dtype = base, DTYPES[precision or ("fp32" if device == "cpu" else "fp16")]
-        options: dict[str, Any] = load_parts(base, overlay)
-        self._encoders = [options[part] for part in base.text_parts]
+        usual = {"cpu": "fp32", "hpu": "bf16"}.get(device, "fp16")
+        self._base, self._dtype = base, DTYPES[precision or usual]
+        self._parts = load_parts(base, overlay)
+        options = dict(self._parts)
         scheduler = getattr(diffusers, base.index["scheduler"][1])
         options["scheduler"] = scheduler.from_config(base.config("scheduler"))
         pipeline: Any = diffusers.StableDiffusionPipeline
@@ -39,25 +43,29 @@ class Sampler:
         self._pipeline.set_progress_bar_config(disable=True)
 
     def __call__(
-        self, tokens: Array, latents: Array, seeds: list[int], has_negative: bool, **options: Any
+        self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> Any:
-        with torch.no_grad():
-            text = embedding(self._encoders, torch.tensor(tokens, device=self._pipeline.device))
-        is_xl = self._base.is_xl
-        if is_xl and not has_negative and self._pipeline.config.force_zeros_for_empty_prompt:
-            text[0] = 0
-        context, pooled = conditions(text, self._base.pooled_width)
-        if is_xl:
-            options |= {
-                "negative_pooled_prompt_embeds": pooled[:1],
-                "pooled_prompt_embeds": pooled[1:],
-            }
+        texts = [text for p in prompts for text in [self._embedded(p)] * p.pictures]
+        for prefix, text in zip(("negative_", ""), torch.stack(texts, dim=1), strict=True):
+            context, pooled = conditions(text, self._base.pooled_width)
+            options[f"{prefix}prompt_embeds"] = context
+            if pooled is not None:
+                options[f"{prefix}pooled_prompt_embeds"] = pooled
         drawn = self._pipeline(
-            negative_prompt_embeds=context[:1],
-            prompt_embeds=context[1:],
             latents=torch.from_numpy(latents).to(self._dtype),
             generator=[torch.Generator().manual_seed(seed) for seed in seeds],
-            num_images_per_prompt=len(latents),
             **options,
         )
         return drawn.images, getattr(drawn, "nsfw_content_detected", None)
+
+    def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
+        return Wardrobe(self._parts, self._base, overlays).wear
+
+    @torch.no_grad()
+    def _embedded(self, prompt: Prompt) -> Any:
+        encoders = [self._parts[part] for part in self._base.text_parts]
+        text = embedding(encoders, torch.tensor(prompt.tokens, device=self._pipeline.device))
+        is_empty = self._base.is_xl and not prompt.has_negative
+        if is_empty and self._pipeline.config.force_zeros_for_empty_prompt:
+            text[0] = 0
+        return text

@@ -2,10 +2,12 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,18 +27,19 @@ class RayChoice(NamedTuple):
 
 
 @contextmanager
-def connected(address: str | None, workers: int) -> Iterator[None]:
-    """Import Ray only inside this."""
+def connected(address: str | None, workers: int, quiet: bool = False) -> Iterator[None]:
+    """Import Ray only inside this. If `quiet`, its workers print only to its own logs."""
     if address is None:
-        os.environ.update(_PRIVATE)
+        os.environ.update(_PRIVATE, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
 
+    start = partial(ray.init, log_to_driver=not quiet, logging_level="ERROR" if quiet else "INFO")
     with tempfile.TemporaryDirectory() as home:
         try:
             if address:
-                _join(address)
+                _join(start, address)
             else:
-                _start_private(Path(home), workers)
+                _start_private(start, Path(home), workers)
             yield
         finally:
             ray.shutdown()
@@ -66,18 +69,14 @@ def actor_options(device: Kind) -> dict[str, object]:
     return {**counts, "resources": resources}
 
 
-def _join(address: str) -> None:
-    import ray
-
+def _join(start: Callable[..., object], address: str) -> None:
     try:
-        ray.init(address)
+        start(address)
     except (ConnectionError, ValueError) as error:
         raise UserError(f"Cannot join Ray at {address}: {error}") from None
 
 
-def _start_private(home: Path, workers: int) -> None:
-    import ray
-
+def _start_private(start: Callable[..., object], home: Path, workers: int) -> None:
     # Without this file in its HOME, Ray asks the clouds' metadata addresses where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cores = os.cpu_count() or 1
@@ -87,7 +86,7 @@ def _start_private(home: Path, workers: int) -> None:
         "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
     }
     with variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
-        ray.init(
+        start(
             "local",
             num_cpus=max(cores, workers),
             include_dashboard=False,

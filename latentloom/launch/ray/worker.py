@@ -91,7 +91,7 @@ class _Reporter:
     def saved(self) -> None:
         latest = self._folder.latest(warn=False) if self._rank == 0 else None
         ray.train.report(
-            self._latest,
+            dict(self._latest),  # Ray reads it later.
             latest and ray.train.Checkpoint.from_directory(latest.folder),
             checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
         )

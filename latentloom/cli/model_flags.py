@@ -1,0 +1,23 @@
+"""The flags that name a model to draw with."""
+
+import argparse
+import dataclasses
+
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.pretrained.usage import Usage
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--model", required=True, help="a diffusers folder, a single file, a hub name or @demo")
+    add("--revision", help="a branch, tag or commit on the hub")
+    add("--base-config", help="for a single file: a diffusers model of its architecture")
+    add("--prediction-type", choices=("epsilon", "v_prediction"), help="default: the model's own")
+    add("--zero-terminal-snr", action="store_true", help="for a model that was trained with it")
+    add("--clip-skip", type=int, metavar="N", help="read the Nth text layer from the end")
+
+
+def base_of(arguments: argparse.Namespace) -> BaseModel:
+    """Any download happens here, where its progress bar can be seen."""
+    keys = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Usage)}
+    return BaseModel.find(arguments.model, arguments.revision, Usage(**keys))

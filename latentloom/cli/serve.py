@@ -1,0 +1,141 @@
+"""Serve a model and its adapters over HTTP, with a page for trying prompts."""
+
+import argparse
+import logging
+import math
+import os
+import re
+import socket
+from pathlib import Path
+
+from latentloom import engines, extras, support
+from latentloom.cli import model_flags, ray_flags
+from latentloom.errors import UserError
+from latentloom.inference.painter import Sampling, require_at_least
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.serving.offer import BASE, Limits, Offer, is_loopback
+
+KEY_VARIABLE = "LATENTLOOM_API_KEY"  # Not a flag, which every user of the machine could read.
+_SHORTEST_KEY = 16
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    model_flags.configure(parser)
+    add = parser.add_argument
+    add(
+        "--adapter",
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="an adapter or embedding; repeatable",
+    )
+    add(
+        "--scale",
+        action="append",
+        default=[],
+        metavar="NAME=NUMBER",
+        help="that adapter's strength (default 1)",
+    )
+    add("--precision", choices=("fp32", "fp16", "bf16"), help="default: fp16, or fp32 on a CPU")
+    add("--host", default="127.0.0.1", help=f"any but a loopback needs {KEY_VARIABLE}")
+    add("--port", type=int, default=8000, help="default 8000; 0 takes a free one")
+    add("--max-size", type=int, help="of either side (default: twice the model's own)")
+    add("--max-steps", type=int, default=150, help="default 150")
+    add("--max-count", type=int, default=8, help="pictures in a request (default 8)")
+    add("--max-queue", type=int, default=32, help="requests that can wait (default 32)")
+    add("--batch-size", type=int, default=4, help="pictures that are drawn together (default 4)")
+    ray_flags.configure(parser)
+    add("--replicas", type=int, help="copies of the model on Ray Serve (default 1)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    extras.require("serve", "latentloom serve")
+    ray = ray_flags.choice_of(arguments, engine := engines.choose())
+    if arguments.replicas is not None and not ray:
+        raise UserError("--replicas needs --launcher ray.")
+    for flag in ("max_size", "max_steps", "max_count", "max_queue", "batch_size", "replicas"):
+        require_at_least(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
+    key, adapters, host = _api_key(arguments.host), _adapters(arguments), arguments.host
+    with _bound(host, arguments.port) as listener:  # before the model, which takes long to load
+        base = model_flags.base_of(arguments)
+        support.enforce_model(base, engine)
+        offer = Offer(base, adapters, _limits(arguments, base), arguments.precision, key)
+        offer.overlays()
+        port = listener.getsockname()[1]
+        where = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        ready = f"Serving {', '.join(offer.models)} at {where}. Ctrl-C stops."
+        log.info("Loading the model.")
+        if ray:
+            from latentloom.serving import replicas
+
+            listener.close()
+            replicas.serve(offer, ray, arguments.replicas or 1, host, port, ready)
+        else:
+            from latentloom.serving import local
+
+            local.serve(offer, listener, ready)
+
+
+def _api_key(host: str) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) or None
+    if key and not re.fullmatch(r"[!-~]+", key):
+        raise UserError(f"{KEY_VARIABLE} must be printable ASCII without spaces.")
+    if not is_loopback(host) and len(key or "") < _SHORTEST_KEY:
+        raise UserError(
+            f"Other machines can reach {host or 'that host'}. Set {KEY_VARIABLE} to a secret of at "
+            f"least {_SHORTEST_KEY} characters, or leave --host out."
+        )
+    return key
+
+
+def _adapters(arguments: argparse.Namespace) -> dict[str, tuple[Path, float]]:
+    paths, scales = _by_name("--adapter", arguments.adapter), _by_name("--scale", arguments.scale)
+    if stray := next((name for name in scales if name not in paths), None):
+        raise UserError(f"--scale names {stray}, and no --adapter does.")
+    adapters = {}
+    for name, path in paths.items():
+        try:
+            scale = float(scales.get(name, 1))
+        except ValueError:
+            scale = math.nan
+        if not math.isfinite(scale):
+            raise UserError(f"--scale {name}={scales[name]} is not a finite number.")
+        adapters[name] = Path(path).expanduser().absolute(), scale
+    return adapters
+
+
+def _by_name(flag: str, words: list[str]) -> dict[str, str]:
+    found: dict[str, str] = {}
+    for word in words:
+        if not (match := re.fullmatch(r"([\w.-]+)=(.+)", word)):
+            raise UserError(
+                f"{flag} {word} needs a name and an equals sign before it, as in dog={word}. "
+                "A name has letters, digits, dots, hyphens and underscores."
+            )
+        if match[1] in (BASE, *found):
+            raise UserError(f"{flag}: the name {match[1]} is taken. Choose another.")
+        found[match[1]] = match[2]
+    return found
+
+
+def _limits(arguments: argparse.Namespace, base: BaseModel) -> Limits:
+    Sampling(arguments.max_steps).check(base)
+    return Limits(
+        arguments.max_size or 2 * base.native_size,
+        arguments.max_steps,
+        arguments.max_count,
+        arguments.max_queue,
+        arguments.batch_size,
+    )
+
+
+def _bound(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise UserError(
+            f"Cannot listen on {host}, port {port}: {error}. Change --host or --port."
+        ) from None

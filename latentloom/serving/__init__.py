@@ -1,0 +1,1 @@
+"""An HTTP server for one model and its adapters, in the style of OpenAI's images API."""

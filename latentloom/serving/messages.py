@@ -1,0 +1,91 @@
+"""The bodies of requests and answers. No field can name a file."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from latentloom import demo
+from latentloom.inference.painter import Sampling
+from latentloom.serving.offer import BASE, Offer
+
+SEEDS = 2**53  # as many as JavaScript can tell apart
+Format = Literal["png", "jpeg", "webp"]
+
+
+class Generation(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+    prompt: str
+    model: str = Field(BASE, description="An id from /v1/models")
+    n: int = 1
+    size: str = Field(
+        "auto",
+        pattern=r"^(auto|[1-9][0-9]{0,5}x[1-9][0-9]{0,5})$",
+        description="WIDTHxHEIGHT, or auto for the model's own",
+    )
+    seed: int | None = Field(
+        None, ge=0, lt=SEEDS, description="Of the first picture; the next count up. Default: any"
+    )
+    steps: int
+    guidance: float
+    negative_prompt: str = ""
+    output_format: Format = "png"
+    response_format: Literal["b64_json"] = "b64_json"
+    user: str = Field("", description="No effect")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, body: Any) -> Any:
+        """OpenAI's clients send null for a default."""
+        return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+
+    def sampling(self) -> Sampling:
+        width, height = (None, None) if self.size == "auto" else map(int, self.size.split("x"))
+        return Sampling(self.steps, width, self.guidance, height=height)
+
+
+def generation_for(offer: Offer) -> type[Generation]:
+    """With this server's limits and defaults, so that its OpenAPI document states them."""
+    limits = offer.limits
+    usual = Sampling(**demo.sampling_for(offer.base.name))
+    text = Field(max_length=limits.prompt_length)
+
+    class ImageRequest(Generation):
+        prompt: Annotated[str, text]
+        negative_prompt: Annotated[str, text] = ""
+        n: int = Field(1, ge=1, le=limits.count)
+        steps: int = Field(min(usual.steps, limits.steps), ge=1, le=limits.steps)
+        guidance: float = Field(usual.guidance, ge=1, le=100)
+
+    return ImageRequest
+
+
+class Picture(BaseModel):
+    b64_json: str
+    seed: int
+    blanked: bool = Field(description="Whether the model's safety checker made it black")
+
+
+class Pictures(BaseModel):
+    created: int
+    data: list[Picture]
+    output_format: Format
+
+
+class Model(BaseModel):
+    id: str
+    created: int
+    object: Literal["model"] = "model"
+    owned_by: str = "latentloom"
+
+
+class Models(BaseModel):
+    data: list[Model]
+    object: Literal["list"] = "list"
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+    waiting: int = Field(description="Requests that have been accepted and not answered")
+    batches: int
+    pictures: int

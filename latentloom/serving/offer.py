@@ -1,0 +1,50 @@
+"""What a server offers, and to whom. It is all that a replica needs in order to start."""
+
+import ipaddress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from latentloom.adapters.reading import read_adapter
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.weights.parts import Overlay
+
+BASE = "base"  # the name of the model without an adapter
+
+
+@dataclass(frozen=True)
+class Limits:
+    size: int  # of either side
+    steps: int
+    count: int
+    queue: int  # requests that have been accepted and not answered
+    batch: int
+    prompt_length: int = 2000
+    body_bytes: int = 64 * 1024
+
+
+@dataclass(frozen=True)
+class Offer:
+    base: BaseModel
+    adapters: dict[str, tuple[Path, float]]  # each with its scale
+    limits: Limits
+    precision: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+
+    @property
+    def models(self) -> list[str]:
+        return [BASE, *self.adapters]
+
+    def overlays(self) -> dict[str, Overlay]:
+        read: dict[str, Any] = {
+            name: [read_adapter(path, self.base, scale)]
+            for name, (path, scale) in self.adapters.items()
+        }
+        return {name: Overlay(adapters=read.get(name, ())) for name in self.models}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

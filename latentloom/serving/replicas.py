@@ -1,0 +1,64 @@
+"""Serve from Ray Serve, with a copy of the app and the model in each replica."""
+
+import logging
+import os
+import threading
+from typing import Any
+
+from latentloom.errors import UserError
+from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
+from latentloom.launch.stopping import on_signal
+from latentloom.serving.offer import Offer
+
+_NAME = "latentloom"
+# A replica is sent more than its queue holds, so that it refuses them itself and answers /health.
+_SPARE_REQUESTS = 100
+
+log = logging.getLogger(__name__)
+
+
+def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, ready: str) -> None:
+    with connected(choice.address, replicas, quiet=True):
+        from ray import serve
+
+        if taken := list(serve.status().applications):
+            raise UserError(
+                f"Ray Serve already runs {taken[0]} on this cluster, and its address would apply "
+                "in place of --host and --port. Stop it with `serve shutdown`."
+            )
+        device = device_of(choice, replicas)
+        deployment = serve.deployment(
+            serve.ingress()(_Replica),
+            name=_NAME,
+            num_replicas=replicas,
+            ray_actor_options=actor_options(device),
+            max_ongoing_requests=offer.limits.queue + _SPARE_REQUESTS,
+            max_queued_requests=_SPARE_REQUESTS,
+            max_constructor_retry_count=1,
+        )
+        try:
+            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+            try:
+                serve.run(deployment.bind(offer, device == "cpu"), name=_NAME)
+            except RuntimeError as error:
+                last_line = str(error).strip().splitlines()[-1]
+                raise UserError(f"The replicas did not start: {last_line}") from None
+            stopped = threading.Event()
+            with on_signal(lambda _: stopped.set()):
+                log.info("%s", ready)
+                stopped.wait()
+        finally:
+            serve.shutdown()
+
+
+class _Replica:
+    def __init__(self, offer: Offer, cpu_only: bool) -> None:
+        self._offer = offer
+        if cpu_only:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+    def __serve_build_asgi_app__(self) -> Any:
+        from latentloom.serving.app import create_app
+
+        self._offer.base.download()
+        return create_app(self._offer)

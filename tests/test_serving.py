@@ -1,0 +1,247 @@
+"""The server, through OpenAI's own client, raw HTTP and a browser."""
+
+import base64
+import http.client
+import io
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import openai
+import pytest
+from harness import ENGINE, PROMPT, Started, latentloom, read_pictures, resident_bytes
+from PIL import Image
+from serving_samples import adapter_files, address_of, ask, nearest, references
+
+from latentloom import generate
+
+KEY = "sixteen-characters"
+QUEUE = 6
+
+
+@pytest.fixture(scope="module")
+def adapters(tmp_path_factory):
+    return adapter_files(tmp_path_factory.mktemp("adapters"))
+
+
+@pytest.fixture(scope="module")
+def server(adapters):
+    named = [f"--adapter={name}={path}" for name, path in adapters.items()]
+    more = f"--adapter=faint={adapters['red']}", "--scale=faint=0.5", f"--max-queue={QUEUE}"
+    job = Started(
+        "serve", "--model=@demo", "--port=0", *named, *more, late={"LATENTLOOM_API_KEY": KEY}
+    )
+    job.address = address_of(job)
+    yield job
+    job.kill()
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    return openai.OpenAI(base_url=f"http://{server.address}/v1", api_key=KEY, max_retries=0)
+
+
+def call(address, path="/v1/images/generations", body=None, **headers):
+    usual = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+    connection = http.client.HTTPConnection(address)
+    content = json.dumps(body) if isinstance(body, dict) else body
+    connection.request("GET" if body is None else "POST", path, content, usual | headers)
+    response = connection.getresponse()
+    return response.status, json.loads(response.read())
+
+
+def health(server):
+    return call(server.address, "/health")[1]
+
+
+def test_a_seed_gives_the_picture_of_generate(client, adapters, tmp_path):
+    assert [model.id for model in client.models.list()] == ["base", *adapters, "faint"]
+    flags = "--seed=7", "--num=2", "--steps=3", "--guidance=4", "--negative-prompt=a square"
+    adapter = "--adapter", adapters["red"], "--scale=0.5"
+    latentloom("generate", "--model=@demo", "--prompt", PROMPT, *flags, *adapter, "--out", tmp_path)
+    ask(client, "blue", 0)  # What it wore before must leave no trace.
+    ours = ask(client, "faint", 7, n=2, steps=3, guidance=4, negative_prompt="a square")
+    assert np.array_equal(ours, read_pictures(tmp_path))
+
+
+@pytest.mark.engine("torch")
+def test_an_embedding_and_the_base_are_those_of_generate(client, adapters):
+    for model in ("token", "base"):
+        (wanted,) = generate("@demo", "a <orb>", adapter=adapters.get(model), steps=2, guidance=3)
+        assert np.array_equal(ask(client, model, 0, prompt="a <orb>")[0], wanted)
+
+
+@pytest.mark.parametrize("count", [48, pytest.param(200, marks=pytest.mark.thorough(ENGINE))])
+def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, count):
+    wanted = references(client)
+
+    def request(number):
+        choice = list(wanted)[number % len(wanted)]
+        while True:
+            try:
+                return choice, ask(client, *choice)[0]
+            except openai.InternalServerError as error:
+                assert (error.status_code, error.code) == (503, "queue_full")
+                refusals.append(number)
+                time.sleep(0.1)
+
+    refusals, before, sizes = [], health(server), []
+    with ThreadPoolExecutor(16) as clients:
+        for choice, picture in clients.map(request, range(count)):
+            assert nearest(wanted, picture) == choice
+            sizes.append(resident_bytes(server.pid))
+    after = health(server)
+    assert refusals and after["waiting"] == 0
+    assert after["pictures"] - before["pictures"] == count > after["batches"] - before["batches"]
+    print(f"{len(refusals)} refusals, {after} after {before}, MB: {np.array(sizes[::20]) >> 20}")
+    assert sizes[-1] - sizes[count // 3] < 20e6
+
+
+def test_sizes_formats_and_seeds(client):
+    options = dict(
+        prompt="", extra_body={"steps": 1}, size="48x16", output_format="webp", user=None
+    )
+    first, second = (client.images.generate(**options, n=5).data for _ in range(2))
+    picture = Image.open(io.BytesIO(base64.b64decode(first[4].b64_json)))
+    assert (picture.format, picture.size) == ("WEBP", (48, 16))
+    assert first[4].seed == first[0].seed + 4 and first[0].seed != second[0].seed
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "cause"),
+    [
+        (dict(size="72x32"), 400, "64 pixels at most"),
+        (dict(size="32x20"), 400, "multiple of 8"),
+        (dict(size="big"), 400, "size: "),
+        (dict(steps=151), 400, "steps: Input should be less than or equal to 150"),
+        (dict(steps="2"), 400, "steps: "),
+        (dict(n=9), 400, "n: Input should be less than or equal to 8"),
+        (dict(seed=-1), 400, "seed: "),
+        (dict(guidance=float("nan")), 400, "guidance: "),
+        (dict(prompt=None), 400, "prompt: Field required"),
+        (dict(prompt="a" * 2001), 400, "2000 characters"),
+        (dict(prompt="\ud800"), 400, "prompt: "),
+        ({"\ud800": 1}, 400, ""),
+        (dict(response_format="url"), 400, "'b64_json'"),
+        (dict(adapter="/etc/hostname"), 400, "adapter: This server has no such parameter"),
+        (dict(model="../red.safetensors"), 404, "This server has base, red"),
+        (dict(user="a" * 70_000), 413, "65536 bytes"),
+        (iter([b" " * 40_000] * 2), 413, "65536 bytes"),  # in chunks, with no stated length
+        (b"{", 400, "The body: "),
+        (b"[]", 400, "The body: "),
+        (b'"\xff"', 400, ""),
+    ],
+    ids=lambda value: ascii(value)[:24] if not hasattr(value, "__next__") else "chunks",
+)
+def test_a_bad_request_is_told_why(server, body, status, cause):
+    answer = call(server.address, body={"prompt": "x"} | body if isinstance(body, dict) else body)
+    assert answer[0] == status and cause in answer[1]["error"]["message"]
+
+
+def test_the_key_guards_the_api(server, client):
+    with pytest.raises(openai.AuthenticationError):
+        client.with_options(api_key=KEY[:-1]).models.list()
+    assert call(server.address, body={"prompt": "x"}, Authorization="Bearer é")[0] == 401
+    assert call(server.address, "/health", Authorization="")[0] == 200
+    document = call(server.address, "/openapi.json", Authorization="")[1]
+    assert set(document["paths"]) == {"/v1/images/generations", "/v1/models", "/health"}
+    assert call(server.address, "/page.js/../../app.py")[0] == 404
+
+
+def test_a_client_that_leaves_gives_up_its_place(server):
+    def wait_for(count):
+        server.wait_until(lambda: health(server)["waiting"] == count)
+
+    before, connections = health(server)["pictures"], []
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"}
+    for steps in (10, 150):
+        connections.append(connection := http.client.HTTPConnection(server.address))
+        body = json.dumps({"prompt": "x", "steps": steps, "n": 2})
+        connection.request("POST", "/v1/images/generations", body, headers)
+        wait_for(len(connections))
+    connections[1].close()
+    assert connections[0].getresponse().status == 200
+    assert health(server) | {"batches": 0} == dict(
+        status="ok", waiting=0, batches=0, pictures=before + 2
+    )
+
+
+@pytest.mark.engine("torch")
+def test_without_a_key_it_answers_only_this_machine_and_stops_gently(tiny):
+    job = Started("serve", "--model", tiny, "--port=0")
+    address = address_of(job)
+    assert address.startswith("127.0.0.1:")
+    assert call(address, "/v1/models", Authorization="")[0] == 200
+    assert call(address, "/v1/models", Host="example.test")[0] == 403
+    assert call(address, body={"prompt": "x"}, **{"Content-Type": "text/plain"})[0] == 415
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(call, address, body={"prompt": "x", "steps": 50})
+        job.wait_until(lambda: call(address, "/health")[1]["waiting"] or answer.done())
+        os.kill(job.pid, signal.SIGINT)
+        assert answer.result()[0] == 200
+    job.finish(130)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--host=0.0.0.0"], "Set LATENTLOOM_API_KEY"),
+        (["--host="], "Set LATENTLOOM_API_KEY"),
+        (["--adapter=dog.safetensors"], "as in dog=dog.safetensors"),
+        (["--adapter=base=x"], "the name base is taken"),
+        (["--adapter=dog=nowhere"], "nowhere is neither"),
+        (["--adapter=dog=x", "--scale=dog=much"], "not a finite number"),
+        (["--scale=cat=1"], "no --adapter does"),
+        (["--max-queue=0"], "--max-queue must be at least 1"),
+        (["--max-steps=1000"], "below the model's 1000 timesteps"),
+        (["--replicas=2"], "needs --launcher ray"),
+        (["--port=70000"], "Cannot listen"),
+    ],
+)
+def test_a_mistake_is_found_before_the_model_loads(refusal, words, cause):
+    assert cause in refusal("serve", "--model=@demo", "--port=0", *words)
+
+
+def test_a_port_in_use_is_named(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}" in refusal("serve", "--model=@demo", f"--port={port}")
+
+
+@pytest.mark.engine("torch")
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+def test_the_page_draws_in_a_browser(server, client):
+    from playwright.sync_api import expect, sync_playwright
+
+    prompt, errors = '<img src=x onerror="document.title=1"> a circle', []
+    with sync_playwright() as playwright:
+        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=[offline]
+        )
+        page = browser.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(f"http://{server.address}/")
+        page.get_by_label("API key").fill(KEY)
+        page.get_by_label("API key").blur()
+        page.get_by_label("Model").select_option("blue")
+        fields = {"Prompt": prompt, "Steps": "2", "Seed": "5", "Size": "20x20"}
+        for label, text in fields.items():
+            page.get_by_label(label, exact=True).fill(text)
+        page.get_by_role("button").click()
+        expect(page.get_by_role("status")).to_have_text(re.compile("multiple of 8"), timeout=30_000)
+
+        page.get_by_label("Size").fill("")
+        page.get_by_role("button").click()
+        expect(page.locator("figcaption")).to_have_text(f"{prompt} (blue, seed 5)", timeout=30_000)
+        expect(page.locator("img")).to_have_js_property("naturalWidth", 32)
+        source = page.locator("img").get_attribute("src")
+        assert page.title() == "latentloom" and not errors
+    shown = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
+    assert np.array_equal(shown, ask(client, "blue", 5, prompt=prompt)[0])
