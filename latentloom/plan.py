@@ -20,6 +20,7 @@ class Plan:
     hardware: Hardware
     ranks: int
     compiled: bool
+    backend: str
     precision: Precision
     zero_stage: int  # 0 where every rank holds everything
     recomputed: float  # the share of blocks under activation checkpointing
@@ -32,6 +33,10 @@ class Plan:
     rate_gain: int  # what the config's rates are multiplied by
     spare_zero_stage: int  # what "auto" turns to if memory runs out
     warnings: tuple[str, ...]  # where the run departs from what the config asked for
+
+    @property
+    def uses_onnx_runtime(self) -> bool:
+        return self.compiled and self.backend == "onnxruntime"
 
     @property
     def global_batch(self) -> int:
@@ -57,10 +62,14 @@ def make_plan(
             "so its latents drift away from the decoder."
         )
     compiled = settings.graph.enabled
-    if compiled and hardware.cannot_compile:
+    if on_ort := compiled and settings.graph.backend == "onnxruntime":
+        support.enforce_onnx_runtime(settings, hardware)
+    elif compiled and hardware.cannot_compile:
         warnings.append(f"Running eagerly: {hardware.cannot_compile}.")
         compiled = False
     obstacle = _obstacle_to_zero(settings, engine, hardware, compiled)
+    if on_ort and train.amp.enabled:
+        warnings.append("AMP stays in fp32: ONNX Runtime has none on a CPU.")
     zero, recompute = train.zero_optimization, train.activation_checkpoint
     stage = zero.stage if zero.enabled and ranks > 1 and not obstacle else 0
     if zero.enabled is True and ranks > 1 and obstacle:
@@ -70,14 +79,15 @@ def make_plan(
         hardware=hardware,
         ranks=ranks,
         compiled=compiled,
-        precision=_precision(train, engine, hardware, compiled, warnings),
+        backend=settings.graph.backend,
+        precision="fp32" if on_ort else _precision(train, engine, hardware, compiled, warnings),
         zero_stage=stage if zero.enabled is True else 0,
         recomputed=recompute.share if recompute.enabled is True else 0.0,
         micro_batch=micro_batch,
         accumulation=accumulation,
         samples=samples,
         updates=updates,
-        warmup=math.ceil(updates * _exact(train.warmup_ratio)),
+        warmup=_warmup(train, updates),
         save_period=(
             math.ceil(epoch * epochs_between_saves)
             if epochs_between_saves
@@ -132,10 +142,16 @@ def with_less_memory(plan: Plan, train: Train) -> tuple[Plan, str] | None:
         plan = with_smaller_micro_batch(plan)
         return plan, f"micro batch {plan.micro_batch} x accumulation {plan.accumulation}"
     recompute = train.activation_checkpoint
-    if recompute.enabled and plan.recomputed < recompute.share:
+    if recompute.enabled and plan.recomputed < recompute.share and not plan.uses_onnx_runtime:
         share = recompute.share if plan.recomputed else recompute.share / 2
         return replace(plan, recomputed=share), f"activation checkpointing on {share:.0%} of blocks"
     return None
+
+
+def _warmup(train: Train, updates: int) -> int:
+    if train.warmup_iter is None:
+        return math.ceil(updates * _exact(train.warmup_ratio))
+    return train.warmup_iter
 
 
 def _exact(number: float) -> Fraction:
@@ -170,4 +186,6 @@ def _precision(
 def _obstacle_to_zero(settings: Settings, engine: str, hardware: Hardware, compiled: bool) -> str:
     if engine == "oneflow" and not (compiled and hardware.device == "cuda"):
         return f"OneFlow's ZeRO {'aborts on CPU ranks' if compiled else 'needs graph.enabled=True'}"
+    if compiled and settings.graph.backend == "onnxruntime":
+        return "ONNX Runtime needs whole weights"
     return "" if isinstance(settings.optim, AdamW) else "only latentloom's AdamW can be sharded"

@@ -21,8 +21,9 @@ class Schedule:
         raise NotImplementedError
 
     def rates(self, base: float, total: int, warmup: int) -> Floats:
-        t = np.arange(total + 1, dtype=np.float64)
-        rates = self.decay(base, t, total)
+        t = np.arange(max(total, warmup) + 1, dtype=np.float64)
+        # A warm-up that outlasts the run aims for the base rate.
+        rates = self.decay(base, t, total) if warmup <= total else np.full_like(t, base)
         first = self.warmup_factor * base
         if self.warmup_method == "linear" and warmup:
             # The decay runs from update 0, so the ramp ends on its curve, not at the base rate.

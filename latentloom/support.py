@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from latentloom import extras
 from latentloom.config.settings import Settings
+from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError
 from latentloom.method import THROUGH_PEFT
 from latentloom.optimizer import AdamW
@@ -27,6 +29,7 @@ LIMITS = (
         "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: s.model.kind in THROUGH_PEFT
     ),
     Limit("an optimiser other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
+    Limit("graph.backend=onnxruntime", ("torch",), lambda s: s.graph.backend == "onnxruntime"),
     Limit("train.deterministic=True", ("torch",), lambda s: s.train.deterministic),
     Limit(
         "train.amp.dtype=bf16",
@@ -82,6 +85,19 @@ def enforce(settings: Settings, engine: str) -> None:
 def enforce_model(base: BaseModel, engine: str) -> None:
     if base.is_xl:
         _require(SDXL, engine)
+
+
+def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
+    obstacles = {
+        f"on {hardware.name}: only on a CPU": hardware.device != "cpu",
+        f"model.adapter={settings.model.kind}": settings.model.kind in ("boft", *THROUGH_PEFT),
+        "with train.activation_checkpoint.enabled=True": (
+            settings.train.activation_checkpoint.enabled is True
+        ),
+    }
+    if found := next((words for words, holds in obstacles.items() if holds), None):
+        raise UserError(f"ONNX Runtime cannot train {found}. Use graph.backend=inductor.")
+    extras.require("onnxruntime", "graph.backend=onnxruntime")
 
 
 def _require(limit: Limit, engine: str) -> None:

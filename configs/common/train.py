@@ -16,6 +16,8 @@ train = dict(
     train_epoch=0,
     # The share of the updates that warm up.
     warmup_ratio=0,
+    # Their number, in place of that share.
+    warmup_iter=None,
     scheduler=LazyCall(WarmupCosineLR)(warmup_factor=0.001, alpha=0.01, warmup_method="linear"),
     # Multiply the learning rates by the global batch.
     scale_lr=False,

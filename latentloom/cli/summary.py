@@ -25,6 +25,7 @@ def show_plan(job: Job) -> None:
 def plan_lines(job: Job) -> list[str]:
     plan, settings = job.plan, job.settings
     compiler = {"oneflow": "one nn.Graph", "torch": "torch.compile by block"}[plan.engine]
+    compiler = "the UNet in ONNX Runtime" if plan.uses_onnx_runtime else compiler
     recomputed = _recomputed(job)
     unsharded = "replicated" if plan.ranks > 1 else "none"
     if plan.spare_zero_stage:
@@ -94,7 +95,7 @@ def _trained(job: Job) -> str:
 def _recomputed(job: Job) -> str:
     if share := job.plan.recomputed:
         return ", activation checkpointing" + (f" on {share:.0%} of blocks" if share < 1 else "")
-    is_auto = job.settings.train.activation_checkpoint.enabled
+    is_auto = job.settings.train.activation_checkpoint.enabled and not job.plan.uses_onnx_runtime
     return ", activation checkpointing if memory runs out" if is_auto else ""
 
 

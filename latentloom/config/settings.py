@@ -115,6 +115,7 @@ class Train:
     train_iter: Natural
     train_epoch: NonNegative
     warmup_ratio: Share
+    warmup_iter: Natural | None
     scheduler: Schedule
     scale_lr: bool
     min_snr_gamma: Positive | None
@@ -140,7 +141,7 @@ class Train:
 
 @spec
 class Graph(Switch):
-    backend: Literal["inductor"]
+    backend: Literal["inductor", "onnxruntime"]
     cuda_graphs: bool
     tuned: bool
     debug: Literal[-1, 0, 1, 2, 3]

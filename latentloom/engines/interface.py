@@ -98,7 +98,7 @@ class Sampler(Protocol):
         """A picture for each latent, and whether the safety checker blanked it."""
 
     def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
-        """A call that changes into one of `overlays`, by name. It must have been built with none."""
+        """A call that puts one of `overlays` on, by name. For a sampler built with none."""
 
 
 class Meter(Protocol):

@@ -11,7 +11,7 @@ from latentloom.runs import identity
 
 # Besides a run's identity, all that decides when its ranks wait for each other.
 _OF_THE_PLAN = (
-    *("engine", "compiled", "precision", "zero_stage", "spare_zero_stage", "recomputed"),
+    *("engine", "compiled", "backend", "precision", "zero_stage", "spare_zero_stage", "recomputed"),
     *("micro_batch", "save_period"),
 )
 

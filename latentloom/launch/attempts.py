@@ -79,7 +79,7 @@ def _memory_advice(job: Job) -> str:
     on_gpu = plan.hardware.device != "cpu"
     remedies = {
         batch: plan.micro_batch > 1,
-        "train.activation_checkpoint.enabled=True": not plan.recomputed,
+        "train.activation_checkpoint.enabled=True": not (plan.recomputed or plan.uses_onnx_runtime),
         "train.cache.enabled=True": not train.cache.enabled,
         "train.ema.on_cpu=True": on_gpu and train.ema.enabled and not train.ema.on_cpu,
         "train.zero_optimization.enabled=True train.zero_optimization.stage=3": (

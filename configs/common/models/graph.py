@@ -1,7 +1,7 @@
 graph = dict(
     # Compile: one nn.Graph on OneFlow, torch.compile by block on PyTorch.
     enabled=True,
-    # torch.compile's back end.
+    # PyTorch: "inductor" for torch.compile, or "onnxruntime" for ORTModule around the UNet.
     backend="inductor",
     # PyTorch, compiled, on one GPU: record each update once, and replay it with one launch.
     cuda_graphs=True,

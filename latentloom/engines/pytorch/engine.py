@@ -14,6 +14,7 @@ from latentloom.engines.interface import Outcome, Pending, TrainedState
 from latentloom.engines.pytorch import sharding, tuning
 from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
 from latentloom.engines.pytorch.hardware import DTYPES, claim
+from latentloom.engines.pytorch.onnx_runtime import route_through_onnx_runtime
 from latentloom.engines.pytorch.replay import Replay
 from latentloom.engines.pytorch.stepper import Stepper
 from latentloom.job import Job
@@ -37,7 +38,9 @@ class TorchEngine:
         self.model = build_model(job)
         notes = tuning.tune(self.model, job, self._device)
         checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
-        if plan.compiled:
+        if plan.uses_onnx_runtime:
+            route_through_onnx_runtime(self.model.unet)
+        elif plan.compiled:
             arguments = tuning.compiler_arguments(job, self._device)
             blocks = self.model.blocks() + tuning.glue(self.model)
             compile_blocks(blocks, DEVICES[plan.hardware.device].compiler, graph.debug, **arguments)

@@ -35,6 +35,8 @@ def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
     _keep_in_fp32(model, job, device)
     if not job.settings.graph.tuned or not DEVICES[plan.hardware.device].is_tuned:
         return notes
+    if plan.uses_onnx_runtime:  # It traces the plain layers, and chooses layouts itself.
+        return notes
     is_cuda, shards_frozen = device.type == "cuda", plan.zero_stage == 3
     if not plan.zero_stage:
         model.to(device)
