@@ -12,7 +12,7 @@ from latentloom.adapters.layers import layers_of
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import write_weights
 
-PROMPT = "a photo of sks circle"
+PROMPT, KEY = "a photo of sks circle", "sixteen-characters"
 
 
 def adapter_files(folder):

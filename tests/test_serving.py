@@ -17,11 +17,10 @@ import openai
 import pytest
 from harness import ENGINE, PROMPT, Started, latentloom, read_pictures, resident_bytes
 from PIL import Image
-from serving_samples import adapter_files, address_of, ask, nearest, references
+from serving_samples import KEY, adapter_files, address_of, ask, nearest, references
 
 from latentloom import generate
 
-KEY = "sixteen-characters"
 QUEUE = 6
 
 
@@ -77,6 +76,7 @@ def test_an_embedding_and_the_base_are_those_of_generate(client, adapters):
         assert np.array_equal(ask(client, model, 0, prompt="a <orb>")[0], wanted)
 
 
+@pytest.mark.thorough("oneflow")
 @pytest.mark.parametrize("count", [48, pytest.param(200, marks=pytest.mark.thorough(ENGINE))])
 def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, count):
     wanted = references(client)
@@ -154,6 +154,7 @@ def test_the_key_guards_the_api(server, client):
     assert call(server.address, "/page.js/../../app.py")[0] == 404
 
 
+@pytest.mark.engine("torch")
 def test_a_client_that_leaves_gives_up_its_place(server):
     def wait_for(count):
         server.wait_until(lambda: health(server)["waiting"] == count)

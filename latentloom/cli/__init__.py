@@ -13,10 +13,12 @@ from latentloom.cli import (
     class_images,
     evaluate,
     export,
+    from_flags,
     generate,
     inspect,
     report,
     serve,
+    submit,
     train,
 )
 from latentloom.errors import UserError, explain_full_disk
@@ -34,6 +36,8 @@ COMMANDS = {
     "benchmark": benchmark,
     "cache": cache,
     "class-images": class_images,
+    "submit": submit,
+    "from-flags": from_flags,
 }
 
 
@@ -71,5 +75,7 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
         )
     if not argv or argv[0] not in COMMANDS:
         top.parse_args(argv[:1] or ["--help"])  # Prints help, the version or an error, and exits.
+    if argv[0] == "from-flags":  # The rest is another program's, and is taken as it stands.
+        return argv[0], commands.choices[argv[0]].parse_args(argv[1:])
     # Only a parser without sub-commands can take flags and overrides in any order.
     return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])

@@ -20,6 +20,11 @@ def is_on_disk(path: str) -> bool:
     return not (is_remote(path) or path.startswith(synthetic.PREFIX) or hub.is_hub_name(path))
 
 
+def is_index(file: Path) -> bool:
+    """Whether it stands for its folder."""
+    return file.is_file() and (file.stem.lower() == "metadata" or file.name == mds.INDEX)
+
+
 def open_source(path: str, reading: Reading) -> Source:
     if match := re.fullmatch(rf"{synthetic.PREFIX}(:([1-9]\d*))?", path):
         return synthetic.Synthetic(int(match[2] or synthetic.DEFAULT_SAMPLES))
@@ -66,7 +71,7 @@ def _open_folder(folder: Path, reading: Reading) -> Source:
 
 
 def _open_file(file: Path, reading: Reading) -> Source:
-    if file.stem.lower() == "metadata" or file.name == mds.INDEX:
+    if is_index(file):
         return _open_folder(file.parent, reading)
     if reading.split:
         raise UserError(f"{file} is one file, so it has no split {reading.split!r}. Leave it out.")

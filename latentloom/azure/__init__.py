@@ -1,0 +1,1 @@
+"""A config as a distributed command job on Azure Machine Learning."""

@@ -1,0 +1,1 @@
+"""Other trainers' command lines, as configs."""
