@@ -1,9 +1,10 @@
 import os
+import shutil
 import tempfile
 
 import networks
 import pytest
-from harness import ENGINE, PROMPT, stock, write_noise_pictures
+from harness import ENGINE, PROMPT, made_by, write_noise_pictures
 from hypothesis import settings
 
 from latentloom import console
@@ -17,7 +18,7 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
 # These start first, so that the workers end together.
-SLOWEST = {f"test_{x}" for x in ("ray", "same_losses", "resume", "runs", "learning", "failures")}
+SLOWEST = {f"test_{x}" for x in ("same_losses", "ray", "resume", "runs", "learning", "failures")}
 
 
 def pytest_addoption(parser):
@@ -72,16 +73,17 @@ def sealed(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """An epsilon model with random weights and a safety checker, as current diffusers saves it."""
-    folder = tmp_path_factory.mktemp("tiny")
-    stock("make_tiny_model.py", folder)
-    return folder
+    return shutil.copytree(
+        made_by("make_tiny_model.py"), tmp_path_factory.mktemp("tiny"), dirs_exist_ok=True
+    )
 
 
 @pytest.fixture(scope="session")
 def families(tmp_path_factory):
     """A folder with a small random sd1, sd2 and sdxl."""
-    stock("make_families.py", folder := tmp_path_factory.mktemp("families"))
-    return folder
+    return shutil.copytree(
+        made_by("make_families.py"), tmp_path_factory.mktemp("families"), dirs_exist_ok=True
+    )
 
 
 @pytest.fixture(scope="session")

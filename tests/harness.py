@@ -1,5 +1,7 @@
 """Run the product, and the other stack, the way that a user does."""
 
+import fcntl
+import hashlib
 import io
 import json
 import os
@@ -20,6 +22,7 @@ import warm
 from PIL import Image
 
 from latentloom import DreamBoothDataset, TrainLoader, TXTDataset, engines, load_config
+from latentloom.atomic import written_aside
 from latentloom.config.files import edit, resolve
 from latentloom.config.shorthand import Shorthand
 from latentloom.data.corpus import Corpus
@@ -143,6 +146,21 @@ def resident_bytes(pid):
 def stock(script, *arguments):
     """Run one of tests/scripts/ on current diffusers, transformers and PEFT."""
     return run(STOCK_PYTHON, ROOT / "tests/scripts" / script, *arguments)
+
+
+def made_by(script):
+    """The folder that a stock script writes. It runs once for all workers and both engines."""
+    sources = ROOT / "requirements/torch.txt", *sorted(ROOT.glob("tests/scripts/make_*.py"))
+    key = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
+    folder = ROOT / ".venvs/test-models" / f"{Path(script).stem}-{key}"
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with open(f"{folder}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            with written_aside(folder) as draft:
+                draft.mkdir()
+                stock(script, draft)
+    return folder
 
 
 def job_for(recipe, *overrides, hardware=CPU, ranks=1, engine=ENGINE, **flags):

@@ -2,6 +2,7 @@
 
 import pickle
 from functools import partial
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -20,8 +21,10 @@ from latentloom import UserError, engines
 from latentloom.engines.interface import Hardware
 from latentloom.launch.processes import run_alone
 
-pytestmark = pytest.mark.engine("torch")
-pytest.importorskip("onnxruntime")
+pytestmark = [
+    pytest.mark.engine("torch"),
+    pytest.mark.skipif(not find_spec("onnxruntime"), reason="has wheels for Python 3.11 only"),
+]
 ORT = "graph.backend=onnxruntime"
 
 

@@ -26,7 +26,6 @@ from harness import (
 from serving_samples import KEY, adapter_files, address_of
 
 pytestmark = pytest.mark.engine("torch")
-psutil = pytest.importorskip("psutil")
 RAY = "--launcher=ray", "--nproc=2"
 
 
@@ -37,11 +36,15 @@ def words(tiny_flags):
 
 
 def family(job):
+    import psutil
+
     return psutil.Process(job.pid).children(recursive=True)
 
 
-def show_listeners(sealed):
-    print(run(*sealed["network"].prefix, "ss", "-ltnpH").stdout)
+def exposed(sealed):
+    """The programs that listen beyond the loopback."""
+    lines = run(*sealed["network"].prefix, "ss", "-ltnpH").stdout.splitlines()
+    return {line.split('"')[1] for line in lines if "127.0.0.1" not in line.split()[3]}
 
 
 def test_a_killed_worker_changes_nothing(words, sealed, cache, tmp_path):
@@ -82,7 +85,7 @@ def cluster(sealed):
         ) as head:
             assert any(b"Ray runtime started" in line for line in head.stdout)
             yield "127.0.0.1:6379"
-            head.terminate()
+            head.kill()
 
 
 @pytest.mark.thorough("torch")
@@ -115,14 +118,14 @@ def test_replicas_give_each_request_its_own_picture(sealed, tmp_path):
     try:
         client = sys.executable, ROOT / "tests/scripts/ask_replicas.py", address_of(job)
         run(*sealed["network"].prefix, *client, tmp_path / "served.png")
-        show_listeners(sealed)
+        assert exposed(sealed) <= {"ray::ServeRepli"}  # as docs/serving.md says
         processes = family(job)
         assert sum("ServeReplica" in str(process.cmdline()) for process in processes) == 2
         os.kill(job.pid, signal.SIGTERM)
         job.finish()
     finally:
         job.kill()
-    print(job.stdout, job.stderr)
+    assert "INFO" not in job.stderr
     assert have_ended([process.pid for process in processes])
     flags = "--seed=3", "--steps=2", "--guidance=3", "--adapter", files["blue"], "--out", tmp_path
     latentloom("generate", "--model=@demo", "--prompt", PROMPT, *flags)

@@ -5,6 +5,7 @@ import os
 import threading
 from typing import Any
 
+from latentloom import console
 from latentloom.errors import UserError
 from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
 from latentloom.launch.stopping import on_signal
@@ -21,10 +22,10 @@ def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, 
     with connected(choice.address, replicas, quiet=True):
         from ray import serve
 
-        if taken := list(serve.status().applications):
+        if (status := serve.status()).applications or status.proxies:
             raise UserError(
-                f"Ray Serve already runs {taken[0]} on this cluster, and its address would apply "
-                "in place of --host and --port. Stop it with `serve shutdown`."
+                "Ray Serve already runs on this cluster, and its address would apply in place of "
+                "--host and --port. Stop it with `serve shutdown`."
             )
         device = device_of(choice, replicas)
         deployment = serve.deployment(
@@ -37,18 +38,24 @@ def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, 
             max_constructor_retry_count=1,
         )
         try:
-            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
-            try:
-                serve.run(deployment.bind(offer, device == "cpu"), name=_NAME)
-            except RuntimeError as error:
-                last_line = str(error).strip().splitlines()[-1]
-                raise UserError(f"The replicas did not start: {last_line}") from None
+            _start(serve, deployment.bind(offer, device == "cpu"), host, port)
             stopped = threading.Event()
             with on_signal(lambda _: stopped.set()):
                 log.info("%s", ready)
                 stopped.wait()
         finally:
-            serve.shutdown()
+            with console.silenced():
+                serve.shutdown()
+
+
+def _start(serve: Any, application: Any, host: str, port: int) -> None:
+    try:
+        with console.silenced():
+            serve.start(proxy_location="HeadOnly", http_options={"host": host, "port": port})
+            serve.run(application, name=_NAME)
+    except RuntimeError as error:
+        last_line = str(error).strip().splitlines()[-1]
+        raise UserError(f"The replicas did not start: {last_line}") from None
 
 
 class _Replica:

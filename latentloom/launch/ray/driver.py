@@ -1,6 +1,7 @@
 """Run a job on Ray's TorchTrainer, and stand between its workers and the launcher."""
 
 import os
+import shutil
 import tempfile
 import threading
 from concurrent.futures import Future, wait
@@ -18,7 +19,7 @@ from latentloom.launch.ray.connection import RayChoice, connected, device_of, re
 from latentloom.launch.ray.mailbox import Mailbox
 from latentloom.launch.stopping import StopRequest
 
-_RAY_S_INDEX = "checkpoint_manager_snapshot.json"
+_RAY_S_INDEX, _MAILBOX = "checkpoint_manager_snapshot.json", ".ray-"
 
 
 def drive(job: Job, address: str | None, restarts: int, stop: StopRequest) -> None:
@@ -26,9 +27,11 @@ def drive(job: Job, address: str | None, restarts: int, stop: StopRequest) -> No
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     # Ray would try to restore from it, and miss the checkpoints that have been pruned since.
     (job.folder.path / _RAY_S_INDEX).unlink(missing_ok=True)
+    for left_by_a_kill in job.folder.path.glob(f"{_MAILBOX}*"):
+        shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with (
         tempfile.TemporaryDirectory(
-            prefix=".ray-", dir=job.folder.path, ignore_cleanup_errors=True
+            prefix=_MAILBOX, dir=job.folder.path, ignore_cleanup_errors=True
         ) as folder,
         connected(address, job.plan.ranks),
     ):
