@@ -15,11 +15,11 @@ from latentloom.weights.files import write_weights
 PROMPT, KEY = "a photo of sks circle", "sixteen-characters"
 
 
-def adapter_files(folder):
+def adapter_files(folder, base=None):
     """Two random LoRAs on layers that partly overlap, and an embedding."""
-    base, rng = BaseModel.find("@demo"), np.random.default_rng(0)
+    base, rng = base or BaseModel.find("@demo"), np.random.default_rng(0)
     layers = layers_of(base, "unet") | layers_of(base, "text_encoder")
-    files = {name: folder / f"{name}.safetensors" for name in ("red", "blue", "token")}
+    files = {name: folder / f"{name}.safetensors" for name in ("red", "blue")}
     for name, endings in (("red", ("to_v", "v_proj")), ("blue", ("to_v", "to_out.0"))):
         shapes = {
             f"{layer}.lora_{half}.weight": shape
@@ -30,9 +30,11 @@ def adapter_files(folder):
         write_weights(
             files[name], {k: rng.normal(0, 0.2, x).astype("f4") for k, x in shapes.items()}
         )
+    files["token"] = folder / "<orb>.safetensors"  # The UIs' embeddings are named for their token.
+    rows = [rng.normal(size=(2, base.text_width(part))).astype("f4") for part in base.text_parts]
     write_weights(
         files["token"],
-        {"<orb>": rng.normal(size=(2, base.text_width("text_encoder"))).astype("f4")},
+        dict(zip(("clip_l", "clip_g") if base.is_xl else ["emb_params"], rows, strict=True)),
     )
     return files
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from harness import DATASET, EAGER, latentloom, metrics, numbered_tar, put, run
+from harness import DATASET, EAGER, latentloom, metrics, numbered_tar, put, run, thorough
 
 from latentloom import shipped
 from latentloom.cli import main
@@ -46,9 +46,22 @@ def overrides_of(job):
 
 
 @pytest.mark.engine("torch")
-def test_the_sdk_loads_the_job_and_its_command_trains(submit, tiny, photos, sealed, tmp_path):
-    words = ["prior_preservation", f"--model={tiny}", f"--data={photos}", f"--prompt={PROMPT}"]
-    words += ["--class-prompt=a circle", f"{DATASET}.num_class_images=1", "--size=16", EAGER]
+@pytest.mark.parametrize("count", [1, thorough("torch", 2)])
+def test_the_sdk_loads_the_job_and_its_command_trains(
+    count, submit, tiny, photos, sealed, tmp_path
+):
+    put(tmp_path, {"ws_config.json": json.dumps(WORKSPACE | dict(nproc_per_node=count))})
+    words = [
+        "dreambooth",
+        f"--model={tiny}",
+        f"--data={photos}",
+        f"--prompt={PROMPT}",
+        "--size=16",
+        EAGER,
+    ]
+    if count > 1:
+        words[0] = "prior_preservation"
+        words += ["--class-prompt=a circle", f"{DATASET}.num_class_images=1"]
     words += ["train.train_iter=3", "train.global_batch_size=2"]
     job, folder = submit(*words), tmp_path / "sent/azure_job"
     inside, variables = sealed["network"].prefix, {k: str(v) for k, v in sealed["late"].items()}
@@ -58,7 +71,7 @@ def test_the_sdk_loads_the_job_and_its_command_trains(submit, tiny, photos, seal
         "job.distribution.process_count_per_instance, job.outputs['run'].mode, *job.inputs)"
     )
     loaded = run(*inside, sys.executable, "-c", script, folder / "job.yaml", **variables).stdout
-    assert loaded.split() == ["gpus", "1", "2", "upload", *job["inputs"]]
+    assert loaded.split() == ["gpus", "1", str(count), "upload", *job["inputs"]]
     assert "circle" not in job["command"]
     assert str(tmp_path.parent) not in (folder / "code/config.yaml").read_text()
 
@@ -67,7 +80,9 @@ def test_the_sdk_loads_the_job_and_its_command_trains(submit, tiny, photos, seal
     for name, entry in job["inputs"].items():
         mounted = shutil.copytree(entry["path"], tmp_path / "mounted" / name)
         command = command.replace(f"${{{{inputs.{name}}}}}", str(mounted))
-    variables |= dict(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="6105", NODE_RANK="0")
+    variables |= dict(
+        WORLD_SIZE=str(count), MASTER_ADDR="127.0.0.1", MASTER_PORT="6105", NODE_RANK="0"
+    )
     variables["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     ranks = [
         subprocess.Popen(
@@ -75,9 +90,9 @@ def test_the_sdk_loads_the_job_and_its_command_trains(submit, tiny, photos, seal
             cwd=folder / job["code"],
             env=os.environ | variables | dict(RANK=rank, LOCAL_RANK=rank),
         )
-        for rank in "01"
+        for rank in map(str, range(count))
     ]
-    assert [rank.wait(300) for rank in ranks] == [0, 0]
+    assert [rank.wait(300) for rank in ranks] == [0] * count
     latentloom("train", *words, "--out=here")
     np.testing.assert_allclose(
         metrics(tmp_path / "the output"), metrics(tmp_path / "here"), atol=1e-4

@@ -11,6 +11,8 @@ from harness import ROOT, run
 import latentloom
 from latentloom import cli, support
 from latentloom.config.files import resolve
+from latentloom.devices import DEVICES
+from latentloom.serving.messages import Generation
 
 
 def page(name):
@@ -23,6 +25,19 @@ def test_the_support_table_is_the_code_s():
         (limit.setting, *("yes" if e in limit.engines else "refused" for e in ("torch", "oneflow")))
         for limit in support.LIMITS
     ]
+
+
+def test_the_device_table_is_the_code_s():
+    rows = re.findall(
+        r"^\| `(\w+)` \| `(\w+)` \| `(\w+)` \| `?(\w*)`? ?\|", page("engines.md"), re.M
+    )
+    assert rows == [
+        (k, x.compiler, x.process_group, x.ray_resource or "") for k, x in DEVICES.items()
+    ]
+
+
+def test_every_field_of_a_request_is_documented():
+    assert not [name for name in Generation.model_fields if f"`{name}`" not in page("serving.md")]
 
 
 def test_every_config_key_is_documented():
@@ -48,6 +63,6 @@ def test_every_public_name_is_documented():
 
 
 def test_the_core_loads_no_framework():
-    heavy = "{'torch', 'oneflow', 'diffusers', 'transformers'}"
+    heavy = "{'torch', 'oneflow', 'diffusers', 'transformers', 'ray', 'fastapi', 'azure'}"
     script = f"import sys, latentloom.cli; print({heavy} & set(sys.modules))"
     assert run(sys.executable, "-c", script).stdout == "set()\n"

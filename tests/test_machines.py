@@ -109,6 +109,16 @@ def test_two_machines_run_the_compiled_graph(start, alone, tmp_path):
 
 
 @pytest.mark.engine("torch")
+def test_when_one_machine_runs_out_of_memory_both_use_less(start, alone, tmp_path):
+    first, second = start(0), start(1)
+    second.wait_until(lambda: second.ranks)
+    os.kill(second.ranks[0], signal.SIGKILL)  # as the system does
+    assert "Out of memory. Trying ZeRO stage 2" in first.finish().stdout
+    second.finish()
+    np.testing.assert_allclose(metrics(tmp_path / "0/run"), alone, atol=1e-4)
+
+
+@pytest.mark.engine("torch")
 def test_a_machine_that_vanishes_ends_the_other(start, tmp_path):
     first, second = (start(n, "train.train_iter=9999", "--max-restarts=5") for n in range(2))
     first.wait_until(lambda: updates_logged(tmp_path / "0/run"))

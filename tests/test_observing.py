@@ -106,7 +106,7 @@ def test_weights_and_biases_records_offline(tiny_flags, tmp_path):
     )
     offline = dict(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HOME=tmp_path)
     with loopback_only() as network:
-        latentloom(*words, network=network, **offline)
+        latentloom(*words, network=network, late=offline)
     (record,) = tmp_path.glob("x/wandb/offline-run-*/*.wandb")
     for value in (*metrics(tmp_path / "x"), *validation(tmp_path / "x").values()):
         assert repr(value)[:10].encode() in record.read_bytes()

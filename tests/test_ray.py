@@ -21,6 +21,7 @@ from harness import (
     read_pictures,
     run,
     stored,
+    thorough,
     updates_logged,
 )
 from serving_samples import KEY, adapter_files, address_of
@@ -47,14 +48,17 @@ def exposed(sealed):
     return {line.split('"')[1] for line in lines if "127.0.0.1" not in line.split()[3]}
 
 
-def test_a_killed_worker_changes_nothing(words, sealed, cache, tmp_path):
+@pytest.mark.parametrize("loses_one", [False, thorough("torch", True)])
+def test_two_workers_give_an_unbroken_run_s_weights(loses_one, words, sealed, cache, tmp_path):
     out = tmp_path / "ray"
     job = Started(*words, *RAY, "--out", out, **sealed)
     job.wait_until(lambda: updates_logged(out) >= 4)
     processes = family(job)
-    next(p for p in processes if "RayTrainWorker" in p.name() + str(p.cmdline())).kill()
+    if loses_one:
+        next(p for p in processes if "RayTrainWorker" in str(p.cmdline())).kill()
     said = job.finish().stdout
-    assert "Ray has replaced its workers. Restart 1" in said and "update 12/12" in said
+    assert ("Ray has replaced its workers. Restart 1" in said) == loses_one
+    assert "update 12/12" in said
     assert "pid=" not in said + job.stderr
     assert have_ended([process.pid for process in processes])
     # The workers have divided the encoding between them.
@@ -122,7 +126,7 @@ def test_replicas_give_each_request_its_own_picture(sealed, tmp_path):
         processes = family(job)
         assert sum("ServeReplica" in str(process.cmdline()) for process in processes) == 2
         os.kill(job.pid, signal.SIGTERM)
-        job.finish()
+        job.finish(143)
     finally:
         job.kill()
     assert "INFO" not in job.stderr

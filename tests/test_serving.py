@@ -15,11 +15,14 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from harness import ENGINE, PROMPT, Started, latentloom, read_pictures, resident_bytes
+from harness import ENGINE, PROMPT, Started, latentloom, read_pictures, resident_bytes, thorough
 from PIL import Image
 from serving_samples import KEY, adapter_files, address_of, ask, nearest, references
 
 from latentloom import generate
+from latentloom.inference.painter import ChangingPainter, Sampling, Subject
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.serving.offer import Offer
 
 QUEUE = 6
 
@@ -101,6 +104,32 @@ def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, 
     assert after["pictures"] - before["pictures"] == count > after["batches"] - before["batches"]
     print(f"{len(refusals)} refusals, {after} after {before}, MB: {np.array(sizes[::20]) >> 20}")
     assert sizes[-1] - sizes[count // 3] < 20e6
+
+
+@pytest.mark.engine("torch")
+@pytest.mark.parametrize("family", [thorough("torch", "sd2"), "sdxl"])
+def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_picture_alone(family, families, tmp_path):
+    model = shutil.copytree(families / family, tmp_path / "model")
+    index = json.loads((model / "model_index.json").read_text())
+    index["scheduler"][1] = "EulerAncestralDiscreteScheduler"
+    (model / "model_index.json").write_text(json.dumps(index))
+    base = BaseModel.find(str(model))
+    files = {name: (file, 1) for name, file in adapter_files(tmp_path, base).items()}
+    painter = ChangingPainter(base, Offer(base, files, None).overlays(), None)
+    batch = [Subject("a <orb>", "", 1), Subject("a <orb>", "red", 2), Subject("blue " * 90, "", 3)]
+    for name in ("token", "red"):
+        painter.wear(name)
+        for (picture, _), x in zip(painter.draw_batch(batch, Sampling(2, 16)), batch, strict=True):
+            (alone,) = generate(
+                model,
+                x.prompt,
+                adapter=files[name][0],
+                seed=x.seed,
+                negative_prompt=x.negative_prompt,
+                steps=2,
+                size=16,
+            )
+            assert np.abs(np.asarray(picture, int) - alone).max() <= 1
 
 
 def test_sizes_formats_and_seeds(client):

@@ -5,9 +5,9 @@ import os
 
 import numpy as np
 import pytest
-from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks, thorough
+from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks, put, thorough
 
-from latentloom import engines
+from latentloom import UserError, engines
 
 pytestmark = pytest.mark.engine("torch")
 
@@ -18,7 +18,7 @@ def build(tiny, photos):
         flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16)
         job = job_for(recipe, "graph.enabled=False", "optim.lr=1e-4", *overrides, **flags)
         # The plan keeps a CPU without native support in fp32, but it can emulate either type.
-        job = dataclasses.replace(job, plan=dataclasses.replace(job.plan, precision=precision))
+        job = job.replanned(precision=precision)
         return engines.create(job, 0), batches_of(job).at([0])
 
     return engine_and_batch
@@ -96,3 +96,17 @@ def test_zero_shards_what_it_says_under_fp16(stage, shares, tiny, photos, tmp_pa
     plan = dataclasses.replace(job.plan, zero_stage=stage, precision="fp16")
     found = on_two_ranks(measure_shares, dataclasses.replace(job, plan=plan), tmp_path)
     assert found == (pytest.approx(shares, abs=0.02), 1)
+
+
+def test_gaudi_is_found_through_intel_s_module(monkeypatch, tmp_path):
+    """A stand-in with the two documented calls. It shows our wiring, and nothing about a Gaudi."""
+    content = "is_available = lambda: True\ndevice_count = lambda: 8\n"
+    monkeypatch.syspath_prepend(put(tmp_path, {"stand_in/torch/hpu.py": content}))
+    monkeypatch.setattr("latentloom.engines.pytorch.hardware._HABANA", "stand_in")
+    found = engines.probe("torch")
+    assert (found.device, found.gpus) == ("hpu", 8)
+    plan = job_for("lora", model="@demo", data="@synthetic:1", prompt="x", hardware=found).plan
+    assert (plan.precision, plan.compiled) == ("bf16", True)
+    monkeypatch.setenv("PT_HPU_LAZY_MODE", "1")
+    with pytest.raises(UserError, match="lazy mode"):
+        engines.probe("torch")

@@ -1,6 +1,7 @@
 """Turn a checkpoint into files that diffusers, onediff, PEFT or the image UIs load."""
 
 import functools
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ FILE_FORMATS = {
     "single-file": (".safetensors",),
     "a1111": (".pt", ".safetensors"),
 }
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,8 @@ class _Writer:
                 draft.mkdir()
                 card.write(draft, export.checkpoint, export.format, is_whole)
             write(draft)
+        if export.model and "_base" not in vars(self):
+            log.warning("--model was not read: this export needs nothing from the base model.")
 
     def _whole(self) -> Callable[[Path], None]:
         writers = {

@@ -21,23 +21,24 @@ class Cluster:
     address: str = "127.0.0.1"
     port: int = 0  # 0 for any that is free
     first_device: int = 0
-    port_is_torchrun_s: bool = False
+    has_store: bool = False  # Whether torchrun's own store has taken that port.
 
     @classmethod
     def from_environment(cls, ranks_here: int) -> "Cluster":
         """From torchrun's variables, or else from those of LiBai's train.sh."""
         if ranks_here < 1:
             raise UserError(f"--nproc must be at least 1, not {ranks_here}.")
+        # Left set, it would make our ranks look for a store that nobody serves.
+        has_store = os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", "") == "True"
         if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
-            return cls._of_one_rank(ranks_here)
+            return cls._of_one_rank(ranks_here, has_store)
         nodes = _number("NODE", 1, least=1)
-        # Schedulers set NODE_RANK too, and one rank of theirs is always on node 0.
         index = _below(nodes, "NODE", "NODE_RANK")
         port = _number("PORT", LIBAI_PORT if nodes > 1 else 0, least=int(nodes > 1))
         return cls(ranks_here, nodes, index, os.environ.get("ADDR") or cls.address, port)
 
     @classmethod
-    def _of_one_rank(cls, ranks_here: int) -> "Cluster":
+    def _of_one_rank(cls, ranks_here: int, has_store: bool) -> "Cluster":
         if ranks_here > 1:
             raise UserError(
                 "RANK and WORLD_SIZE are set, as by torchrun, so this process is one rank. "
@@ -53,7 +54,7 @@ class Cluster:
             os.environ["MASTER_ADDR"],
             _number("MASTER_PORT", 0, least=1),
             _number("LOCAL_RANK", 0),
-            os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", "") == "True",
+            has_store,
         )
         # The rank is our child. Importing OneFlow here would wait for the others, as if we were it.
         for name in _OF_A_RANK:

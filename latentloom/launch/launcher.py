@@ -20,8 +20,6 @@ from latentloom.launch.rank import run_rank
 from latentloom.launch.stopping import Stopped, StopRequest
 from latentloom.runs.checkpoint import Checkpoint
 
-RankTask = Callable[[Job, StopRequest], None]
-
 
 class _Alarm(Exception):
     """Another launcher's ranks have failed."""

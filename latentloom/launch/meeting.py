@@ -3,7 +3,6 @@
 import logging
 import socket
 import time
-from collections.abc import Callable
 from contextlib import suppress
 
 import latentloom
@@ -36,8 +35,8 @@ def _terms(cluster: Cluster) -> dict[str, object]:
 
 def _host(cluster: Cluster, deadline: float) -> dict[int, Link]:
     links: dict[int, Link] = {}
-    with listen(0 if cluster.port_is_torchrun_s else cluster.port) as server:
-        if cluster.port_is_torchrun_s:
+    with listen(0 if cluster.has_store else cluster.port) as server:
+        if cluster.has_store:
             engines.noticeboard(cluster.address, cluster.port).post(server.getsockname()[1])
         else:
             log.info("Waiting on port %d for the others.", cluster.port)
@@ -75,14 +74,13 @@ def _admit(link: Link, terms: dict[str, object], missing: list[int]) -> int | No
 
 
 def _join(cluster: Cluster, deadline: float) -> Link:
-    port: Callable[[], int] = lambda: cluster.port  # noqa: E731
-    if cluster.port_is_torchrun_s:  # Read at each try: it may be from before a restart.
-        port = engines.noticeboard(cluster.address, cluster.port).read
-    else:
+    board = engines.noticeboard(cluster.address, cluster.port) if cluster.has_store else None
+    if not board:
         log.info("Joining the first machine at %s:%d.", cluster.address, cluster.port)
     while True:
         try:
-            link = Link(socket.create_connection((cluster.address, port()), _GREETING_SECONDS))
+            port = board.read() if board else cluster.port  # It may be from before a restart.
+            link = Link(socket.create_connection((cluster.address, port), _GREETING_SECONDS))
             link.socket.settimeout(6 * _GREETING_SECONDS)
             link.send([cluster.index, _terms(cluster)])
             faults = link.receive()["faults"]

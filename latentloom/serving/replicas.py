@@ -2,13 +2,13 @@
 
 import logging
 import os
-import threading
+from queue import SimpleQueue
 from typing import Any
 
 from latentloom import console
 from latentloom.errors import UserError
 from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
-from latentloom.launch.stopping import on_signal
+from latentloom.launch.stopping import Stopped, on_signal
 from latentloom.serving.offer import Offer
 
 _NAME = "latentloom"
@@ -39,10 +39,10 @@ def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, 
         )
         try:
             _start(serve, deployment.bind(offer, device == "cpu"), host, port)
-            stopped = threading.Event()
-            with on_signal(lambda _: stopped.set()):
+            received: SimpleQueue[int] = SimpleQueue()
+            with on_signal(received.put):
                 log.info("%s", ready)
-                stopped.wait()
+                raise Stopped(received.get())
         finally:
             with console.silenced():
                 serve.shutdown()
