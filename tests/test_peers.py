@@ -118,7 +118,7 @@ def test_the_cause_is_told_from_its_effects(together):
     ("variables", "flags", "cause"),
     [
         (dict(NODE="2", NODE_RANK="2"), [], "NODE_RANK (2) must be below NODE (2)"),
-        (dict(RANK="0", WORLD_SIZE="2"), [], "need MASTER_ADDR"),
+        (dict(RANK="0", WORLD_SIZE="2", MASTER_ADDR=""), [], "need MASTER_ADDR"),
         (dict(RANK="0", WORLD_SIZE="2"), ["--nproc=2"], "Leave --nproc out"),
     ],
 )
