@@ -97,6 +97,7 @@ def test_each_recipe_learns_the_subject(recipe, trained, draw):
 
 
 @pytest.mark.engine("torch")
+@pytest.mark.thorough("torch")
 def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_draw_it(trained, draw):
     """It has never seen orange or cyan, so the shades are often off."""
     learnt = draw("@demo", ["a photo of <subject>"], 16, trained("textual_inversion"), 5)[0]

@@ -61,7 +61,7 @@ def test_activation_checkpointing_saves_fewer_tensors(recipe, build):
 
 def test_without_a_compiler_it_warns_and_runs_eagerly(tiny_flags, tmp_path):
     words = ("train", "lora", *tiny_flags, "train.train_iter=1", f"--out={tmp_path}")
-    said = latentloom(*words, CXX="/no/compiler").stdout
+    said = latentloom(*words, late=dict(CXX="/no/compiler")).stdout
     assert "torch, eager" in said and "warning: Running eagerly" in said and "Done." in said
 
 

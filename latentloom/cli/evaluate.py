@@ -37,10 +37,9 @@ def run(arguments: argparse.Namespace) -> None:
     if engines.choose() != "torch":
         raise UserError("evaluate needs the torch engine's environment. It reads OneFlow's runs.")
     folder = RunFolder(arguments.run)
-    if (checkpoint := folder.latest()) is None:
-        raise UserError(f"{folder.path} holds no checkpoint. Give the folder that train wrote to.")
-    if arguments.ema and not checkpoint.has_ema:
-        raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
+    checkpoint = folder.require_latest()
+    if arguments.ema:
+        checkpoint.require_ema()
     dino, clip = (None if name == "none" else name for name in (arguments.dino, arguments.clip))
     if not (dino or clip):
         raise UserError("--dino and --clip are both none, which leaves nothing to score.")

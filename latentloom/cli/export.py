@@ -27,11 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     folder, out = arguments.run, arguments.out.resolve()
-    checkpoint = (
-        Checkpoint.open(folder) if (folder / STATE).exists() else RunFolder(folder).latest()
-    )
-    if checkpoint is None:
-        raise UserError(f"{folder} holds no checkpoint. Give the folder that train wrote to.")
+    is_checkpoint = (folder / STATE).exists()
+    checkpoint = Checkpoint.open(folder) if is_checkpoint else RunFolder(folder).require_latest()
     suffixes = FILE_FORMATS.get(arguments.format)
     if suffixes and out.suffix not in suffixes:
         raise UserError(

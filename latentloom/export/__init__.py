@@ -45,9 +45,7 @@ class Export:
 class _Writer:
     def __init__(self, export: Export, base: BaseModel | None) -> None:
         checkpoint = export.checkpoint
-        weights = checkpoint.ema if export.ema else checkpoint.weights
-        if weights is None:
-            raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
+        weights = checkpoint.require_ema() if export.ema else checkpoint.weights
         self._export, self._method, self._given_base = export, method_of(checkpoint), base
         self._overlay = overlay_of(self._method, weights, checkpoint.folder)
 

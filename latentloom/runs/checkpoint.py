@@ -77,6 +77,11 @@ class Checkpoint:
     def ema(self) -> Tensors | None:
         return self._tensors("ema") if self.has_ema else None
 
+    def require_ema(self) -> Tensors:
+        if (averages := self.ema) is None:
+            raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
+        return averages
+
     def state(self) -> TrainedState:
         moments = self._tensors("optimizer")
         return TrainedState(self.weights, moments, self.ema, self.optimizer_steps, self.loss_scale)

@@ -118,6 +118,13 @@ class RunFolder:
             )
         return None
 
+    def require_latest(self) -> Checkpoint:
+        if (checkpoint := self.latest()) is None:
+            raise UserError(
+                f"{self.path} holds no checkpoint. Give the folder that train wrote to."
+            )
+        return checkpoint
+
     def publish(self, updates: int, final: bool, keep: int | None) -> None:
         """Turn the synced draft into the last checkpoint. A kill at any line loses nothing."""
         target = self.path / (FINAL if final else _name(updates))
