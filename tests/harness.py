@@ -38,6 +38,7 @@ STOCK_PYTHON = sys.executable if ENGINE == "torch" else ROOT / ".venvs/torch/bin
 PROMPT = "a photo of sks circle"
 SHARDS = ROOT / "tests/fixtures/shards"
 EAGER = "graph.enabled=False"
+FP32 = "train.amp.enabled=False"  # Some CPUs have bf16, in which layouts round differently.
 DATASET = "dataloader.train.dataset[0]"
 CPU = Hardware("cpu", "CPU")
 

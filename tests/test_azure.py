@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from harness import DATASET, EAGER, latentloom, metrics, numbered_tar, put, run, thorough
+from harness import DATASET, EAGER, FP32, latentloom, metrics, numbered_tar, put, run, thorough
 
 from latentloom import shipped
 from latentloom.cli import main
@@ -58,6 +58,7 @@ def test_the_sdk_loads_the_job_and_its_command_trains(
         f"--prompt={PROMPT}",
         "--size=16",
         EAGER,
+        FP32,
     ]
     if count > 1:
         words[0] = "prior_preservation"

@@ -13,6 +13,7 @@ from harness import (
     DATASET,
     EAGER,
     ENGINE,
+    FP32,
     PROMPT,
     Started,
     have_ended,
@@ -28,7 +29,7 @@ from latentloom.launch.cluster import free_port
 UPDATES = 14
 SHORT = (
     *(f"train.train_iter={UPDATES}", "train.checkpointer.period=2", "optim.lr=1e-3", EAGER),
-    *("train.global_batch_size=2", f"--prompt={PROMPT}", "--size=16"),
+    *(FP32, "train.global_batch_size=2", f"--prompt={PROMPT}", "--size=16"),
 )
 
 

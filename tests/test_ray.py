@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from harness import (
     EAGER,
+    FP32,
     PROMPT,
     ROOT,
     Started,
@@ -33,7 +34,7 @@ RAY = "--launcher=ray", "--nproc=2"
 @pytest.fixture
 def words(tiny_flags):
     steps = "train.train_iter=12", "train.checkpointer.period=3", "train.global_batch_size=2"
-    return "train", "lora", *tiny_flags, *steps, EAGER
+    return "train", "lora", *tiny_flags, *steps, EAGER, FP32
 
 
 def family(job):
