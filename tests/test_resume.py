@@ -72,6 +72,19 @@ def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     assert sorted(os.listdir(out)) == sorted(os.listdir(unbroken))
 
 
+@pytest.mark.thorough("oneflow")
+@pytest.mark.parametrize("layout", [(), thorough("torch", zero(2))], ids=["replicated", "sharded"])
+def test_three_ranks_resume_to_the_same_bytes(layout, tiny_flags, tmp_path):
+    """Three is the fewest whose sum of gradients depends on its order."""
+    words = "train", "dreambooth", *tiny_flags, *SAVE_OFTEN, *layout, EAGER, "optim.lr=1e-3"
+    words += "train.train_iter=5", "train.num_accumulation_steps=2", "--nproc=3", "--resume"
+    latentloom(*words, "--out", unbroken := tmp_path / "unbroken")
+    unfinished = shutil.ignore_patterns("model_final", "model_sd_for_inference")
+    out = shutil.copytree(unbroken, tmp_path / "resumed", ignore=unfinished)
+    assert "resuming after 3" in latentloom(*words, "--out", out).stdout
+    assert metrics(out) == metrics(unbroken) and stored(out) == stored(unbroken)
+
+
 @pytest.fixture(scope="module")
 def layouts(tiny_flags, tmp_path_factory):
     """One run with an EMA, on one rank and with ZeRO on two, keeping every checkpoint."""

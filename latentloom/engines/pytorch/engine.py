@@ -48,6 +48,7 @@ class TorchEngine:
         self._trained = self.model.trained()
         self._stepper = Stepper(job, self._trained, self._device)
 
+        self._needs_rehearsal = plan.ranks > 2 and not plan.zero_stage
         self._tunes_memory = graph.tuned and self._device.type == "cpu"
         self._replay = None
         if self._device.type == "cuda" and plan.compiled and graph.cuda_graphs:
@@ -61,6 +62,8 @@ class TorchEngine:
 
     def update(self, batch: Batch) -> Pending:
         staged = self._staged(batch)
+        if self._needs_rehearsal:
+            self._rehearse(self._sent(staged))
         report = self._replay(staged) if self._replay else self._update(self._sent(staged))
         if self._tunes_memory:
             tuning.keep_freed_memory()
@@ -111,6 +114,18 @@ class TorchEngine:
             dist.barrier()
         if self._owns_group:
             dist.destroy_process_group()
+
+    def _rehearse(self, batch: Batch) -> None:
+        """A backward pass that is thrown away, so that a resumed run rounds as an unbroken one.
+
+        DDP rearranges its buckets after its first. That changes the order in which the ranks'
+        gradients are added, which matters from three ranks on.
+        """
+        with self._autocast():
+            loss = self._loss(*batch.split(self._plan.accumulation)[0])
+        loss.backward()
+        self._stepper.forget_gradients()
+        self._needs_rehearsal = False
 
     def _update(self, batch: Batch) -> torch.Tensor:
         """The loss, and 1 if the update was applied. Nothing here waits for the device."""
