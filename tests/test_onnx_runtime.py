@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from harness import (
     EAGER,
+    FP32,
     PROMPT,
     batches_of,
     distance,
@@ -57,7 +58,7 @@ def check_against_eager(jobs, folder):
 
 
 def job(recipe, *overrides, **flags):
-    usual = ORT, "train.train_iter=4", "train.cache.enabled=True", "train.amp.enabled=False"
+    usual = ORT, "train.train_iter=4", "train.cache.enabled=True", FP32
     return job_for(recipe, *usual, *overrides, prompt=PROMPT, **flags)
 
 
@@ -85,7 +86,7 @@ def test_two_ranks_train_and_validate(tiny_flags, tmp_path):
     words += "train.evaluation.enabled=True", "train.evaluation.samples=4"
     said = latentloom(*words, ORT, "--nproc=2", "--out", tmp_path / "ort").stdout
     assert "the UNet in ONNX Runtime" in said
-    latentloom(*words, EAGER, "--out", tmp_path / "eager")
+    latentloom(*words, EAGER, FP32, "--out", tmp_path / "eager")
     np.testing.assert_allclose(metrics(tmp_path / "ort"), metrics(tmp_path / "eager"), atol=1e-4)
 
 
