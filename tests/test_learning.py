@@ -85,7 +85,7 @@ def test_the_base_model_does_not_know_the_subject(draw):
     [
         "dreambooth",
         thorough("torch", "lora"),
-        "boft",
+        thorough("torch", "boft"),
         thorough("torch", "text_to_image"),
         thorough("torch", "prior_preservation"),
     ],
