@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Build .venvs/ENGINE from requirements/ENGINE.txt. PYTHON names the interpreter to build it on.
+# Build .venvs/ENGINE from requirements/ENGINE.txt. PYTHON names the interpreter to build it on,
+# and UV a uv to install with, which is faster than pip but does not read pip's settings.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 engine=$1
@@ -40,5 +41,7 @@ fi
 
 echo "Installing the $engine engine into .venvs/$engine. The first time, this takes a few minutes."
 "$python" -m venv ".venvs/$engine"
-".venvs/$engine/bin/pip" install --quiet --requirement "requirements/$engine.txt"
+install=(".venvs/$engine/bin/pip" install)
+[[ -z ${UV:-} ]] || install=("$UV" pip install --python ".venvs/$engine")
+"${install[@]}" --quiet --requirement "requirements/$engine.txt"
 ".venvs/$engine/bin/pip" install --quiet --no-deps --no-build-isolation --editable .
