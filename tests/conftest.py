@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import tempfile
@@ -13,6 +14,8 @@ from latentloom.cli import main
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# Each collection would visit the frameworks' million lasting objects.
+gc.set_threshold(100_000)
 # Test files run side by side, and no test may reach a real hub.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.

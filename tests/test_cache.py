@@ -169,11 +169,13 @@ def churn(seed):
     return hits
 
 
+@pytest.mark.thorough("oneflow")
 def test_processes_share_a_store_while_it_evicts(cache):
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:
         assert min(pool.map(churn, range(3))) > 10
 
 
+@pytest.mark.thorough("oneflow")
 def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("LATENTLOOM_CACHE", str(put(tmp_path, {"file": ""}) / "file"))
     said = latentloom("train", "lora", "--demo", EAGER, "train.train_iter=2", cwd=tmp_path).stdout

@@ -122,6 +122,7 @@ def test_generate_draws_what_stock_diffusers_draws(name, work, drawn, tiny, tmp_
     assert said.stdout.split() == sorted(map(str, tmp_path.iterdir())) and not said.stderr
 
 
+@pytest.mark.thorough("oneflow")
 def test_generate_reads_all_of_a_long_prompt(tiny, tmp_path):
     for last in ("red", "blue"):
         prompt = f"--prompt={'a circle ' * 20}{last}"
@@ -167,6 +168,7 @@ def test_export_refuses_what_it_cannot_honour(work, refusal, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.thorough("torch")
 def test_generate_refuses_an_adapter_that_does_not_fit(work, refusal):
     command = ("generate", "--model=@demo", "--prompt=x", "--out=x", "--adapter")
     assert "another architecture" in refusal(*command, work / "lora")

@@ -21,6 +21,7 @@ from harness import (
     latentloom,
     metrics,
     put,
+    thorough,
     write_noise_pictures,
 )
 
@@ -54,7 +55,7 @@ def training(tiny_flags, tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "everyone"),
-    [(signal.SIGTERM, True), pytest.param(signal.SIGINT, False, marks=core)],
+    [thorough("torch", signal.SIGTERM, True), pytest.param(signal.SIGINT, False, marks=core)],
 )
 def test_a_signal_saves_and_stops_all_ranks(number, everyone, training, tmp_path):
     job = training(ENDLESS, "--nproc=2", cold=everyone)

@@ -66,9 +66,10 @@ def test_the_built_in_model_is_small():
 
 
 @pytest.mark.thorough("oneflow")
-def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw):
+def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw, pytestconfig):
     wanted = [f"{colour} {shape}" for colour in CAPTIONED_COLOURS for shape in SHAPES]
-    wanted, num = (wanted, 4) if ENGINE == "torch" else (wanted[::5], 1)
+    seeds = 4 if pytestconfig.getoption("thorough") else 1
+    wanted, num = (wanted, seeds) if ENGINE == "torch" else (wanted[::5], 1)
     rows = draw("@demo", [f"a {words}" for words in wanted], num)
     right = [describe(p) == words for words, row in zip(wanted, rows, strict=True) for p in row]
     assert np.mean(right) >= 0.9

@@ -152,6 +152,7 @@ def test_the_ema_is_exported(layouts, tmp_path):
         np.testing.assert_array_equal(exported[name.removeprefix("unet.")], average)
 
 
+@pytest.mark.thorough("oneflow")
 def test_a_truncated_checkpoint_is_passed_over(layouts, halfway, refusal):
     out, resume = halfway()
     os.truncate(out / "model_0000002/optimizer.safetensors", 10_000)
@@ -197,6 +198,7 @@ def test_an_edited_picture_is_noticed_and_moved_inputs_are_not(
     assert "--allow-change 'data'" in refusal(*resume)
 
 
+@pytest.mark.thorough("oneflow")
 def test_a_finished_run_can_be_made_longer(layouts, tmp_path):
     out = shutil.copytree(layouts[1], tmp_path / "run")
     longer = ("train.train_iter=8", "--resume", "--allow-change=updates", "--out", out)

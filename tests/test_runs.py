@@ -54,6 +54,7 @@ def test_the_screen_has_the_plan_progress_and_nothing_else(finished):
     assert rest == ["Loading", *["update"] * 6, "Done."]
 
 
+@pytest.mark.thorough("torch")
 def test_the_printed_command_generates(finished):
     run(*shlex.split(finished[1].stdout.splitlines()[-1]), "--steps=2")
     assert read_pictures(finished[0] / "samples").shape == (4, 16, 16, 3)
@@ -120,6 +121,7 @@ def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, tmp_
 
 
 @pytest.mark.parametrize("prefix", ["", "projects/Stable_Diffusion/"])
+@pytest.mark.thorough("torch")
 def test_train_sh_finds_the_recipes_and_a_python(prefix):
     paths = (f"{prefix}train_net.py", f"{prefix}configs/lora_config.py")
     words = ("--demo", "--dry-run", "--fast-dev-run", "--engine", ENGINE)
@@ -141,6 +143,7 @@ def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):
     np.testing.assert_allclose(classes.astype(int), generated, atol=1)
 
 
+@pytest.mark.thorough("oneflow")
 def test_train_vae_warns_and_trains_only_the_encoder(tiny_flags, tmp_path):
     words = ("model.train_vae=True", "train.train_iter=1", EAGER, f"--out={tmp_path}")
     assert "no reconstruction loss" in latentloom("train", "dreambooth", *tiny_flags, *words).stdout

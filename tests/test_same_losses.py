@@ -133,6 +133,7 @@ def test_ten_updates_match_a_plain_loop(method, flags, plain_run, tmp_path):
 
 
 @pytest.mark.engine("torch")  # The target is numbers in the batch, the same for both engines.
+@pytest.mark.thorough("torch")
 def test_v_prediction_matches_a_plain_loop(plain_run, tmp_path):
     arguments, expected = plain_run("v_prediction")
     latentloom(*arguments, EAGER, f"--out={tmp_path}")

@@ -118,6 +118,7 @@ def test_bad_samples_are_replaced_alike_every_time(name, tmp_path):
         np.testing.assert_array_equal(batches.at([position]).text[0], together.rows[position].text)
 
 
+@pytest.mark.thorough("oneflow")
 def test_a_run_counts_and_logs_bad_samples_up_to_the_share(tiny, tmp_path):
     data = put(tmp_path / "data", {"0.tar": numbered_tar(range(4), broken=[2])})
     words = (f"--model={tiny}", f"--data={data}", "--size=8", f"--out={tmp_path / 'run'}", EAGER)
