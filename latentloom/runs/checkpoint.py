@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ import numpy as np
 from latentloom.engines.interface import TrainedState
 from latentloom.errors import UserError
 from latentloom.json_files import read_json, write_json
-from latentloom.weights.files import Array, WeightFile, write_weights
+from latentloom.weights.files import Array, WeightFile
+from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
 
 FORMAT = 1
 STATE = "state.json"
@@ -98,10 +100,14 @@ def write_shard(folder: Path, state: TrainedState, shard: int, shards: int) -> l
     kinds = {"weights": state.weights, "optimizer": state.moments, "ema": state.ema}
     files = {folder / _file(kind, shard, shards): x for kind, x in kinds.items() if x is not None}
     for file, tensors in files.items():
-        if name := next((n for n, x in tensors.items() if not np.isfinite(x).all()), None):
-            raise UserError(f"{name} is not finite, so nothing was saved. Lower optim.lr.")
-        write_weights(file, tensors)
+        stream_safetensors(file, LazyArrays(layouts_of(tensors), partial(_finite, tensors)))
     return list(files)
+
+
+def _finite(tensors: Mapping[str, Array], name: str) -> Array:
+    if not np.isfinite(array := tensors[name]).all():
+        raise UserError(f"{name} is not finite, so nothing was saved. Lower optim.lr.")
+    return array
 
 
 def write_state(
