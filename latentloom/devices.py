@@ -11,11 +11,15 @@ class Device(NamedTuple):
     ray_resource: str | None
     is_tuned: bool  # whether the fast paths of docs/speed.md were written for it
     skips_in_kernel: bool  # whether its fused AdamW takes a divisor and a skip
+    compiles_blocks: bool = True  # or only the layers that gain
 
 
 DEVICES: dict[Kind, Device] = {
     "cuda": Device("inductor", "nccl", "GPU", is_tuned=True, skips_in_kernel=True),
     "hpu": Device("hpu_backend", "hccl", "HPU", is_tuned=False, skips_in_kernel=False),
     "mps": Device("inductor", "gloo", None, is_tuned=False, skips_in_kernel=False),
-    "cpu": Device("inductor", "gloo", "CPU", is_tuned=True, skips_in_kernel=True),
+    "cpu": Device(
+        "inductor", "gloo", "CPU", is_tuned=True, skips_in_kernel=True, compiles_blocks=False
+    ),
 }
+CHOICES = ("auto", *DEVICES)

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 LISTED_AT_MOST = 20
 _NO_MEMORY = re.compile(
-    r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|could not create a primitive",
+    r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|memory allocation of"
+    # oneDNN; then cuBLAS, cuDNN and cuSOLVER; then PyTorch, when no workspace of cuDNN's fits.
+    r"|could not create a primitive|_STATUS_\w*ALLOC(ATION)?_FAILED|unable to find an engine"
+    r"|unable to find a valid cuDNN algorithm",
     re.IGNORECASE,
 )
 

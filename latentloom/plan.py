@@ -1,13 +1,14 @@
 """Settings, hardware and the dataset's size, resolved into the numbers that a run follows."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
 from latentloom import support
 from latentloom.config.settings import Settings, Train
-from latentloom.engines.interface import Hardware
+from latentloom.engines.interface import FastPathFailed, Hardware
 from latentloom.errors import UserError
 from latentloom.optimizer import AdamW
 
@@ -21,6 +22,7 @@ class Plan:
     ranks: int
     compiled: bool
     backend: str
+    cuda_graphs: bool
     precision: Precision
     zero_stage: int  # 0 where every rank holds everything
     recomputed: float  # the share of blocks under activation checkpointing
@@ -33,6 +35,7 @@ class Plan:
     rate_gain: int  # what the config's rates are multiplied by
     spare_zero_stage: int  # what "auto" turns to if memory runs out
     warnings: tuple[str, ...]  # where the run departs from what the config asked for
+    economies: Sequence[str] = ()  # what it has turned to, since memory ran out
 
     @property
     def uses_onnx_runtime(self) -> bool:
@@ -55,7 +58,7 @@ def make_plan(
         raise UserError("train.train_iter and train.train_epoch are both 0. Set one.")
     epochs_between_saves = train.checkpointer.save_model_after_n_epoch
 
-    warnings: list[str] = []
+    warnings = [f"Training on the CPU: {hardware.unused_gpu}."] if hardware.unused_gpu else []
     if settings.model.train_vae:
         warnings.append(
             "model.train_vae trains the VAE's encoder with no reconstruction loss, "
@@ -74,12 +77,16 @@ def make_plan(
     stage = zero.stage if zero.enabled and ranks > 1 and not obstacle else 0
     if zero.enabled is True and ranks > 1 and obstacle:
         warnings.append(f"Training replicated, without ZeRO: {obstacle}.")
+    # Stages 1 and 2 shard only what is trained, and an adapter is a small part of the memory.
+    zero_helps = zero.enabled is True or stage == 3 or settings.model.kind == "full"
+    can_record = engine == "torch" and hardware.device == "cuda" and settings.graph.cuda_graphs
     return Plan(
         engine=engine,
         hardware=hardware,
         ranks=ranks,
         compiled=compiled,
         backend=settings.graph.backend,
+        cuda_graphs=can_record and not obstacle_to_cuda_graphs(settings, ranks),
         precision="fp32" if on_ort else _precision(train, engine, hardware, compiled, warnings),
         zero_stage=stage if zero.enabled is True else 0,
         recomputed=recompute.share if recompute.enabled is True else 0.0,
@@ -94,7 +101,7 @@ def make_plan(
             else train.checkpointer.period
         ),
         rate_gain=micro_batch * ranks * accumulation if train.scale_lr else 1,
-        spare_zero_stage=stage,
+        spare_zero_stage=stage if zero_helps else 0,
         warnings=tuple(warnings),
     )
 
@@ -132,8 +139,42 @@ def with_smaller_micro_batch(plan: Plan) -> Plan:
     return replace(plan, micro_batch=micro, accumulation=share // micro)
 
 
-def with_less_memory(plan: Plan, train: Train) -> tuple[Plan, str] | None:
+def without(plan: Plan, failure: FastPathFailed) -> tuple[Plan, str]:
+    """The plan to go on with, and the line that says so."""
+    if failure.path == "cuda_graphs":
+        line = f"Recording a CUDA graph failed ({failure.reason}). Going on without CUDA graphs."
+        return replace(plan, cuda_graphs=False), line
+    plan, line = (
+        replace(plan, compiled=False),
+        f"Compiling failed ({failure.reason}). Going on eagerly",
+    )
+    if plan.engine == "oneflow" and (plan.precision != "fp32" or plan.spare_zero_stage):
+        plan = replace(plan, precision="fp32", zero_stage=0, spare_zero_stage=0)
+        line += ", in fp32 and without ZeRO"  # Both are passes over the graph.
+    return plan, f"{line}."
+
+
+def with_less_memory(
+    plan: Plan, train: Train, had_recorded: bool = False
+) -> tuple[Plan, str] | None:
     """The cheapest step that an "auto" setting has left, and its name."""
+    step = _next_auto_setting(plan, train)
+    if had_recorded and plan.cuda_graphs:  # The first update, which is not recorded, has fitted.
+        step = replace(plan, cuda_graphs=False), "no CUDA graphs"
+    return step and (replace(step[0], economies=(*plan.economies, step[1])), step[1])
+
+
+def obstacle_to_cuda_graphs(settings: Settings, ranks: int) -> str:
+    ema = settings.train.ema
+    obstacles = {
+        "on several ranks": ranks > 1,
+        "with this optimiser": not isinstance(settings.optim, AdamW),
+        "with an EMA on the CPU": ema.enabled and ema.on_cpu,
+    }
+    return next((words for words, holds in obstacles.items() if holds), "")
+
+
+def _next_auto_setting(plan: Plan, train: Train) -> tuple[Plan, str] | None:
     if plan.zero_stage < plan.spare_zero_stage:
         return replace(
             plan, zero_stage=plan.spare_zero_stage

@@ -27,7 +27,7 @@ from latentloom.optimizer import ForeignOptimizer
 from latentloom.plan import make_plan
 from latentloom.pretrained import hub
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.runs import identity
+from latentloom.runs import fitted, identity
 from latentloom.runs.checkpoint import Checkpoint
 
 _DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "data")
@@ -91,7 +91,8 @@ def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
                 f"for {job.plan.updates}. Raise train.train_iter, or export that checkpoint."
             )
         warnings = (*job.plan.warnings, *(f"Resuming although {change}." for change in changes))
-        return dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
+        job = dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
+        return job.replanned(**fitted.recall(job))
     if path := job.settings.train.load_weight:
         checkpoint = Checkpoint.open(Path(path))
         remedy = "Match these keys, or export it and pass that to --model"

@@ -89,7 +89,7 @@ def enforce_model(base: BaseModel, engine: str) -> None:
 
 def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
     obstacles = {
-        f"on {hardware.name}: only on a CPU": hardware.device != "cpu",
+        f"on {hardware.name}: only on a CPU, with --device cpu": hardware.device != "cpu",
         f"model.adapter={settings.model.kind}": settings.model.kind in ("boft", *THROUGH_PEFT),
         "with train.activation_checkpoint.enabled=True": (
             settings.train.activation_checkpoint.enabled is True

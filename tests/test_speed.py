@@ -1,23 +1,32 @@
 """The fast paths keep the maths, nothing compiles twice, and the benchmark adds up."""
 
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 from harness import (
     EAGER,
+    FP32,
     PROMPT,
+    Started,
     batches_of,
     distance,
+    have_ended,
     job_for,
     latentloom,
+    metrics,
     run_updates,
-    thorough,
+    stored,
+    updates_logged,
     write_noise_pictures,
 )
+from hypothesis import given
+from hypothesis import strategies as st
 
 from latentloom import engines
 from latentloom.benchmark.architectures import ARCHITECTURES
+from latentloom.benchmark.inputs import write_model
 
 pytestmark = pytest.mark.engine("torch")
 TEXT = "model.train_text_encoder=True"
@@ -42,9 +51,9 @@ def job(tiny, photos):
     return of
 
 
-def assert_same_gradients(tuned, plain, engine=None):
+def assert_same_gradients(tuned, plain):
     """By their running mean: in the first update, a LoRA's down matrix has none."""
-    ours, theirs = (run_updates(*x)[0].state().moments for x in ((tuned, engine), (plain,)))
+    ours, theirs = (run_updates(job)[0].state().moments for job in (tuned, plain))
     assert distance(ours, theirs, ".exp_avg") < 1e-4
 
 
@@ -55,88 +64,126 @@ def test_tuned_gradients_are_plain_ones(method, job, families):
     assert_same_gradients(job(method, *words, model=model), plain)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", thorough("torch", "inductor")])
-def test_compiled_and_recomputed_boft_has_the_plain_gradients(backend, job):
-    """test_same_losses.py compiles full training and LoRA."""
-    from latentloom.engines.pytorch.blocks import compile_blocks
-
-    engine = engines.create(
-        made := job("boft", EAGER, "train.activation_checkpoint.enabled=True"), 0
-    )
-    compile_blocks(engine.model.blocks(), backend, debug=-1, fullgraph=True)
-    assert_same_gradients(made, job("boft", EAGER, "graph.tuned=False"), engine)
+@pytest.mark.parametrize("method", ["full", "wide-lora", "boft"])
+def test_compiled_and_recomputed_gradients_are_plain_ones(method, job):
+    tuned = job(method, "train.activation_checkpoint.enabled=True")
+    assert_same_gradients(tuned, job(method, EAGER, "graph.tuned=False"))
 
 
-def test_frozen_convolutions_are_packed_and_projections_joined(job):
-    import torch
-
-    def operators(*overrides):
-        engine = engines.create(made := job("lora", EAGER, *overrides), 0)
-        with torch.profiler.profile() as profile:
-            engine.update(batches_of(made).at([0]))
-        return {event.key: event.count for event in profile.key_averages()}
-
-    tuned, plain = operators(), operators("graph.tuned=False")
-    assert tuned["latentloom::packed_convolution"] > 20
-    assert tuned["aten::convolution_backward"] < plain["aten::convolution_backward"] / 2
-    assert tuned["aten::linear"] < plain["aten::linear"]
-
-
-@pytest.mark.parametrize(
-    "method",
-    [
-        "full",
-        "lora",
-        "boft",
-        "tokens",
-        "oft",
-        *(thorough("torch", x) for x in ("dora", "loha", "lokr")),
-    ],
+@given(
+    tile=st.sampled_from([2, 4]),
+    shape=st.tuples(st.integers(1, 3), st.integers(1, 9), st.integers(1, 13), st.integers(1, 13)),
+    outputs=st.integers(1, 9),
 )
-def test_nothing_compiles_after_a_bucket_s_first_update(method, job, tmp_path):
+def test_every_kernel_is_the_layer_that_it_replaces(tile, shape, outputs):
     import torch
-    from torch._dynamo.testing import CompileCounter
+    from torch.nn import functional
 
-    from latentloom.engines.pytorch.blocks import compile_blocks
+    from latentloom.engines.pytorch.frozen import FrozenLayer
+    from latentloom.engines.pytorch.packed import PackedConvolution, PackedLinear
+    from latentloom.engines.pytorch.winograd import Winograd
 
-    write_noise_pictures(tmp_path / "wide", 2, (64, 22))
-    write_noise_pictures(tmp_path / "tall", 2, (22, 64))
-    made = job(method, "train.train_iter=10", data=tmp_path, buckets=2)
-    engine, batches, seen = (
-        engines.create(made.replanned(compiled=False), 0),
-        batches_of(made),
-        set(),
-    )
+    torch.manual_seed(0)
+    weight, bias = torch.randn(outputs, shape[1], 3, 3), torch.randn(outputs)
+    single, matrix, planned = weight[..., :1, :1], torch.randn(outputs, shape[-1]), (1, 8, 8)
+    same_size = partial(functional.conv2d, padding="same")
+    for kernel, plain, own in [
+        (Winograd(weight, bias, tile), same_size, weight),
+        (PackedConvolution(weight, bias, planned), same_size, weight),
+        (PackedConvolution(single, bias, planned), same_size, single),
+        (PackedLinear(matrix, bias, 64), functional.linear, matrix),
+    ]:
+        x = torch.randn(shape, requires_grad=True)
+        ours, exact = FrozenLayer(kernel)(x), plain(x.double(), own.double(), bias.double())
+        gradient = torch.randn(exact.shape)
+        torch.testing.assert_close(ours, exact.float(), atol=1e-4, rtol=1e-5)
+        both = (torch.autograd.grad(y, x, gradient.to(y.dtype)) for y in (ours, exact))
+        torch.testing.assert_close(*both, atol=1e-4, rtol=1e-5)
+
+
+@pytest.fixture(scope="module")
+def wide(tmp_path_factory):
+    """A model with enough channels for Winograd's kernels."""
+    shapes = dict(layers_per_block=1, block_out_channels=[128] * 3, cross_attention_dim=64)
+    unet = ARCHITECTURES["sdxl"].parts["unet"] | shapes | dict(attention_head_dim=2)
+    unet |= dict(transformer_layers_per_block=1, addition_embed_type=None)
+    vae = ARCHITECTURES["sd15"].parts["vae"] | dict(block_out_channels=[32] * 4, layers_per_block=1)
+    text = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1)
+    parts = dict(unet=unet, vae=vae, text_encoder=text | dict(vocab_size=1024))
+    write_model(parts, folder := tmp_path_factory.mktemp("wide") / "model")
+    return folder
+
+
+@pytest.fixture
+def bucketed(job, wide, tmp_path):
+    for number, size in enumerate([(360, 180), (256, 256), (180, 300)]):
+        write_noise_pictures(tmp_path / "data" / str(number), 1, size)
+    return partial(job, model=wide, data=tmp_path / "data", size=256, buckets=3)
+
+
+def test_three_buckets_take_the_fast_kernels_and_compile_once(bucketed):
+    import torch
+
+    from latentloom.engines.pytorch.frozen import FrozenLayer
+
+    words = "wide-lora", "train.train_iter=4", "optim.lr=1e-4", "train.cache.enabled=True"
     torch.compiler.reset()
-    compile_blocks(
-        engine.model.blocks(), counter := CompileCounter(), debug=-1, fullgraph=method != "dora"
-    )
-    for batch in (batches.at([update]) for update in range(10)):
-        with torch.compiler.set_stance("fail_on_recompile" if batch.shapes in seen else "default"):
-            assert engine.update(batch)().applied
-        seen.add(batch.shapes)
-    assert len(seen) == 2 and counter.frame_count >= 4
-    assert method == "dora" or counter.frame_count < 2 * len(engine.model.blocks())  # They share.
+    engine, batches = engines.create(tuned := bucketed(*words), 0), batches_of(tuned)
+    kernels = [m.kernel for m in engine.model.modules() if isinstance(m, FrozenLayer)]
+    assert {(type(kernel).__name__, getattr(kernel, "_tile", None)) for kernel in kernels} == {
+        *(("Winograd", 4), ("Winograd", 2), ("PackedConvolution", None), ("PackedLinear", None))
+    }
+    assert len({batches.at([update]).shapes for update in range(4)}) == 3
+    for update in range(4):
+        stance = torch.compiler.set_stance("fail_on_recompile" if update else "default")
+        with stance, torch.profiler.profile() as profile:
+            engine.update(batches.at([update]))()
+    assert sum("CompiledFxGraph" in event.name for event in profile.events()) >= 2
+    plain = run_updates(bucketed(*words, EAGER, "graph.tuned=False"))[0]
+    assert distance(engine.state().moments, plain.state().moments, ".exp_avg") < 1e-4
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_no_pass_reads_a_tensor_on_the_host(method, job, families):
-    """On a GPU that would wait, and no CUDA graph could hold it."""
+def test_a_killed_compiled_run_with_buckets_resumes_to_the_same_bytes(bucketed, wide, tmp_path):
+    words = "train", "lora", f"--model={wide}", f"--data={tmp_path / 'data'}", f"--prompt={PROMPT}"
+    words += "--size=256", "--buckets=3", FP32, "train.train_iter=7", "train.checkpointer.period=1"
+    assert "torch.compile" in latentloom(*words, f"--out={tmp_path / 'unbroken'}").stdout
+    out = tmp_path / "killed"
+    for updates in (2, 4):  # Each start meets another bucket first.
+        started = Started(*words, f"--out={out}", "--resume")
+        started.wait_until(lambda updates=updates: updates_logged(out) >= updates)
+        ranks = started.ranks
+        started.kill()
+        assert have_ended([started.pid, *ranks])
+    assert "resuming after" in latentloom(*words, f"--out={out}", "--resume").stdout
+    assert metrics(out) == metrics(tmp_path / "unbroken")
+    assert stored(out) == stored(tmp_path / "unbroken") != {}
+
+
+def test_each_layer_is_planned_for_the_size_that_reaches_it():
     import torch
-    from torch.utils._python_dispatch import TorchDispatchMode
 
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
-            seen.add(operator)
-            return operator(*args, **kwargs or {})
+    from latentloom.engines.pytorch.frozen import _depth
+    from latentloom.model.parts import empty_part
 
-    made, seen = job(method, EAGER, "graph.tuned=False", model=families / "sdxl"), set()
-    model, batch = engines.create(made, 0).model, batches_of(made).at([0]).map(torch.tensor)
-    with Watch():
-        model(*batch).backward()
-    reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-    waits = {str(operator) for operator in seen if reads & set(operator.tags)}
-    assert len(seen) > 20 and waits <= {"aten.index.Tensor"}  # by integers, which is no read
+    with torch.device("meta"):
+        unet, sides = empty_part("unet", ARCHITECTURES["sd15"].parts["unet"]), {}
+        for path, layer in unet.named_modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                layer.register_forward_pre_hook(
+                    lambda _, x, path=path: sides.update({path: x[0].shape[-1]})
+                )
+        unet(torch.empty(1, 4, 64, 64), torch.empty(1), torch.empty(1, 77, 768))
+    assert len(sides) == 98 and sides == {path: 64 >> _depth(path, 4) for path in sides}
+
+
+@pytest.mark.parametrize("family", ["sd1", "sdxl"])
+def test_an_image_stays_in_channels_last_through_a_transformer(family, job, families):
+    engine, strides = engines.create(made := job("lora", EAGER, model=families / family), 0), []
+    for module in engine.model.unet.modules():
+        if type(module).__name__ == "Transformer2DModel":
+            module.register_forward_hook(lambda _, __, y: strides.append(y[0].stride(1)))
+    engine.update(batches_of(made).at([0]))()
+    assert set(strides) == {1}
 
 
 @pytest.mark.parametrize(

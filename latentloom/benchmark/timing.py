@@ -61,6 +61,8 @@ def _figures(timing: Timing) -> dict[str, Any]:
         "engine": plan.engine,
         "device": plan.hardware.name,
         "ranks": plan.ranks,
+        "compiled": plan.compiled,
+        "cuda_graphs": plan.cuda_graphs,
         "precision": plan.precision,
         "size": loader.size,
         "global_batch": plan.global_batch,

@@ -12,7 +12,7 @@ from latentloom import engines
 from latentloom.atomic import written_aside
 from latentloom.benchmark import inputs, timing
 from latentloom.benchmark.architectures import ARCHITECTURES
-from latentloom.cli import summary
+from latentloom.cli import device_flag, summary
 from latentloom.config.files import edit, load_config, resolve
 from latentloom.config.settings import check
 from latentloom.config.shorthand import Shorthand
@@ -59,6 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ema", action="store_true", help="keep an average of the weights")
     add("--nproc", type=int, default=1, help="ranks: one a GPU, else on the CPU")
     add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
+    device_flag.configure(parser)
     add("--steps", type=int, default=20, help="updates to time (default 20)")
     add("--steady-only", action="store_true", help="one run, without the figures on compiling")
     add("--json", type=Path, metavar="FILE", help="also write the figures here")
@@ -74,7 +75,7 @@ def run(arguments: argparse.Namespace) -> None:
             "A benchmark starts its own ranks on one machine, without NODE or torchrun."
         )
     launcher = Launcher(cluster)
-    hardware = launcher.probe(engine)
+    hardware = launcher.probe(engine, arguments.device)
     with tempfile.TemporaryDirectory(prefix="latentloom-benchmark-") as work:
         job = prepare(_config(arguments, Path(work)), engine, hardware, cluster.ranks)
         summary.show_plan(job)

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from latentloom import demo
+from latentloom.cli import device_flag
 from latentloom.errors import UserError
 from latentloom.inference.saving import top_up
 from latentloom.launch.processes import run_alone
@@ -25,6 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         choices=("no", "fp32", "fp16", "bf16"),
         help="default: fp16 on a GPU, fp32 on a CPU",
     )
+    device_flag.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -41,6 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
         **base.as_arguments(),
         batch_size=arguments.sample_batch_size,
         precision="fp32" if precision == "no" else precision,
+        device=arguments.device,
         **demo.sampling_for(base.name),
     )
     run_alone(task)

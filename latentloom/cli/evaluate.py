@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 from latentloom import engines
+from latentloom.cli import device_flag
 from latentloom.config.files import load_config, resolve
 from latentloom.config.settings import check
 from latentloom.data.sources import open_source
@@ -31,6 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--dino", default=DINO, help=f"a hub name, a folder or none (default {DINO})")
     add("--clip", default=CLIP, help=f"likewise (default {CLIP})")
     add("--trust-config", action="store_true", help="let the run's config run any Python code")
+    device_flag.configure(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -60,4 +62,4 @@ def run(arguments: argparse.Namespace) -> None:
     base = base_of(method, arguments.model)
     sampling = Sampling(samples.steps, dataset.size, samples.guidance, samples.negative_prompt)
     exam = Exam(prompts, arguments.num, samples.seed, sampling, arguments.ema, dino, clip)
-    run_alone(partial(score_run, folder, base, method, source, exam))
+    run_alone(partial(score_run, folder, base, method, source, exam, arguments.device))

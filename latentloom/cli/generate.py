@@ -4,13 +4,14 @@ import argparse
 from functools import partial
 from pathlib import Path
 
-from latentloom.cli import model_flags
+from latentloom.cli import device_flag, model_flags
 from latentloom.inference.saving import save_pictures
 from latentloom.launch.processes import run_alone
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     model_flags.configure(parser)
+    device_flag.configure(parser)
     add = parser.add_argument
     add(
         "--adapter",

@@ -30,5 +30,10 @@ def choice_of(arguments: argparse.Namespace, engine: str) -> RayChoice | None:
             "--ray-address takes HOST:PORT or auto, on a machine of the cluster. From elsewhere, "
             "send this command with `ray job submit`."
         )
+    device = None if arguments.device == "auto" else arguments.device
+    if device == "mps":
+        raise UserError("Ray cannot hand out an Apple GPU. Pass --device cpu.")
+    if device and arguments.ray_device not in (None, device):
+        raise UserError(f"--device is {device}, and --ray-device {arguments.ray_device}. Give one.")
     extras.require("ray", "--launcher ray")
-    return RayChoice(arguments.ray_address, arguments.ray_device)
+    return RayChoice(arguments.ray_address, device or arguments.ray_device)

@@ -1,6 +1,7 @@
 """Serve a model and its adapters over HTTP, with a page for trying prompts."""
 
 import argparse
+import dataclasses
 import logging
 import math
 import os
@@ -8,8 +9,8 @@ import re
 import socket
 from pathlib import Path
 
-from latentloom import engines, extras, support
-from latentloom.cli import model_flags, ray_flags
+from latentloom import console, engines, extras, support
+from latentloom.cli import device_flag, model_flags, ray_flags
 from latentloom.errors import UserError
 from latentloom.inference.painter import Sampling, require_at_least
 from latentloom.pretrained.base_model import BaseModel
@@ -46,6 +47,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-count", type=int, default=8, help="pictures in a request (default 8)")
     add("--max-queue", type=int, default=32, help="requests that can wait (default 32)")
     add("--batch-size", type=int, default=4, help="pictures that are drawn together (default 4)")
+    device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--replicas", type=int, help="copies of the model on Ray Serve (default 1)")
 
@@ -75,7 +77,11 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             from latentloom.serving import local
 
-            local.serve(offer, listener, ready)
+            with console.silenced():
+                hardware = engines.probe(engine, arguments.device)
+            if hardware.unused_gpu:
+                log.warning("Running on the CPU: %s.", hardware.unused_gpu)
+            local.serve(dataclasses.replace(offer, device=hardware.device), listener, ready)
 
 
 def _api_key(host: str) -> str | None:

@@ -11,9 +11,11 @@ from pathlib import Path
 from latentloom import demo
 from latentloom.cache.choice import NOUNS
 from latentloom.data.corpus import Part
+from latentloom.devices import DEVICES
 from latentloom.errors import BadSample, listing
 from latentloom.job import Job
 from latentloom.method import LOW_RANK, NAMES, ORTHOGONAL
+from latentloom.plan import obstacle_to_cuda_graphs
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +26,13 @@ def show_plan(job: Job) -> None:
 
 def plan_lines(job: Job) -> list[str]:
     plan, settings = job.plan, job.settings
-    compiler = {"oneflow": "one nn.Graph", "torch": "torch.compile by block"}[plan.engine]
-    compiler = "the UNet in ONNX Runtime" if plan.uses_onnx_runtime else compiler
-    recomputed = _recomputed(job)
     unsharded = "replicated" if plan.ranks > 1 else "none"
     if plan.spare_zero_stage:
         unsharded += f", or ZeRO stage {plan.spare_zero_stage} if memory runs out"
     lr = settings.optim.lr * plan.rate_gain
     resumed = f", resuming after {job.first_update}" if job.resume_from else ""
     rows = {
-        "engine": f"{plan.engine}, {compiler if plan.compiled else 'eager'}{recomputed}",
+        "engine": f"{plan.engine}, {_compiler(job)}{_cuda_graphs(job)}{_recomputed(job)}",
         "devices": f"{plan.ranks} x {plan.hardware.name}",
         "precision": plan.precision,
         "sharding": f"ZeRO stage {plan.zero_stage}" if plan.zero_stage else unsharded,
@@ -92,6 +91,26 @@ def _trained(job: Job) -> str:
     return words + (f", with an EMA of decay {ema.decay:g}" if ema.enabled else "")
 
 
+def _compiler(job: Job) -> str:
+    plan = job.plan
+    if not plan.compiled:
+        return "eager"
+    if plan.engine == "oneflow":
+        return "one nn.Graph"
+    if plan.uses_onnx_runtime:
+        return "the UNet in ONNX Runtime"
+    by_block = DEVICES[plan.hardware.device].compiles_blocks
+    return "torch.compile by block" if by_block else "torch.compile on the feed-forward gates"
+
+
+def _cuda_graphs(job: Job) -> str:
+    plan = job.plan
+    if plan.engine != "torch" or plan.hardware.device != "cuda":
+        return ""
+    obstacle = obstacle_to_cuda_graphs(job.settings, plan.ranks)
+    return ", CUDA graphs" if plan.cuda_graphs else f", no CUDA graphs {obstacle}".rstrip()
+
+
 def _recomputed(job: Job) -> str:
     if share := job.plan.recomputed:
         return ", activation checkpointing" + (f" on {share:.0%} of blocks" if share < 1 else "")
@@ -118,8 +137,13 @@ def _cache(job: Job) -> str:
 
 def _warnings(job: Job) -> list[str]:
     skipped = job.corpus.skipped
-    left_out = [f"Leaving out {len(skipped)} bad samples:{listing(skipped)}"] if skipped else []
-    return [f"warning: {warning}" for warning in (*job.plan.warnings, *left_out)]
+    own = [f"Leaving out {len(skipped)} bad samples:{listing(skipped)}"] if skipped else []
+    if economies := job.plan.economies:
+        own.append(
+            f"Memory ran out before, so this starts with {economies[-1]}. To try the faster "
+            f"settings again, delete {_short(job.folder.fitted)}."
+        )
+    return [f"warning: {warning}" for warning in (*job.plan.warnings, *own)]
 
 
 def _a_prompt(part: Part) -> str:

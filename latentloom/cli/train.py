@@ -12,7 +12,7 @@ from typing import Any
 
 from latentloom import engines
 from latentloom.atomic import write_text
-from latentloom.cli import config_flags, ray_flags, summary
+from latentloom.cli import config_flags, device_flag, ray_flags, summary
 from latentloom.config.files import as_yaml, resolve
 from latentloom.config.settings import check
 from latentloom.errors import UserError
@@ -27,7 +27,7 @@ from latentloom.launch.peers import Peers
 from latentloom.launch.rank import validate_rank
 from latentloom.launch.ray.launcher import RESTARTS, RayLauncher
 from latentloom.preflight import check_layers, prepare, with_absolute_paths, with_start
-from latentloom.runs import identity
+from latentloom.runs import fitted, identity
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.space import check_space
 
@@ -39,6 +39,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--nproc", type=int, default=1, help="ranks on this machine, or Ray's workers in all")
     add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
+    device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")
     add("--fast-dev-run", action="store_true", help="train for 20 updates, logging each")
@@ -76,7 +77,8 @@ def run(arguments: argparse.Namespace) -> None:
         launcher = Launcher(cluster, peers, arguments.max_restarts or 0)
         if ray:
             launcher = RayLauncher(cluster, ray, arguments.max_restarts)
-        prepared = partial(prepare, resolved, engine, launcher.probe(engine), cluster.ranks)
+        hardware = launcher.probe(engine, arguments.device)
+        prepared = partial(prepare, resolved, engine, hardware, cluster.ranks)
         if arguments.dry_run:
             summary.show_plan(with_start(prepared(), arguments.resume, arguments.allow_change))
             log.info("The config and the data are in order. Nothing was loaded or trained.")
@@ -114,6 +116,7 @@ def _train(
             check_space(job)
         if draw_class_images(job, launcher.peers):
             job = started(prepared())
+        job = job.replanned(**launcher.peers.exchange(fitted.recall(job))[0])
         job = agree(job, launcher.peers, {"--max-restarts": launcher.max_restarts})
         if is_first:
             job = _open_folder(job, resolved)

@@ -5,10 +5,12 @@ Each is imported by name and only when chosen, since an environment holds just o
 
 import importlib
 import importlib.util
+import logging
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
 
 from latentloom.cache.encodings import Encode
+from latentloom.devices import CHOICES, Kind
 from latentloom.engines.interface import Embedder, Engine, Hardware, Meter, Noticeboard, Sampler
 from latentloom.errors import UserError
 
@@ -20,6 +22,8 @@ _HOW_TO_INSTALL = {
     "oneflow": "On Python 3.10, run `pip install '.[oneflow]'`, or `make install ENGINE=oneflow`",
     "torch": "On Python 3.11 or later, run `pip install .`, or `make install`",
 }
+
+log = logging.getLogger(__name__)
 
 
 def installed() -> str | None:
@@ -40,14 +44,32 @@ def choose(wanted: str = "auto") -> str:
     return found
 
 
-def probe(engine: str, cpu_only: bool = False) -> Hardware:
-    hardware = _module(engine, "hardware")
-    return cast(Hardware, hardware.cpu() if cpu_only else hardware.probe())
+def probe(engine: str, wanted: str = "auto", gpus: range = range(1)) -> Hardware:
+    """The device of the `wanted` kind, or the best. `gpus` are the numbers of those to be used."""
+    if wanted not in CHOICES:
+        raise UserError(f"The device must be one of {', '.join(CHOICES)}, not {wanted!r}.")
+    hardware = cast(Hardware, _module(engine, "hardware").probe(wanted, gpus))
+    if wanted not in ("auto", hardware.device):
+        why = hardware.unused_gpu or f"the {engine} engine finds no {wanted} device"
+        raise UserError(f"Cannot use --device {wanted}: {why}.")
+    return hardware
+
+
+def device_for_inference(wanted: str) -> Kind:
+    hardware = probe(choose(), wanted)
+    if hardware.unused_gpu:
+        log.warning("Running on the CPU: %s.", hardware.unused_gpu)
+    return hardware.device
 
 
 def from_all_ranks(text: str) -> list[str]:
     """Where a host such as Ray has already connected PyTorch's ranks."""
-    return cast(list[str], _module("torch", "sharding").from_all_ranks(text))
+    return cast(list[str], _module("torch", "ranks").from_all_ranks(text))
+
+
+def connect(job: "Job") -> None:
+    """Meet the other ranks, while none has had the time to fall behind."""
+    _module(job.plan.engine, "engine").connect(job)
 
 
 def create(job: "Job", rank: int) -> Engine:
@@ -66,8 +88,8 @@ def meter(engine: str) -> Meter:
     return cast(Meter, _module(engine, "meter"))
 
 
-def embedder(name: str) -> Embedder:
-    return cast(Embedder, _module("torch", "embedder").Embedder(name))
+def embedder(name: str, device: str) -> Embedder:
+    return cast(Embedder, _module("torch", "embedder").Embedder(name, device))
 
 
 def noticeboard(address: str, port: int) -> Noticeboard:

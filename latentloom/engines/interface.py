@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from PIL.Image import Image
 
@@ -25,6 +25,20 @@ class Hardware:
     gpus: int = 0
     has_bf16: bool = False
     cannot_compile: str = ""  # the reason, if there is one
+    unused_gpu: str = ""  # why a GPU that is present cannot be used, with the remedy
+
+
+class FastPathFailed(Exception):
+    """The run can start again without it. `path` is the field of the plan that turns it off."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    @classmethod
+    def of(cls, path: Literal["compiled", "cuda_graphs"], error: BaseException) -> "FastPathFailed":
+        first_line = str(error).strip().partition("\n")[0]
+        return cls(path, f"{type(error).__name__}: {first_line[:200]}")
 
 
 @dataclass(frozen=True)
@@ -65,7 +79,11 @@ class Engine(Protocol):
         """Called on every rank, and valid until the next update.
 
         If `whole`, rank 0 gets everything. If not, each rank gets its rows of each tensor.
+        A mapping may leave each tensor on the device until it is read.
         """
+
+    def release_memory(self) -> None:
+        """Give back what is held between updates only for speed, before samples are drawn."""
 
     def close(self) -> None: ...
 
@@ -90,6 +108,7 @@ class Sampler(Protocol):
         precision: str | None,
         safety_checker: bool,
         eager: bool,
+        device: str,
     ) -> None: ...
 
     def __call__(
@@ -116,7 +135,7 @@ class Meter(Protocol):
 class Embedder(Protocol):
     """A scoring model. Each result has a row of length 1 for each input."""
 
-    def __init__(self, name: str) -> None: ...
+    def __init__(self, name: str, device: str) -> None: ...
 
     def pictures(self, pictures: Sequence[Image]) -> Array: ...
 

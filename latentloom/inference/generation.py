@@ -8,6 +8,7 @@ from typing import Literal
 
 from PIL import Image
 
+from latentloom import engines
 from latentloom.adapters.reading import read_adapter
 from latentloom.errors import UserError
 from latentloom.inference.painter import Painter, Sampling, require_at_least
@@ -38,6 +39,7 @@ def generate(
     prediction_type: Prediction | None = None,
     zero_terminal_snr: bool = False,
     clip_skip: int | None = None,
+    device: str = "auto",
 ) -> Iterator[Image.Image]:
     """Yield `num` pictures. The i-th starts from the noise of `seed + i`, on any stack or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
@@ -48,7 +50,8 @@ def generate(
     base = BaseModel.find(os.fspath(model), revision, usage)
     how.check(base)
     overlay = Overlay(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
-    painter = Painter(base, overlay, precision, safety_checker)
+    kind = engines.device_for_inference(device)
+    painter = Painter(base, overlay, precision, safety_checker, device=kind)
     yield from painter.draw(prompt, range(seed, seed + num), how)
 
 

@@ -68,11 +68,15 @@ class Painter:
         precision: str | None = None,
         safety_checker: bool = True,
         eager: bool = False,
+        device: str = "auto",
     ) -> None:
         support.enforce_model(base, engine := engines.choose())
         self._base, self._tokenizers = base, tokenizers_for(base, overlay)
         checked = safety_checker and base.has("safety_checker")
-        self._sampler = engines.sampler_class(engine)(base, overlay, precision, checked, eager)
+        # A kind that is named has been checked, for the GPU that this rank uses.
+        kind = engines.device_for_inference(device) if device == "auto" else device
+        sampler = engines.sampler_class(engine)
+        self._sampler = sampler(base, overlay, precision, checked, eager, kind)
 
     def draw(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
         """Each picture starts from its seed's noise, on any stack and in any batch."""
@@ -114,10 +118,14 @@ class ChangingPainter(Painter):
     """One loaded model that wears any of several overlays."""
 
     def __init__(
-        self, base: BaseModel, overlays: Mapping[str, Overlay], precision: str | None
+        self,
+        base: BaseModel,
+        overlays: Mapping[str, Overlay],
+        precision: str | None,
+        device: str = "auto",
     ) -> None:
         self._by_name = {name: tokenizers_for(base, x) for name, x in overlays.items()}
-        super().__init__(base, Overlay(), precision, eager=len(overlays) > 1)
+        super().__init__(base, Overlay(), precision, eager=len(overlays) > 1, device=device)
         self._wear = self._sampler.wardrobe(overlays)
 
     def wear(self, name: str) -> None:

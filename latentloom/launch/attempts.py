@@ -4,13 +4,14 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
+from latentloom.engines.interface import FastPathFailed
 from latentloom.errors import UserError
 from latentloom.job import Job
 from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemory
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.peers import PeerGone
 from latentloom.launch.stopping import Stopped
-from latentloom.plan import with_less_memory, with_smaller_micro_batch
+from latentloom.plan import with_less_memory, with_smaller_micro_batch, without
 
 log = logging.getLogger(__name__)
 
@@ -39,13 +40,18 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
             raise Stopped(stop.number, _farewell(job) if launcher.is_first else str(stop)) from None
         except PeerGone:
             raise
+        except FastPathFailed as failure:
+            plan, line = without(job.plan, failure)
+            job = dataclasses.replace(job, plan=plan)
+            say(line)
         except ChildFailed as failure:
             if launcher.is_first:
                 job.folder.note(str(failure))
             lacked_memory = isinstance(failure, ChildOutOfMemory | ChildKilled)
             # A kill after an update has fitted is more likely a person's or a scheduler's.
             is_late_kill = isinstance(failure, ChildKilled) and failure.had_trained
-            leaner = with_less_memory(job.plan, job.settings.train)
+            had_recorded = isinstance(failure, ChildOutOfMemory) and failure.had_trained
+            leaner = with_less_memory(job.plan, job.settings.train, had_recorded)
             if lacked_memory and leaner and not is_late_kill:
                 job = dataclasses.replace(job, plan=leaner[0])
                 say(f"Out of memory. Trying {leaner[1]}.")
@@ -77,10 +83,13 @@ def _memory_advice(job: Job) -> str:
         "train.num_accumulation_steps=None"
     )
     on_gpu = plan.hardware.device != "cpu"
+    is_tuned_adapter = job.settings.graph.tuned and job.settings.model.kind != "full"
     remedies = {
         batch: plan.micro_batch > 1,
         "train.activation_checkpoint.enabled=True": not (plan.recomputed or plan.uses_onnx_runtime),
         "train.cache.enabled=True": not train.cache.enabled,
+        # A CPU's fast kernels hold each frozen convolution two to four times.
+        "graph.tuned=False": plan.engine == "torch" and not on_gpu and is_tuned_adapter,
         "train.ema.on_cpu=True": on_gpu and train.ema.enabled and not train.ema.on_cpu,
         "train.zero_optimization.enabled=True train.zero_optimization.stage=3": (
             plan.ranks > 1 and plan.zero_stage < 3

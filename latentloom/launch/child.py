@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from latentloom import console
+from latentloom.engines.interface import FastPathFailed
 from latentloom.errors import UserError, explain_full_disk
 from latentloom.launch.failures import ChildFailed, as_record
 from latentloom.launch.stopping import StopRequest
@@ -33,6 +34,10 @@ def main(folder: str) -> None:
     except UserError as error:
         _report(mailbox, "mistake", str(error))
     except ChildFailed as failure:  # of the task's own workers
+        _report(mailbox, "failure", json.dumps(as_record(failure)))
+    except FastPathFailed as failure:
+        with suppress(OSError):
+            traceback.print_exc()  # The launcher says one line, and the log keeps the rest.
         _report(mailbox, "failure", json.dumps(as_record(failure)))
     except Exception:
         _report(mailbox, "crash", traceback.format_exc())

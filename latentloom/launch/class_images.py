@@ -30,6 +30,7 @@ def draw_class_images(job: Job, peers: Peers) -> bool:
                     prompt=str(dataset.class_prompt),
                     **job.base.as_arguments(),
                     size=dataset.size,
+                    device=job.plan.hardware.device,
                     **demo.sampling_for(job.base.name),
                 )
                 run_alone(task)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from latentloom.engines.interface import FastPathFailed
 from latentloom.errors import UserError
 from latentloom.launch.stopping import Stopped
 
@@ -24,14 +25,17 @@ class ChildKilled(ChildFailed):
 
 
 class ChildOutOfMemory(ChildFailed):
-    pass
+    def __init__(self, summary: str, details: str, had_trained: bool) -> None:
+        super().__init__(summary, details)
+        self.had_trained = had_trained
 
 
-Failure = Stopped | UserError | ChildFailed
+Failure = Stopped | UserError | FastPathFailed | ChildFailed
 Record = list[Any]  # JSON: a failure's class, then its arguments
 # Causes come before what they cause: any of these makes the other ranks crash.
 _KINDS: dict[str, type[Failure]] = {
-    kind.__name__: kind for kind in (Stopped, UserError, ChildOutOfMemory, ChildKilled, ChildFailed)
+    kind.__name__: kind
+    for kind in (Stopped, UserError, FastPathFailed, ChildOutOfMemory, ChildKilled, ChildFailed)
 }
 
 
@@ -39,8 +43,12 @@ def as_record(failure: Failure) -> Record:
     name = next(name for name, kind in _KINDS.items() if isinstance(failure, kind))
     if isinstance(failure, Stopped):
         return [name, int(failure.number), str(failure)]
+    if isinstance(failure, FastPathFailed):
+        return [name, failure.path, failure.reason]
     if isinstance(failure, ChildKilled):
         return [name, failure.summary, failure.had_trained]
+    if isinstance(failure, ChildOutOfMemory):
+        return [name, failure.summary, failure.details, failure.had_trained]
     if isinstance(failure, ChildFailed):
         return [name, failure.summary, failure.details]
     return [name, str(failure)]

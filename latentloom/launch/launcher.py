@@ -9,7 +9,7 @@ from pathlib import Path
 
 from latentloom import console, engines
 from latentloom.cache import sharing
-from latentloom.engines.interface import Hardware
+from latentloom.engines.interface import FastPathFailed, Hardware
 from latentloom.errors import UserError
 from latentloom.job import Job
 from latentloom.launch import failures
@@ -34,10 +34,11 @@ class Launcher:
         """It keeps the run's folder, and reports."""
         return self.cluster.index == 0
 
-    def probe(self, engine: str) -> Hardware:
+    def probe(self, engine: str, wanted: str) -> Hardware:
+        first = self.cluster.first_device
         with console.silenced():
-            hardware = engines.probe(engine)
-        if 0 < hardware.gpus < (needed := self.cluster.first_device + self.cluster.ranks_here):
+            hardware = engines.probe(engine, wanted, range(first, first + self.cluster.ranks_here))
+        if 0 < hardware.gpus < (needed := first + self.cluster.ranks_here):
             raise UserError(
                 f"{needed} ranks need as many GPUs, and there are {hardware.gpus}. Lower "
                 "--nproc; train.num_accumulation_steps keeps the global batch."
@@ -65,7 +66,7 @@ class Launcher:
             raise
         except _Alarm:
             self.peers.raise_alarm()
-        except (failures.ChildFailed, Stopped, UserError) as failure:
+        except (failures.ChildFailed, FastPathFailed, Stopped, UserError) as failure:
             self.peers.raise_alarm()
             record = failures.as_record(failure)
         if records := list(filter(None, self.peers.exchange(record))):

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -21,6 +22,8 @@ from latentloom.launch.stopping import Stopped, StopRequest, on_signal
 Task = Callable[[StopRequest], None]
 Children = dict[str, "subprocess.Popen[bytes]"]
 TAIL_LINES = 40
+# How C++, glog (in OneFlow), Rust and Python begin to say why they abort.
+_ABORTING = re.compile(r"terminate called|F\d{4,8} |memory allocation of|Fatal Python error")
 # With our own import path: `-m` would put the current folder first, whatever is in it.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
@@ -102,29 +105,43 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
         raise UserError(text or "There is no room left for temporary files. Set TMPDIR.")
     if reports and reports[0].suffix == ".failure":
         raise likeliest_cause([json.loads(text)])
+    had_trained = StopRequest(mailbox).is_worth_waiting
     if codes:
         # OneFlow aborts when it loses a peer.
         name = min(codes, key=lambda name: (codes[name] == -signal.SIGABRT, codes[name]))
         output = log_of(name).read_text(errors="replace")
         code = codes[name]
         how = f"exited with status {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
-        raise failure_of(f"{name} {how}", output, code, StopRequest(mailbox).is_worth_waiting)
+        raise failure_of(f"{name} {how}", output, code, had_trained)
     if reports:
         pid = int(reports[0].stem.partition("-")[2])
         name = next(name for name, child in children.items() if child.pid == pid)
-        raise failure_of(f"{name} failed", text)
+        raise failure_of(f"{name} failed", text, None, had_trained)
 
 
-def failure_of(what: str, output: str, code: int = 1, had_trained: bool = False) -> ChildFailed:
+def failure_of(
+    what: str, output: str, code: int | None = None, had_trained: bool = False
+) -> ChildFailed:
+    """`output` is a traceback or, with the `code` that the process ended with, its whole log."""
     lines = output.splitlines()
-    if line := next(filter(is_out_of_memory, reversed(lines)), None):
-        return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}")
+    if line := next(filter(is_out_of_memory, reversed(_last_words(lines, code))), None):
+        return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}", had_trained)
     if code == -signal.SIGKILL:
         return ChildKilled(f"{what}, which usually means that memory ran out", had_trained)
     # A fault's stack has the innermost call first, so it is its start that matters.
     faults = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
     shown = lines[faults[0] :][:TAIL_LINES] if faults else lines[-TAIL_LINES:]
     return ChildFailed(what, "\n".join([" Its last output:", *shown]))
+
+
+def _last_words(lines: list[str], code: int | None) -> list[str]:
+    """Those that give the cause. Autotuning, for one, logs a lack of memory and carries on."""
+    if code is None:
+        return [line for line in lines if not line.startswith("  ")]  # without the source code
+    if code >= 0:
+        return [line for line in lines if line.strip()][-1:]
+    aborts = [number for number, line in enumerate(lines) if _ABORTING.match(line)]
+    return lines[aborts[0] :] if aborts and code == -signal.SIGABRT else []
 
 
 def _signal_name(number: int) -> str:

@@ -27,6 +27,8 @@ class Host(Writer, Protocol):
 
 def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
     feed = Feed(job, rank := rank_of(job))
+    if job.plan.ranks > 1:
+        engines.connect(job)
     feed.fill_cache()
     engine = engines.create(job, rank)
     # Schedulers signal every process. Only now, since importing OneFlow sets its own handlers.

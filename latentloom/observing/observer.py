@@ -67,6 +67,7 @@ class Observer:
             writer.numbers(updates, {"validation_loss": loss})
 
     def _draw(self, updates: int) -> None:
+        self._engine.release_memory()
         weights, file = self._engine.weights(), self._job.folder.grid(updates)
         if self._feed.rank != 0:
             return

@@ -20,7 +20,8 @@ def sampling_of(job: Job) -> Sampling:
 def draw_grid(job: Job, weights: Mapping[str, Array]) -> Image.Image:
     samples, size = job.settings.train.samples, job.corpus.loader.size
     overlay = overlay_of(job.settings.model, weights, "The run")
-    painter = Painter(job.base, overlay, safety_checker=False, eager=True)
+    device = job.plan.hardware.device
+    painter = Painter(job.base, overlay, safety_checker=False, eager=True, device=device)
     grid = Image.new("RGB", (samples.num * size, len(samples.prompts) * size))
     seeds = range(samples.seed, samples.seed + samples.num)
     for row, prompt in enumerate(samples.prompts):

@@ -44,9 +44,11 @@ class Exam:
 class Scorer:
     """DINO and CLIP-I: the mean cosine to the references. CLIP-T: the mean cosine to the prompt."""
 
-    def __init__(self, references: Sequence[Image], dino: str | None, clip: str | None) -> None:
+    def __init__(
+        self, references: Sequence[Image], dino: str | None, clip: str | None, device: str = "cpu"
+    ) -> None:
         names = {"dino": dino, "clip_i": clip}
-        self._models = {key: engines.embedder(name) for key, name in names.items() if name}
+        self._models = {key: engines.embedder(name, device) for key, name in names.items() if name}
         self._references = {key: self._embed(key, references) for key in self._models}
 
     def __call__(self, pictures: Sequence[Image], prompts: Sequence[str]) -> dict[str, float]:
@@ -63,15 +65,21 @@ class Scorer:
 
 
 def score_run(
-    folder: RunFolder, base: BaseModel, method: StableDiffusion, source: Source, exam: Exam
+    folder: RunFolder,
+    base: BaseModel,
+    method: StableDiffusion,
+    source: Source,
+    exam: Exam,
+    wanted_device: str,
 ) -> None:
-    scorer, rows = Scorer(_references(source), exam.dino, exam.clip), []
+    device = engines.device_for_inference(wanted_device)
+    scorer, rows = Scorer(_references(source), exam.dino, exam.clip, device), []
     # Neither CLIP nor the base model knows a new token, so they get the word that it started from.
     token, word = method.placeholder_token, method.initializer_token
     plain = [p.replace(token, word) if token and word else p for p in exam.prompts]
     seeds = range(exam.seed, exam.seed + exam.num)
     for name, updates, overlay in _models(folder, method, exam.ema):
-        painter = Painter(base, overlay, safety_checker=False)
+        painter = Painter(base, overlay, safety_checker=False, device=device)
         prompts = exam.prompts if updates else plain
         pictures = [x for prompt in prompts for x in painter.draw(prompt, seeds, exam.sampling)]
         del painter  # before the next is loaded

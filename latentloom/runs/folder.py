@@ -43,6 +43,10 @@ class RunFolder:
     def scores(self) -> Path:
         return self.path / "scores.json"
 
+    @property
+    def fitted(self) -> Path:
+        return self.path / "memory_plan.json"
+
     def grid(self, updates: int) -> Path:
         return self.path / "samples" / f"update_{updates:07d}.png"
 
@@ -151,7 +155,7 @@ class RunFolder:
         for folder in self.checkpoints():
             self._discard(folder)
         records = self.log, self.metrics, self.validation, self.scores, *self.grids().values()
-        for file in (self._pointer, *records):
+        for file in (self._pointer, self.fitted, *records):
             file.unlink(missing_ok=True)
 
     def tidy(self) -> None:

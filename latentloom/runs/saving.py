@@ -6,6 +6,7 @@ import shutil
 from latentloom.atomic import sync
 from latentloom.engines.interface import Engine
 from latentloom.job import Job
+from latentloom.runs import fitted
 from latentloom.runs.checkpoint import write_shard, write_state
 
 
@@ -25,6 +26,7 @@ def save(job: Job, engine: Engine, rank: int, updates: int) -> None:
         engine.gather(0)
         if rank == 0:
             sync(write_state(folder.draft, state, updates, job.identity, shards))
+            fitted.remember(job)
             keep = job.settings.train.checkpointer.max_to_keep
             folder.publish(updates, final=updates == plan.updates, keep=keep)
     except BaseException:

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def create_app(offer: Offer) -> FastAPI:
     """Loads the model."""
-    painter = ChangingPainter(offer.base, offer.overlays(), offer.precision)
+    painter = ChangingPainter(offer.base, offer.overlays(), offer.precision, offer.device)
     batcher, started = Batcher(painter, offer.limits), int(time.time())
     app = FastAPI(
         title="latentloom",

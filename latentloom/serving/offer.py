@@ -30,6 +30,7 @@ class Offer:
     limits: Limits
     precision: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    device: str = "auto"
 
     @property
     def models(self) -> list[str]:

@@ -1,11 +1,11 @@
 """Serve from Ray Serve, with a copy of the app and the model in each replica."""
 
+import dataclasses
 import logging
-import os
 from queue import SimpleQueue
 from typing import Any
 
-from latentloom import console
+from latentloom import console, engines
 from latentloom.errors import UserError
 from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
 from latentloom.launch.stopping import Stopped, on_signal
@@ -38,7 +38,7 @@ def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, 
             max_constructor_retry_count=1,
         )
         try:
-            _start(serve, deployment.bind(offer, device == "cpu"), host, port)
+            _start(serve, deployment.bind(offer, device), host, port)
             received: SimpleQueue[int] = SimpleQueue()
             with on_signal(received.put):
                 log.info("%s", ready)
@@ -59,13 +59,12 @@ def _start(serve: Any, application: Any, host: str, port: int) -> None:
 
 
 class _Replica:
-    def __init__(self, offer: Offer, cpu_only: bool) -> None:
-        self._offer = offer
-        if cpu_only:
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    def __init__(self, offer: Offer, device: str) -> None:
+        self._offer, self._device = offer, device
 
     def __serve_build_asgi_app__(self) -> Any:
         from latentloom.serving.app import create_app
 
         self._offer.base.download()
-        return create_app(self._offer)
+        device = engines.device_for_inference(self._device)
+        return create_app(dataclasses.replace(self._offer, device=device))

@@ -72,5 +72,8 @@ class OneFlowEngine(ABC):
             self._loss_scale(),
         )
 
+    def release_memory(self) -> None:  # noqa: B027
+        """A graph keeps its memory for as long as it lives."""
+
     def close(self) -> None:
         flow.comm.barrier()

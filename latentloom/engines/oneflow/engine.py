@@ -24,6 +24,10 @@ def create(job: Job, rank: int) -> Engine:
     return (GraphEngine if job.plan.compiled else EagerEngine)(job, model, placement)
 
 
+def connect(job: Job) -> None:
+    """Importing OneFlow has done it."""
+
+
 def encoders(job: Job) -> Encode:
     mock.enable()
     from latentloom.model.encoders import FrozenEncoders

@@ -11,9 +11,10 @@ from oneflow.nn.graph import GraphModule
 from oneflow.nn.optimizer.lr_scheduler import LRScheduler
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
+from latentloom.engines.interface import MOMENTS, FastPathFailed, Outcome, TrainedState
 from latentloom.engines.oneflow.base import OneFlowEngine, adamw_of
 from latentloom.engines.oneflow.placement import Placement
+from latentloom.errors import is_out_of_memory
 from latentloom.job import Job
 
 # What a graph calls the state that it adds to the model's.
@@ -59,7 +60,12 @@ class GraphEngine(OneFlowEngine):
         graph = UpdateGraph(self._job, self._model, self._placement)
         if self._added:  # A graph adopts the tensors that it is given, and copies none.
             graph.load_state_dict({name.format(graph.name): x for name, x in self._added.items()})
-        graph._compile(*tensors)
+        try:
+            graph._compile(*tensors)
+        except RuntimeError as error:
+            if is_out_of_memory(str(error)):
+                raise
+            raise FastPathFailed.of("compiled", error) from error
         self._added = {
             name.replace(graph.name, "{}"): tensor
             for name, tensor in graph.state_dict().items()

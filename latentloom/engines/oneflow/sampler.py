@@ -12,7 +12,6 @@ from latentloom.data.noise import NoiseSchedule
 from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.engines.interface import Prompt
 from latentloom.engines.oneflow import mock
-from latentloom.engines.oneflow.hardware import probe
 from latentloom.environment import variables
 from latentloom.errors import UserError
 from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
@@ -28,6 +27,7 @@ class Sampler:
         precision: str | None,
         safety_checker: bool,
         eager: bool,
+        device: str,
     ) -> None:
         mock.enable()
         from onediff import OneFlowStableDiffusionPipeline
@@ -35,7 +35,7 @@ class Sampler:
 
         from latentloom.model.parts import load_parts
 
-        self._device = probe().device
+        self._device = device
         on_gpu = self._device == "cuda"
         if precision == "bf16" or (precision == "fp16" and not on_gpu):
             raise UserError(f"onediff cannot generate in {precision} on this device. Use fp32.")
@@ -59,6 +59,8 @@ class Sampler:
         for part in self._pipeline.components.values():
             if isinstance(part, flow.nn.Module):
                 part.to(self._device).to(self._dtype)
+        if not self._compiles:  # onediff's graph decodes a whole batch.
+            self._pipeline.enable_vae_slicing()
         self._pipeline.set_progress_bar_config(disable=True)
 
     def __call__(

@@ -1,4 +1,4 @@
-"""Attention whose query, key and value come from one matrix product."""
+"""Attention with its query, key and value from one product, in the layout that its kernel likes."""
 
 from typing import Any
 
@@ -7,21 +7,35 @@ from torch import nn
 from torch.nn import functional
 
 from latentloom.model.lora import Lora
+from latentloom.model.tokens import text_model
 
 
-def join_projections(unet: nn.Module, trained_too: bool) -> None:
-    """Joining trained weights copies them in every pass, which pays only beside a cast."""
+def tune_attention(unet: nn.Module, on_cpu: bool) -> None:
     for name, attention in list(unet.named_modules()):
         if name.endswith((".attn1", ".attn2")):
-            layers: list[Any] = [attention.to_q, attention.to_k, attention.to_v]
-            layers = layers[bool(attention.is_cross_attention) :]
-            if {type(layer) for layer in layers} not in ({nn.Linear}, {Lora}):
-                continue
+            layers = _on_one_input(attention)
             bases = [getattr(layer, "base", layer) for layer in layers]
-            is_trained = bases[0].weight.requires_grad
-            if bases[0].bias is None and (trained_too or not is_trained):
-                attention.register_buffer("joined", None if is_trained else _joined(bases), False)
-                attention.set_processor(_Processor())
+            is_plain = {type(layer) for layer in layers} in ({nn.Linear}, {Lora})
+            # Joining trained weights copies them in every pass, which pays only beside a cast.
+            joins = is_plain and bases[0].bias is None
+            if joins and not bases[0].weight.requires_grad:
+                attention.register_buffer("joined", _joined(bases), False)
+            else:
+                joins, attention.joined = joins and not on_cpu, None
+            attention.set_processor(_Processor(joins, on_cpu))
+
+
+def never_mask_text(encoder: Any) -> None:
+    """CLIP's attention is causal without a mask. transformers 5.17 passes one only while a CUDA
+    graph is recorded, when compiled layers would have to compile again."""
+    if encoder.config._attn_implementation == "sdpa":
+        text_model(encoder).encoder.register_forward_pre_hook(
+            lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+        )
+
+
+def _on_one_input(attention: Any) -> list[Any]:
+    return [attention.to_q, attention.to_k, attention.to_v][bool(attention.is_cross_attention) :]
 
 
 def _joined(layers: list[nn.Linear]) -> torch.Tensor:
@@ -33,6 +47,9 @@ def _joined(layers: list[nn.Linear]) -> torch.Tensor:
 
 
 class _Processor:
+    def __init__(self, joins: bool, on_cpu: bool) -> None:
+        self._joins, self._on_cpu = joins, on_cpu
+
     def __call__(
         self,
         attn: Any,
@@ -40,12 +57,17 @@ class _Processor:
         encoder_hidden_states: Any = None,
         attention_mask: Any = None,
     ) -> Any:
-        if attn.is_cross_attention:
-            parts = attn.to_q(x), *_project(attn, [attn.to_k, attn.to_v], encoder_hidden_states)
+        layers = _on_one_input(attn)
+        source = encoder_hidden_states if attn.is_cross_attention else x
+        parts = [attn.to_q(x)] if attn.is_cross_attention else []
+        parts += _project(attn, layers, source) if self._joins else (f(source) for f in layers)
+        heads = [part.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for part in parts]
+        if self._on_cpu and not attn.is_cross_attention:
+            # The CPU's kernel reads each head many times, and faster when it lies in one piece.
+            apart = (head.contiguous().flatten(0, 1).unsqueeze(1) for head in heads)
+            mixed = functional.scaled_dot_product_attention(*apart).view(heads[0].shape)
         else:
-            parts = _project(attn, [attn.to_q, attn.to_k, attn.to_v], x)
-        query, key, value = (part.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for part in parts)
-        mixed = functional.scaled_dot_product_attention(query, key, value)
+            mixed = functional.scaled_dot_product_attention(*heads)
         return attn.to_out[0](mixed.transpose(1, 2).flatten(2))
 
 

@@ -6,15 +6,20 @@ from typing import Any
 import torch
 from torch.optim.sgd import sgd
 
+from latentloom.devices import Kind
 from latentloom.engines.pytorch import sharding
 from latentloom.weights.files import Array
 
 
 class Average:
     def __init__(
-        self, trained: dict[str, torch.Tensor], on_cpu: bool, saved: Mapping[str, Array] | None
+        self,
+        trained: dict[str, torch.Tensor],
+        on_cpu: bool,
+        saved: Mapping[str, Array] | None,
+        kind: Kind,
     ) -> None:
-        self._trained = trained
+        self._trained, self._is_fused = trained, kind == "cuda" and not on_cpu
         self.tensors = {}
         for name, parameter in trained.items():
             start = (
@@ -27,7 +32,7 @@ class Average:
         """Move `share` of the way to the weights."""
         averages = list(self.tensors.values())
         weights = [sharding.local(parameter.detach()) for parameter in self._trained.values()]
-        if averages[0].is_cuda:
+        if self._is_fused:
             # average += share * (weight - average) is a step of SGD, whose fused kernel takes its
             # rate and its skip from tensors. No fused lerp does.
             plain: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "lr": share}

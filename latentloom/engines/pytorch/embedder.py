@@ -8,14 +8,13 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from latentloom.engines.pytorch.hardware import probe
 from latentloom.errors import UserError
 from latentloom.weights.files import Array
 
 
 class Embedder:
-    def __init__(self, name: str) -> None:
-        self._name, self._device = name, probe().device
+    def __init__(self, name: str, device: str) -> None:
+        self._name, self._device = name, device
         try:
             self._model = transformers.AutoModel.from_pretrained(name).float().to(self._device)
             self._is_clip = hasattr(self._model, "get_text_features")

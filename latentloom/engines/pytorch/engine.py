@@ -1,174 +1,191 @@
 """One optimiser update in PyTorch."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from latentloom.data.batches import Batch
-from latentloom.devices import DEVICES
 from latentloom.engines.interface import Outcome, Pending, TrainedState
-from latentloom.engines.pytorch import sharding, tuning
-from latentloom.engines.pytorch.blocks import checkpoint_blocks, compile_blocks
-from latentloom.engines.pytorch.hardware import DTYPES, claim
+from latentloom.engines.pytorch import compiling, ranks, sharding, tuning
+from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.onnx_runtime import route_through_onnx_runtime
+from latentloom.engines.pytorch.recomputing import checkpoint_blocks
 from latentloom.engines.pytorch.replay import Replay
+from latentloom.engines.pytorch.runtime import CudaRuntime, Runtime, claim
 from latentloom.engines.pytorch.stepper import Stepper
 from latentloom.job import Job
 from latentloom.model.building import build_model
 from latentloom.model.encoders import FrozenEncoders
 from latentloom.weights.files import Array
+from latentloom.weights.streaming import LazyArrays
 
 log = logging.getLogger(__name__)
 
 
 class TorchEngine:
-    def __init__(self, job: Job, rank: int) -> None:
-        plan, graph = job.plan, job.settings.graph
-        self._plan, self._rank, self._device = plan, rank, _device(job)
-        self._owns_group = plan.ranks > 1 and not dist.is_initialized()  # Ray makes its own.
-        if self._owns_group:
-            dist.init_process_group(DEVICES[plan.hardware.device].process_group)
-        if plan.ranks > 1:
-            self._hosts = dist.new_group(backend="gloo")  # Its messages wait for no GPU.
+    def __init__(self, job: Job, rank: int, runtime: Runtime) -> None:
+        plan, device = job.plan, runtime.device
+        self._plan, self._rank, self._runtime = plan, rank, runtime
+        self._ranks = ranks.Ranks(plan)
 
         self.model = build_model(job)
-        notes = tuning.tune(self.model, job, self._device)
+        for note in tuning.tune(self.model, job, runtime):
+            if rank == 0:
+                log.info("%s", note)
         checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
         if plan.uses_onnx_runtime:
             route_through_onnx_runtime(self.model.unet)
         elif plan.compiled:
-            arguments = tuning.compiler_arguments(job, self._device)
-            blocks = self.model.blocks() + tuning.glue(self.model)
-            compile_blocks(blocks, DEVICES[plan.hardware.device].compiler, graph.debug, **arguments)
-        self._loss = sharding.distribute(self.model, plan, self._device)
+            compiling.compile_model(self.model, job, runtime.compiler)
+        self._loss = sharding.distribute(self.model, plan, device)
         self._trained = self.model.trained()
-        self._stepper = Stepper(job, self._trained, self._device)
+        self._stepper = Stepper(job, self._trained, device)
 
-        self._needs_rehearsal = plan.ranks > 2 and not plan.zero_stage
-        self._tunes_memory = graph.tuned and self._device.type == "cpu"
+        self._total = torch.zeros((), device=device)  # the loss of the micro batches so far
+        self._report = torch.zeros(2, device=device)  # the loss, and 1 if the update was applied
+        self._has_loose_buckets = plan.ranks > 2 and not plan.zero_stage
+        self._tunes_memory = job.settings.graph.tuned and plan.hardware.device == "cpu"
         self._replay = None
-        if self._device.type == "cuda" and plan.compiled and graph.cuda_graphs:
-            if plan.ranks > 1 or not self._stepper.is_capturable:
-                reason = "there are several ranks" if plan.ranks > 1 else "a step needs the host"
-                notes.append(f"No CUDA graphs: {reason}.")
-            else:
-                self._replay = Replay(self._update, self._stepper.forget_gradients, self._device)
-        for note in notes if rank == 0 else ():
-            log.info("%s", note)
+        if plan.cuda_graphs and isinstance(runtime, CudaRuntime):
+            self._replay = Replay(runtime)
 
     def update(self, batch: Batch) -> Pending:
-        staged = self._staged(batch)
-        if self._needs_rehearsal:
-            self._rehearse(self._sent(staged))
-        report = self._replay(staged) if self._replay else self._update(self._sent(staged))
+        plan, pieces = self._plan, self._staged(batch)
+        with compiling.failures_named():
+            if self._has_loose_buckets:
+                self._settle_buckets(self._sent(pieces[0]))
+            if plan.accumulation == 1:
+                self._run(self._train_on, *pieces)
+            else:  # Apart, so that the device and a recording hold one micro batch at a time.
+                for piece in pieces:
+                    with sharding.accumulating(self._loss, plan.zero_stage, piece is pieces[-1]):
+                        self._run(self._accumulate, piece)
+                self._run(self._apply)
         if self._tunes_memory:
             tuning.keep_freed_memory()
             self._tunes_memory = False
-        arrived = None
-        if self._device.type == "cuda":
-            report, arrived = report.to("cpu", non_blocking=True), torch.cuda.Event()
-            arrived.record()
+        report = self._runtime.fetch(self._report)
 
         def outcome() -> Outcome:
-            if arrived:
-                arrived.synchronize()
-            loss, applied = report.tolist()
+            loss, applied = report()
             return Outcome(loss, bool(applied))
 
         return outcome
 
     def loss(self, batch: Batch) -> float:
-        pieces = self._sent(self._staged(batch)).split(self._plan.accumulation)
+        self.release_memory()
         # Compiling every block again, without gradients, would cost more than it saved.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), self._autocast():
-            total = torch.stack([self.model(*piece) for piece in pieces]).mean()
+            losses = [self.model(*self._sent(piece)) for piece in self._staged(batch)]
         sharding.reshard(self.model)
-        return float(self._mean_over_ranks(total))
+        return float(self._ranks.mean(torch.stack(losses).mean()))
 
     def gather(self, *numbers: int) -> list[list[int]]:
-        if self._plan.ranks == 1:
-            return [[int(number)] for number in numbers]
-        table = [torch.tensor(numbers) for _ in range(self._plan.ranks)]
-        dist.all_gather(table, torch.tensor(numbers), self._hosts)
-        return torch.stack(table, dim=1).tolist()
+        return self._ranks.gather(*numbers)
 
-    def weights(self) -> dict[str, Array]:
+    def weights(self) -> Mapping[str, Array]:
         return self._arrays(self._trained, whole=True)
 
     def state(self, whole: bool = True) -> TrainedState:
         stepper, trained = self._stepper, self._trained
-        ema: dict[str, Array] | None = None
-        if stepper.average:
-            ema = {}
-            for name, piece in stepper.average.tensors.items():  # singly: each may cross to a GPU
-                ema |= self._arrays({name: sharding.joined_like(trained[name], piece)}, whole)
+        ema = self._arrays(stepper.average.tensors, whole, trained) if stepper.average else None
         weights, moments = (self._arrays(x, whole) for x in (trained, stepper.optimizer.state()))
         return TrainedState(weights, moments, ema, int(stepper.steps), stepper.loss_scale())
 
-    def close(self) -> None:
-        if self._plan.ranks > 1:
-            dist.barrier()
-        if self._owns_group:
-            dist.destroy_process_group()
+    def release_memory(self) -> None:
+        if self._replay:
+            self._replay.release()
 
-    def _rehearse(self, batch: Batch) -> None:
+    def close(self) -> None:
+        self._ranks.gather(0)
+
+    def _run(self, work: Callable[..., None], *staged: Batch) -> None:
+        """Nothing in `work` may wait for the device, or depend on more than its tensors."""
+        if self._replay:
+            self._replay(work, *staged)
+        else:
+            work(*map(self._sent, staged))
+
+    def _train_on(self, batch: Batch) -> None:
+        self._accumulate(batch)
+        self._apply()
+
+    def _accumulate(self, piece: Batch) -> None:
+        with self._autocast():
+            loss = self._loss(*piece) / self._plan.accumulation
+        (loss * self._stepper.scale).backward()
+        self._total += loss.detach()
+
+    def _apply(self) -> None:
+        loss = self._ranks.mean(self._total)
+        self._report.copy_(torch.stack([loss, self._stepper.step(loss)]))
+        self._total.zero_()
+        # Recorded micro batches add to gradients at fixed addresses.
+        self._stepper.forget_gradients(in_place=bool(self._replay) and self._plan.accumulation > 1)
+
+    def _settle_buckets(self, piece: Batch) -> None:
         """A backward pass that is thrown away, so that a resumed run rounds as an unbroken one.
 
         DDP rearranges its buckets after its first. That changes the order in which the ranks'
         gradients are added, which matters from three ranks on.
         """
         with self._autocast():
-            loss = self._loss(*batch.split(self._plan.accumulation)[0])
+            loss = self._loss(*piece)
         loss.backward()
         self._stepper.forget_gradients()
-        self._needs_rehearsal = False
-
-    def _update(self, batch: Batch) -> torch.Tensor:
-        """The loss, and 1 if the update was applied. Nothing here waits for the device."""
-        plan, total = self._plan, torch.zeros((), device=self._device)
-        for number, piece in enumerate(batch.split(plan.accumulation), start=1):
-            with sharding.accumulating(self._loss, plan.zero_stage, number == plan.accumulation):
-                with self._autocast():
-                    loss = self._loss(*piece) / plan.accumulation
-                (loss * self._stepper.scale).backward()
-            total += loss.detach()
-        total = self._mean_over_ranks(total)
-        return torch.stack([total, self._stepper.step(total)])
+        self._has_loose_buckets = False
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        precision = self._plan.precision
-        return torch.autocast(self._device.type, DTYPES[precision], precision != "fp32", False)
+        kind, precision = self._runtime.device.type, self._plan.precision
+        return torch.autocast(kind, DTYPES[precision], precision != "fp32", False)
 
-    def _mean_over_ranks(self, value: torch.Tensor) -> torch.Tensor:
-        if self._plan.ranks > 1:
-            dist.all_reduce(value)
-        return value / self._plan.ranks
-
-    def _staged(self, batch: Batch) -> Batch:
-        tensors = batch.map(torch.from_numpy)
-        return tensors.map(torch.Tensor.pin_memory) if self._device.type == "cuda" else tensors
+    def _staged(self, batch: Batch) -> list[Batch]:
+        return batch.map(torch.from_numpy).map(self._runtime.staged).split(self._plan.accumulation)
 
     def _sent(self, staged: Batch) -> Batch:
-        return staged.map(lambda x: x.to(self._device, non_blocking=self._device.type == "cuda"))
+        return staged.map(self._runtime.sent)
 
-    def _arrays(self, tensors: Mapping[str, torch.Tensor], whole: bool) -> dict[str, Array]:
-        read = sharding.gathered if whole else sharding.local
-        pieces = ((name, read(tensor.detach())) for name, tensor in tensors.items())
-        return {name: x.cpu().numpy() for name, x in pieces if self._rank == 0 or not whole}
+    def _arrays(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        whole: bool,
+        sharded_like: Mapping[str, torch.Tensor] | None = None,
+    ) -> Mapping[str, Array]:
+        if whole and self._plan.zero_stage:  # Every rank must take part, so it cannot wait.
+            arrays = {}
+            for name, tensor in tensors.items():
+                piece = sharding.joined_like(sharded_like[name], tensor) if sharded_like else tensor
+                gathered = sharding.gathered(piece.detach())
+                if self._rank == 0:
+                    arrays[name] = gathered.cpu().numpy()
+            return arrays
+        return _left_in_place({name: sharding.local(x.detach()) for name, x in tensors.items()})
 
 
-create = TorchEngine
+def _left_in_place(tensors: Mapping[str, torch.Tensor]) -> LazyArrays:
+    """The host then holds one tensor at a time, where all of SDXL's would take 29 GiB."""
+    kinds = {x.dtype: torch.empty(0, dtype=x.dtype).numpy().dtype for x in tensors.values()}
+    layouts = {name: (kinds[x.dtype], tuple(x.shape)) for name, x in tensors.items()}
+    return LazyArrays(layouts, lambda name: tensors[name].cpu().numpy())
+
+
+def create(job: Job, rank: int) -> TorchEngine:
+    return TorchEngine(job, rank, _runtime(job))
+
+
+def connect(job: Job) -> None:
+    _runtime(job)
+    ranks.connect(job.plan)
 
 
 def encoders(job: Job) -> FrozenEncoders:
-    return FrozenEncoders(job.base, str(_device(job)))
+    return FrozenEncoders(job.base, str(_runtime(job).device))
 
 
-def _device(job: Job) -> torch.device:
+def _runtime(job: Job) -> Runtime:
     """Called before any work, so that the cache is filled under the run's settings too."""
     tuning.configure_process(job)
     return claim(job.plan.hardware.device)

@@ -1,7 +1,7 @@
 """AdamW in one fused pass, or any other optimiser. Both divide the gradients, and may skip."""
 
 import json
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,8 +17,10 @@ OUTLINE = "outline.json"  # another optimiser's `state_dict`, with its tensors r
 
 
 class FusedAdamW:
-    def __init__(self, optim: Any, trained: dict[str, Any], saved: TrainedState | None) -> None:
-        self._optim, self._trained = optim, trained
+    def __init__(
+        self, optim: Any, trained: dict[str, Any], saved: TrainedState | None, kind: Kind
+    ) -> None:
+        self._optim, self._trained, self._kind = optim, trained, kind
         self._groups = optim.groups({name: name for name in trained})
         self._moments, self._steps = {}, {}
         for name, parameter in trained.items():
@@ -33,7 +35,7 @@ class FusedAdamW:
 
     def step(self, rates: Rates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
         on_device: dict[str, Any] = {"grad_scale": divisor, "found_inf": skips}
-        if not DEVICES[cast(Kind, divisor.device.type)].skips_in_kernel:
+        if not DEVICES[self._kind].skips_in_kernel:
             if not _divided(list(self._trained.values()), divisor, skips):
                 return
             on_device = {}
@@ -52,7 +54,7 @@ class FusedAdamW:
                 amsgrad=False,
                 beta1=self._optim.betas[0],
                 beta2=self._optim.betas[1],
-                lr=lr if lr.is_cuda else float(lr),
+                lr=lr if self._kind == "cuda" else float(lr),
                 weight_decay=group.weight_decay,
                 eps=self._optim.eps,
                 maximize=False,

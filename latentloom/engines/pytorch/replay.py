@@ -1,89 +1,71 @@
-"""CUDA graphs: record a whole update once for each shape of batch, and replay it in one launch."""
+"""CUDA graphs: record a piece of work once for each shape of batch, and replay it in one launch."""
 
-import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from latentloom.data.batches import Batch
+from latentloom.engines.interface import FastPathFailed
+from latentloom.engines.pytorch.runtime import CudaRuntime
 
-log = logging.getLogger(__name__)
+# Another bucket's step can be somewhat larger than those that have been recorded.
+_MARGIN = 1.25
 
 
 class _Recording(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: Batch
+    replay: Callable[[], None]
+    inputs: list[Batch]
 
 
 class Replay:
-    """A shape's first update runs as usual, and compiles. Its second is recorded.
+    """A shape's first step runs as usual, and so compiles and autotunes. Its second is recorded.
 
-    Nothing that outlasts an update lives in the recordings' memory, so they share it and may run
-    in any order.
+    Recordings share their memory and may run in any order. They need about as much as a step
+    that is not recorded, and give it back whenever such a step would not fit beside them.
     """
 
-    def __init__(
-        self,
-        update: Callable[[Batch], torch.Tensor],
-        abandon: Callable[[], None],
-        device: torch.device,
-    ) -> None:
-        self._update, self._abandon, self._device = update, abandon, device
-        # The default stream cannot be recorded, and autograd must keep to one stream.
-        self._stream, self._pool = torch.cuda.Stream(), torch.cuda.graph_pool_handle()
-        self._report = torch.zeros(2, device=device)
+    def __init__(self, runtime: CudaRuntime) -> None:
+        self._runtime = runtime
         self._seen: set[Any] = set()
         self.recordings: dict[Any, _Recording] = {}
-        self._has_given_up = False
 
-    def __call__(self, pinned: Batch) -> torch.Tensor:
-        usual = torch.cuda.current_stream()
-        self._stream.wait_stream(usual)
-        with torch.cuda.stream(self._stream):
-            self._run(pinned)
-        usual.wait_stream(self._stream)
-        return self._report
+    def __call__(self, work: Callable[..., None], *staged: Batch) -> None:
+        """`work` takes the batches on the device, and leaves its results in lasting tensors."""
+        key = work.__name__, *(batch.shapes for batch in staged)
+        with self._runtime.recordable_stream():
+            if key not in self._seen:
+                self._seen.add(key)
+                self._make_room()
+                work(*self._sent(staged))
+                return
+            if key not in self.recordings:
+                self.recordings[key] = self._record(work, self._sent(staged))
+            replay, inputs = self.recordings[key]
+            for fixed_batch, batch in zip(inputs, staged, strict=True):
+                for fixed, new in zip(fixed_batch, batch, strict=True):
+                    if fixed is not None:
+                        fixed.copy_(new, non_blocking=True)
+            replay()
 
-    def _run(self, pinned: Batch) -> None:
-        shapes = pinned.shapes
-        if shapes in self._seen and shapes not in self.recordings and not self._has_given_up:
-            self._record(pinned)
-        if recording := self.recordings.get(shapes):
-            for fixed, new in zip(recording.inputs, pinned, strict=True):
-                if fixed is not None:
-                    fixed.copy_(new, non_blocking=True)
-            recording.graph.replay()
-        else:
-            self._seen.add(shapes)
-            self._report.copy_(self._update(self._sent(pinned)))
+    def release(self) -> None:
+        """Each shape is recorded again at its next step."""
+        if self.recordings:
+            self._runtime.wait()
+            self.recordings.clear()
+            self._runtime.release_recordings()
 
-    def _record(self, pinned: Batch) -> None:
-        # A new shape's first update needs its own memory, beside what the recordings keep.
-        resident, peak = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
-        room = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
-        if 2 * peak - resident > 0.85 * room:
-            self._give_up("the batch leaves too little memory")
-            return
-        recording = _Recording(torch.cuda.CUDAGraph(), self._sent(pinned))
-        usual_mode = torch.cuda.get_sync_debug_mode()
+    def _make_room(self) -> None:
+        if self.recordings:
+            free, held = self._runtime.spare_bytes()
+            if free < _MARGIN * held:
+                self.release()
+
+    def _record(self, work: Callable[..., None], inputs: list[Batch]) -> _Recording:
         try:
-            with torch.cuda.graph(recording.graph, self._pool, self._stream):
-                # PyTorch then refuses a wait before CUDA does, which would spoil the stream.
-                torch.cuda.set_sync_debug_mode("error")
-                try:
-                    self._report.copy_(self._update(recording.inputs))
-                finally:
-                    torch.cuda.set_sync_debug_mode(usual_mode)
+            return _Recording(self._runtime.record(partial(work, *inputs)), inputs)
         except RuntimeError as error:
-            self._abandon()
-            self._give_up(f"recording failed ({str(error).splitlines()[0]})")
-        else:
-            self.recordings[pinned.shapes] = recording
+            # A spoilt recording can keep its memory for good, so the rank starts afresh.
+            raise FastPathFailed.of("cuda_graphs", error) from error
 
-    def _give_up(self, reason: str) -> None:
-        log.info("No CUDA graphs: %s.", reason)
-        self._has_given_up = True
-
-    def _sent(self, pinned: Batch) -> Batch:
-        return pinned.map(lambda x: x.to(self._device, non_blocking=True))
+    def _sent(self, staged: tuple[Batch, ...]) -> list[Batch]:
+        return [batch.map(self._runtime.sent) for batch in staged]

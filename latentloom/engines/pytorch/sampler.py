@@ -7,7 +7,8 @@ import diffusers
 import torch
 
 from latentloom.engines.interface import Prompt
-from latentloom.engines.pytorch.hardware import DTYPES, probe
+from latentloom.engines.pytorch.hardware import DTYPES
+from latentloom.engines.pytorch.runtime import keep_to_vram
 from latentloom.model.encoders import conditions, embedding
 from latentloom.model.parts import load_parts
 from latentloom.model.wardrobe import Wardrobe
@@ -24,8 +25,10 @@ class Sampler:
         precision: str | None,
         safety_checker: bool,
         eager: bool,
+        device: str,
     ) -> None:
-        device = probe().device
+        if device == "cuda":
+            keep_to_vram()
         usual = {"cpu": "fp32", "hpu": "bf16"}.get(device, "fp16")
         self._base, self._dtype = base, DTYPES[precision or usual]
         self._parts = load_parts(base, overlay)
@@ -40,6 +43,7 @@ class Sampler:
         elif ".fp16." in base.weight_file("safety_checker").name:
             options["variant"] = "fp16"
         self._pipeline = pipeline.from_pretrained(base.folder, **options).to(device, self._dtype)
+        self._pipeline.vae.enable_slicing()  # Decoding takes 3 GiB for each image of SDXL's.
         self._pipeline.set_progress_bar_config(disable=True)
 
     def __call__(

@@ -57,12 +57,6 @@ def reshard(model: nn.Module) -> None:
             module.reshard()
 
 
-def from_all_ranks(text: str) -> list[str]:
-    texts = [text] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(texts, text)
-    return texts
-
-
 def gathered(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

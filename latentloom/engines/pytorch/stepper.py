@@ -19,12 +19,14 @@ class Stepper:
     def __init__(self, job: Job, trained: dict[str, torch.Tensor], device: torch.device) -> None:
         optim, ema, saved = job.settings.optim, job.settings.train.ema, job.saved_state()
         self._parameters, self._clip = list(trained.values()), optim.params
-        self.is_capturable = isinstance(optim, AdamW) and not (ema.enabled and ema.on_cpu)
-        self.optimizer = (FusedAdamW if isinstance(optim, AdamW) else Foreign)(
-            optim, trained, saved
+        kind = job.plan.hardware.device
+        self.optimizer = (
+            FusedAdamW(optim, trained, saved, kind)
+            if isinstance(optim, AdamW)
+            else Foreign(optim, trained, saved)
         )
         averages = saved.ema if saved else None
-        self.average = Average(trained, ema.on_cpu, averages) if ema.enabled else None
+        self.average = Average(trained, ema.on_cpu, averages, kind) if ema.enabled else None
 
         shares = [1 - ema.decay_at(steps) for steps in range(job.plan.updates)]
         table = np.stack([job.rates(), job.rates(for_text=True), shares], axis=1)
@@ -57,12 +59,14 @@ class Stepper:
             grows = (self._good_steps >= GROWTH_PERIOD).float()
             self.scale.mul_(2 ** (grows + applied - 1))
             self._good_steps.mul_(1 - grows)
-        self.forget_gradients()
         return applied
 
-    def forget_gradients(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
+    def forget_gradients(self, in_place: bool = False) -> None:
+        if in_place:
+            torch._foreach_zero_([p.grad for p in self._parameters if p.grad is not None])
+        else:
+            for parameter in self._parameters:
+                parameter.grad = None
 
     def loss_scale(self) -> dict[str, float] | None:
         state = {"scale": float(self.scale), "good_steps": int(self._good_steps)}

@@ -4,17 +4,18 @@ import ctypes
 import os
 import platform
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from latentloom.devices import DEVICES
-from latentloom.engines.pytorch.attention import join_projections
+from latentloom.engines.pytorch.attention import never_mask_text, tune_attention
+from latentloom.engines.pytorch.frozen import choose_kernels
 from latentloom.engines.pytorch.hardware import DTYPES
-from latentloom.engines.pytorch.packed import pack_convolutions
+from latentloom.engines.pytorch.runtime import Runtime
 from latentloom.job import Job
-from latentloom.method import THROUGH_PEFT
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.optimizer import AdamW
 
@@ -28,61 +29,44 @@ def configure_process(job: Job) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
-def tune(model: LatentDiffusion, job: Job, device: torch.device) -> list[str]:
+def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
     """Returns a line for each tuning that this run goes without."""
-    plan = job.plan
-    notes: list[str] = []
-    _keep_in_fp32(model, job, device)
-    if not job.settings.graph.tuned or not DEVICES[plan.hardware.device].is_tuned:
-        return notes
-    if plan.uses_onnx_runtime:  # It traces the plain layers, and chooses layouts itself.
-        return notes
-    is_cuda, shards_frozen = device.type == "cuda", plan.zero_stage == 3
-    if not plan.zero_stage:
-        model.to(device)
-    if is_cuda:
-        torch.backends.cudnn.benchmark = not job.settings.train.deterministic
+    plan, kind, graph = job.plan, job.plan.hardware.device, job.settings.graph
+    runtime.configure(autotunes=graph.tuned and not job.settings.train.deterministic)
+    _keep_in_fp32(model, job, runtime.device)
+    if kind == "cuda":
+        for encoder in filter(None, (model.text_encoder, model.text_encoder_2)):
+            never_mask_text(encoder)
+    # ONNX Runtime traces the plain layers, and chooses layouts itself.
+    if not (graph.tuned and DEVICES[kind].is_tuned) or plan.uses_onnx_runtime:
+        return []
 
-    if shards_frozen:
-        notes.append("Frozen weights keep their layout and precision: ZeRO stage 3 shards them.")
-    elif plan.precision != "fp32":
-        _halve_frozen_weights(model, job)
+    shards_frozen = plan.zero_stage == 3
     if not shards_frozen:
-        join_projections(model.unet, trained_too=is_cuda)
-    if _suits_channels_last(job, device):
+        if plan.precision != "fp32":
+            _halve_frozen_weights(model, job)  # on the host: the device never needs the room
+        # Before they are joined, since moving a view copies it. FSDP moves the trained ones.
+        for parameter in model.parameters():
+            if not (plan.zero_stage and parameter.requires_grad):
+                parameter.data = parameter.data.to(runtime.device)
+        tune_attention(model.unet, on_cpu=kind == "cpu")
+    # A CPU would copy each trained convolution's weight and gradient, in every pass.
+    if kind != "cpu" or job.settings.model.kind != "full":
+        if kind == "cpu" and plan.precision == "fp32" and not shards_frozen:
+            loader = job.corpus.loader
+            side = job.base.latent_shape(loader.size)[-1]
+            choose_kernels(model.unet, plan.micro_batch * loader.rows_per_sample, side)
         # FSDP and other libraries' optimisers need contiguous parameters.
-        _use_channels_last(
-            model.unet, not plan.zero_stage and isinstance(job.settings.optim, AdamW)
-        )
-    if not (is_cuda or shards_frozen) and plan.precision == "fp32":
-        if len(job.corpus.shapes) == 1 and torch.backends.mkldnn.is_available():
-            pack_convolutions(model.unet)
-        elif job.settings.model.kind != "full":
-            notes.append(
-                "Convolutions are not packed: that needs oneDNN, and one shape of picture."
-            )
-    return notes
-
-
-def compiler_arguments(job: Job, device: torch.device) -> dict[str, Any]:
-    return {
-        # Dynamo cannot trace all of PEFT.
-        "fullgraph": job.settings.model.kind not in THROUGH_PEFT,
-        "options": None if _suits_channels_last(job, device) else {"layout_optimization": False},
-    }
-
-
-def glue(model: LatentDiffusion) -> list[nn.Module]:
-    """The norms between blocks. On a GPU, eager ones leave channels_last and half precision."""
-    inside = {module for block in model.blocks() for module in block.modules()}
-    norms = (m for m in model.unet.modules() if isinstance(m, nn.GroupNorm) and m not in inside)
-    return [norm for norm in norms if norm.weight.is_cuda]
+        weights_too = not plan.zero_stage and isinstance(job.settings.optim, AdamW)
+        _use_channels_last(model.unet, weights_too)
+    kept = "Frozen weights keep their layout and precision: ZeRO stage 3 shards them."
+    return [kept] if shards_frozen else []
 
 
 def keep_freed_memory() -> None:
     """glibc maps each large tensor afresh, and the page faults can cost as much as the maths.
 
-    Called after the first update, whose packing would leave holes in what is kept.
+    Called after the first update, since loading and compiling would leave holes in what is kept.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -117,14 +101,20 @@ def _halve_frozen_weights(model: LatentDiffusion, job: Job) -> None:
                     parameter.data = parameter.data.to(DTYPES[job.plan.precision])
 
 
-def _suits_channels_last(job: Job, device: torch.device) -> bool:
-    """A CPU would copy each trained convolution's weight and gradient, in every pass."""
-    return device.type != "cpu" or job.settings.model.kind != "full"
-
-
 def _use_channels_last(unet: Any, weights_too: bool) -> None:
     if weights_too:
         unet.to(memory_format=torch.channels_last)
     unet.conv_in.register_forward_pre_hook(
         lambda _, inputs: inputs[0].contiguous(memory_format=torch.channels_last)
     )
+    for module in unet.modules():
+        if type(module).__name__ == "Transformer2DModel":
+            module._get_output_for_continuous_inputs = partial(_as_image, module)
+
+
+def _as_image(transformer: Any, hidden_states: Any, residual: Any, **_: int) -> Any:
+    """Tokens already are an image in channels_last. diffusers would copy them out of it."""
+    is_linear = transformer.use_linear_projection
+    tokens = transformer.proj_out(hidden_states) if is_linear else hidden_states
+    image = tokens.unflatten(1, residual.shape[2:]).permute(0, 3, 1, 2)
+    return (image if is_linear else transformer.proj_out(image)) + residual

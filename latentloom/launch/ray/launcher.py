@@ -24,8 +24,11 @@ class RayLauncher(Launcher):
         super().__init__(cluster)  # with no restarts of its own: they are Ray's to make
         self._choice, self._restarts = choice, RESTARTS if restarts is None else restarts
 
-    def probe(self, engine: str) -> Hardware:
-        """The workers' hardware, which on a cluster need not be this machine's."""
+    def probe(self, engine: str, wanted: str) -> Hardware:
+        """The workers' hardware, which on a cluster need not be this machine's.
+
+        What is `wanted` is already part of the choice of Ray.
+        """
         if self._choice.address:
             with tempfile.TemporaryDirectory() as folder:
                 file = Path(folder, "hardware")
@@ -33,11 +36,9 @@ class RayLauncher(Launcher):
                 hardware: Hardware = pickle.loads(file.read_bytes())
         else:
             with console.silenced():
-                hardware = engines.probe(engine, self._choice.device == "cpu")
+                hardware = engines.probe(engine, self._choice.device or "auto")
             if not DEVICES[hardware.device].ray_resource:
                 raise UserError(f"Ray cannot hand out an {hardware.name}. Pass --ray-device cpu.")
-        if self._choice.device not in (None, hardware.device):
-            raise UserError(f"PyTorch finds no {self._choice.device} device where the workers run.")
         return hardware
 
     def train(self, job: Job) -> None:
@@ -52,7 +53,9 @@ def _probe_a_worker(choice: RayChoice, workers: int, file: Path) -> None:
         device = device_of(choice, workers)
         probe = ray.remote(engines.probe).options(**actor_options(device))
         try:
-            hardware = ray.get(probe.remote("torch", device == "cpu"))
+            hardware = ray.get(probe.remote("torch", device))
+        except UserError as error:  # Ray raises it as both kinds, with its traceback.
+            raise UserError(f"On Ray's worker: {getattr(error, 'cause', error)}") from None
         except ray.exceptions.RayError as error:
             last_line = str(error).strip().splitlines()[-1]
             raise UserError(

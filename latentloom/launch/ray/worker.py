@@ -15,6 +15,7 @@ from latentloom import console, engines
 from latentloom.cache import sharing
 from latentloom.data.sources import is_on_disk
 from latentloom.data.sources.storage import before_pattern
+from latentloom.engines.interface import FastPathFailed
 from latentloom.errors import UserError, explain_full_disk, is_out_of_memory
 from latentloom.job import Job
 from latentloom.launch.processes import failure_of
@@ -37,12 +38,14 @@ def work(job: Job, mailbox: Mailbox) -> None:
             if job.first_update < job.plan.updates:
                 run_rank(job, mailbox.stop, _Reporter(job, rank))
         return
-    except UserError as error:
+    except (UserError, FastPathFailed) as error:
         mailbox.give_up(rank, error)
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(repr(error)):
             raise
-        mailbox.give_up(rank, failure_of(f"rank{rank} failed", repr(error)))
+        mailbox.give_up(
+            rank, failure_of(f"rank{rank} failed", repr(error), None, mailbox.stop.is_worth_waiting)
+        )
     threading.Event().wait()  # The driver ends all workers, and none mistakes it for a crash.
 
 

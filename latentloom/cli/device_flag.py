@@ -1,0 +1,14 @@
+"""The flag that chooses where a command runs its model."""
+
+import argparse
+
+from latentloom.devices import CHOICES
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        choices=CHOICES,
+        default="auto",
+        help="default: the first of these that is present; CUDA_VISIBLE_DEVICES picks among GPUs",
+    )

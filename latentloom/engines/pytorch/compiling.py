@@ -1,0 +1,102 @@
+"""What torch.compile is given: blocks on an accelerator, and on a CPU only what gains there."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch._dynamo.exc import TorchDynamoException
+from torch._inductor import config as inductor
+from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
+from torch.nn import functional
+
+from latentloom.devices import DEVICES
+from latentloom.engines.interface import FastPathFailed
+from latentloom.errors import is_out_of_memory
+from latentloom.job import Job
+from latentloom.method import THROUGH_PEFT
+from latentloom.model.diffusion import LatentDiffusion
+
+
+def compile_model(model: LatentDiffusion, job: Job, backend: Any = None) -> None:
+    """Replacing `forward` leaves the parameters' names alone."""
+    device = DEVICES[job.plan.hardware.device]
+    # Dynamo counts each shape of block as a recompile, and allows only eight.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**4
+    if (debug := job.settings.graph.debug) >= 0:
+        level = logging.DEBUG if debug > 1 else logging.INFO
+        torch._logging.set_logs(dynamo=level, recompiles=True, graph_code=debug > 0)
+    compiler = partial(torch.compile, backend=backend or device.compiler, dynamic=False)
+    if device.compiles_blocks:
+        _compile_blocks(model, job, compiler)
+    else:
+        _compile_gates(model.unet, compiler)
+
+
+@contextmanager
+def failures_named() -> Iterator[None]:
+    """Around work that may compile."""
+    try:
+        yield
+    except (TorchDynamoException, CppCompileError, InvalidCxxCompiler) as error:
+        if is_out_of_memory(str(error)):
+            raise
+        raise FastPathFailed.of("compiled", getattr(error, "inner_exception", error)) from error
+
+
+def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., Any]) -> None:
+    """Blocks of one width share their code, so this costs far less than a whole UNet."""
+    is_cuda, blocks = job.plan.hardware.device == "cuda", model.blocks()
+    # Code for any size is fitted to the first that it meets, and resuming can meet another.
+    any_size = is_cuda and len(job.corpus.shapes) > 1 and not job.settings.train.deterministic
+    in_unet = set(model.unet.modules())
+    is_whole = job.settings.model.kind not in THROUGH_PEFT  # Dynamo cannot trace all of PEFT.
+    for module in (*blocks, *(_norms_between(blocks, model.unet) if is_cuda else ())):
+        forward = compiler(module.forward, fullgraph=is_whole)
+        module.forward = _for_any_size(forward) if any_size and module in in_unet else forward
+
+
+def _norms_between(blocks: list[nn.Module], unet: nn.Module) -> list[nn.Module]:
+    """On a GPU, eager ones leave channels_last and half precision."""
+    inside = {module for block in blocks for module in block.modules()}
+    return [m for m in unet.modules() if isinstance(m, nn.GroupNorm) and m not in inside]
+
+
+def _for_any_size(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """So that all buckets share one compilation."""
+
+    def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        torch._dynamo.maybe_mark_dynamic(x, [2, 3] if x.ndim == 4 else [1])
+        return compiled(x, *args, **kwargs)
+
+    return forward
+
+
+def _compile_gates(unet: nn.Module, compiler: Callable[..., Any]) -> None:
+    """The feed-forward gates make the largest tensors, and pass over them seven times eagerly.
+
+    Nearly all else in a CPU's step is in matrix kernels, which compiling leaves as they are.
+    """
+    # One kernel serves every size and model, so its threads must not be fitted to the first.
+    inductor.cpp.dynamic_threads = True
+    # Trial builds and a precompiled header take longer than the two kernels do.
+    inductor.cpp.vec_isa_ok, inductor.cpp_cache_precompile_headers = True, False
+    gate = compiler(_gate, fullgraph=True)
+
+    def forward(layer: Any, x: torch.Tensor) -> Any:
+        y = layer.proj(x)
+        halves = y.reshape(-1, 2, y.shape[-1] // 2)
+        torch._dynamo.maybe_mark_dynamic(halves, [0, 2])
+        return gate(halves).view(*y.shape[:-1], -1)
+
+    for module in unet.modules():
+        if type(module).__name__ == "GEGLU":
+            module.forward = partial(forward, module)
+
+
+def _gate(halves: torch.Tensor) -> torch.Tensor:
+    value, gate = halves.unbind(1)
+    return value * functional.gelu(gate)

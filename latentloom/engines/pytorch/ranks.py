@@ -1,0 +1,48 @@
+"""The process group, and what the ranks' hosts tell each other."""
+
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from latentloom.devices import DEVICES
+from latentloom.plan import Plan
+
+# One host can take hours longer than another to fill its cache or to draw samples. A rank that
+# dies is noticed by its launcher, and not by this.
+_PATIENCE = timedelta(days=7)
+
+
+def connect(plan: Plan) -> None:
+    if plan.ranks > 1 and not dist.is_initialized():  # Ray makes its own group.
+        dist.init_process_group(DEVICES[plan.hardware.device].process_group)
+
+
+class Ranks:
+    """Building it waits for every rank, so that no device's collective has to."""
+
+    def __init__(self, plan: Plan) -> None:
+        connect(plan)
+        self._count = plan.ranks
+        if self._count > 1:
+            self._hosts = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self.gather(0)
+
+    def gather(self, *numbers: int) -> list[list[int]]:
+        """On the hosts, so that it waits for no GPU."""
+        if self._count == 1:
+            return [[int(number)] for number in numbers]
+        table = [torch.tensor(numbers) for _ in range(self._count)]
+        dist.all_gather(table, torch.tensor(numbers), self._hosts)
+        return torch.stack(table, dim=1).tolist()
+
+    def mean(self, value: torch.Tensor) -> torch.Tensor:
+        if self._count > 1:
+            dist.all_reduce(value)
+        return value / self._count
+
+
+def from_all_ranks(text: str) -> list[str]:
+    texts = [text] * dist.get_world_size()
+    dist.all_gather_object(texts, text)
+    return texts

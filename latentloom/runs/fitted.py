@@ -1,0 +1,40 @@
+"""What a run gave up in order to fit in memory, so that resuming need not run out again."""
+
+import dataclasses
+from typing import Any
+
+from latentloom.atomic import written_aside
+from latentloom.cache.store import key_of
+from latentloom.job import Job
+from latentloom.json_files import read_json, write_json
+
+_OF_THE_PLAN = "economies", "cuda_graphs", "zero_stage", "micro_batch", "accumulation", "recomputed"
+
+
+def remember(job: Job) -> None:
+    """Called with each checkpoint, which shows that the plan fits."""
+    if job.plan.economies:
+        changes = {name: getattr(job.plan, name) for name in _OF_THE_PLAN}
+        with written_aside(job.folder.fitted) as draft:
+            write_json(draft, {"conditions": _conditions(job), "plan": changes})
+
+
+def recall(job: Job) -> dict[str, Any]:
+    """Changes to the plan. There are none if anything that bears on memory is different now."""
+    if not (job.resume_from and job.folder.fitted.is_file()):
+        return {}
+    match read_json(job.folder.fitted):
+        case {"conditions": then, "plan": dict(changes)} if then == _conditions(job):
+            return {name: changes[name] for name in _OF_THE_PLAN}
+    return {}
+
+
+def _conditions(job: Job) -> str:
+    plan, train = job.plan, job.settings.train
+    return key_of(
+        (plan.engine, plan.hardware.name, plan.ranks, plan.precision, plan.global_batch),
+        (train.train_micro_batch_size, train.num_accumulation_steps, train.ema.on_cpu),
+        (train.activation_checkpoint, train.zero_optimization, train.cache.enabled),
+        dataclasses.replace(job.settings.graph, debug=-1),
+        list(map(str, job.corpus.shapes)),
+    )
