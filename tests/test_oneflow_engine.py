@@ -92,3 +92,27 @@ def test_a_user_s_script_loads_no_code_from_a_lora_file(tmp_path):
     script = f"import latentloom; latentloom.enable_oneflow(); import torch; torch.load('{file}')"
     assert "only plain tensors" in run(sys.executable, "-c", script, status=1).stderr
     assert not (tmp_path / "ran").exists()
+
+
+CHECK_KERNELS = """
+import os
+import numpy as np
+from latentloom.engines.oneflow.placement import flow
+
+rng = np.random.default_rng(0)
+for rows, inner, columns in [(1, 7, 3), (77, 768, 320), (513, 321, 1031)]:
+    a, b = (rng.standard_normal(s, np.float32) for s in [(rows, inner), (inner, columns)])
+    exact = np.einsum("ij,jk", a.astype(float), b.astype(float))  # without any BLAS
+    np.testing.assert_allclose((flow.tensor(a) @ flow.tensor(b)).numpy(), exact, atol=3e-4)
+print(os.environ.get("OPENBLAS_CORETYPE"), os.environ["ONEFLOW_ENABLE_ONEDNN_OPTS"])
+"""
+
+
+def test_the_chosen_matrix_kernel_is_right_and_a_user_s_choice_is_kept(monkeypatch):
+    for name in ("OPENBLAS_CORETYPE", "ONEFLOW_ENABLE_ONEDNN_OPTS"):
+        monkeypatch.delenv(name, raising=False)
+    ours = run(sys.executable, "-c", CHECK_KERNELS, OPENBLAS_VERBOSE=2)
+    if np.core._multiarray_umath.__cpu_features__["AVX2"]:
+        assert ours.stdout.endswith("Haswell 0\n") and "Core: Haswell" in ours.stderr
+    own = dict(OPENBLAS_CORETYPE="Nehalem", ONEFLOW_ENABLE_ONEDNN_OPTS=1)
+    assert run(sys.executable, "-c", CHECK_KERNELS, **own).stdout.endswith("Nehalem 1\n")

@@ -1,1 +1,5 @@
 """The OneFlow engine: diffusers under mock-torch, with the whole update in one nn.Graph."""
+
+from latentloom.engines.oneflow.kernels import choose_cpu_kernels
+
+choose_cpu_kernels()  # before any of this package's modules imports OneFlow
