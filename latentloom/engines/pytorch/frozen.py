@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from latentloom.engines.pytorch.packed import PackedConvolution, PackedLinear
+from latentloom.engines.pytorch.packed import PackedConvolution, PackedLinear, UnpackedLinear
 from latentloom.engines.pytorch.winograd import Winograd
 from latentloom.model.lora import Lora
 
@@ -85,8 +85,10 @@ def _kernel_for(path: str, layer: Any, batch: int, side: int) -> Kernel | None:
     weight, bias = layer.weight.detach(), None if layer.bias is None else layer.bias.detach()
     rows = batch * side * side
     if isinstance(layer, nn.Linear):
-        is_packed = _ON_PIXELS.search(path) and rows <= _MOST_PACKED_ROWS
-        return PackedLinear(weight, bias, rows) if is_packed else None
+        if not _ON_PIXELS.search(path):
+            return None
+        is_packed = rows <= _MOST_PACKED_ROWS
+        return PackedLinear(weight, bias, rows) if is_packed else UnpackedLinear(weight, bias)
     geometry = layer.kernel_size, layer.padding, layer.stride
     if geometry == ((1, 1), (0, 0), (1, 1)) and rows <= _MOST_PACKED_ROWS:
         return PackedConvolution(weight, bias, (batch, side, side))

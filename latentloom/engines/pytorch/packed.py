@@ -1,4 +1,4 @@
-"""Frozen weights on a CPU, put into oneDNN's layout once.
+"""Frozen layers on a CPU through oneDNN, with their weights put into its layout once.
 
 PyTorch repacks a weight in every call, which for a small input takes longer than the arithmetic.
 The input's gradient is the same operation with the weight transposed, so that is packed as well.
@@ -9,6 +9,24 @@ from typing import Any
 import torch
 
 _NO_ACTIVATION: tuple[Any, ...] = "none", [], ""
+
+
+def product(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
+    """`x @ matrix + bias`. PyTorch gives that to MKL, which is slower on AMD's processors."""
+    return torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix.T, bias, *_NO_ACTIVATION)
+
+
+class UnpackedLinear:
+    """For so many rows that packing is not worth a second copy of the weight."""
+
+    def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
+        self._weight, self._bias = weight, bias
+
+    def output(self, x: torch.Tensor) -> Any:
+        return product(x, self._weight.T, self._bias)
+
+    def input_gradient(self, gradient: torch.Tensor) -> Any:
+        return product(gradient, self._weight)
 
 
 class PackedConvolution:
