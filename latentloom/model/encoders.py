@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from latentloom.model.parts import load_part
+from latentloom.model.tokens import text_model
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
 
@@ -35,12 +36,20 @@ def embedding(encoders: Sequence[Any], tokens: torch.Tensor) -> Any:
         hidden = encoders[0](ids, return_dict=False)[0]
     else:
         first_ids, second_ids = (half.contiguous() for half in ids.chunk(2, dim=1))
-        second = encoders[1](second_ids, output_hidden_states=True)
-        hidden = torch.cat([encoders[0](first_ids)[0], second.hidden_states[-2]], dim=-1)
-        padding = 0, hidden.shape[-1] - second.text_embeds.shape[-1]
-        pooled = torch.nn.functional.pad(second.text_embeds, padding).to(hidden.dtype)
+        second, pooled = _penultimate_and_pooled(encoders[1], second_ids)
+        hidden = torch.cat([encoders[0](first_ids)[0], second], dim=-1)
+        padding = 0, hidden.shape[-1] - pooled.shape[-1]
+        pooled = torch.nn.functional.pad(pooled, padding).to(hidden.dtype)
         hidden = torch.cat([hidden, pooled[:, None]], dim=1)
     return hidden.reshape(*tokens.shape[:2], *hidden.shape[1:])
+
+
+def _penultimate_and_pooled(encoder: Any, ids: torch.Tensor) -> tuple[Any, Any]:
+    """`output_hidden_states` would put hooks inside each layer, which cannot be compiled."""
+    last, inputs = text_model(encoder).encoder.layers[-1], []
+    with last.register_forward_pre_hook(lambda _, args: inputs.append(args[0]), prepend=True):
+        pooled = encoder(ids).text_embeds
+    return inputs[0], pooled
 
 
 def conditions(text: torch.Tensor, pooled_width: int | None) -> tuple[Any, Any]:

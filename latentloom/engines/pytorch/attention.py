@@ -60,7 +60,7 @@ class _Processor:
         layers = _on_one_input(attn)
         source = encoder_hidden_states if attn.is_cross_attention else x
         parts = [attn.to_q(x)] if attn.is_cross_attention else []
-        parts += _project(attn, layers, source) if self._joins else (f(source) for f in layers)
+        parts += _project(attn, layers, source) if self._joins else [f(source) for f in layers]
         heads = [part.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for part in parts]
         if self._on_cpu and not attn.is_cross_attention:
             # The CPU's kernel reads each head many times, and faster when it lies in one piece.

@@ -35,11 +35,13 @@ class TorchEngine:
         for note in tuning.tune(self.model, job, runtime):
             if rank == 0:
                 log.info("%s", note)
-        checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
         if plan.uses_onnx_runtime:
             route_through_onnx_runtime(self.model.unet)
         elif plan.compiled:
             compiling.compile_model(self.model, job, runtime.compiler)
+        # Around the compiled code. Inside it, PyTorch would save and restore the generator's state
+        # for attention, which does not go with recording a CUDA graph.
+        checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
         self._loss = sharding.distribute(self.model, plan, device)
         self._trained = self.model.trained()
         self._stepper = Stepper(job, self._trained, device)
