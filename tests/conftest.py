@@ -36,7 +36,9 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def runs_here(item):
-        is_wanted = bool(item.get_closest_marker("gpu")) == config.getoption("gpu")
+        is_wanted = not item.get_closest_marker("gpu")
+        if config.getoption("gpu"):
+            is_wanted = bool(item.get_closest_marker("gpu") or item.get_closest_marker("rehearsed"))
         if any(mark.args == (ENGINE,) for mark in item.iter_markers("thorough")):
             is_wanted = is_wanted and config.getoption("thorough")
         return is_wanted and all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))

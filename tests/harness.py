@@ -41,6 +41,15 @@ EAGER = "graph.enabled=False"
 FP32 = "train.amp.enabled=False"  # Some CPUs have bf16, in which layouts round differently.
 DATASET = "dataloader.train.dataset[0]"
 CPU = Hardware("cpu", "CPU")
+TEXT = "model.train_text_encoder=True"
+METHODS = {
+    "full": ("dreambooth", TEXT, "train.ema.enabled=True"),
+    "lora": ("lora", TEXT),
+    "wide-lora": ("lora", "model.adapter_layers=[transformer,resnet]"),
+    "boft": ("boft", "model.boft_dropout=0.5"),
+    "tokens": ("textual_inversion", "model.initializer_token=circle"),
+    **{kind: ("boft", f"model.adapter={kind}") for kind in ("dora", "loha", "lokr", "oft")},
+}
 
 
 def run(*command, status=0, cwd=None, **variables):

@@ -18,6 +18,7 @@ from harness import (
     PROMPT,
     Started,
     have_ended,
+    job_for,
     latentloom,
     metrics,
     put,
@@ -26,7 +27,12 @@ from harness import (
 )
 
 from latentloom.data.tokenizer import ClipTokenizer
-from latentloom.engines.interface import Outcome
+from latentloom.engines.interface import FastPathFailed, Hardware, Outcome
+from latentloom.launch.attempts import run_job
+from latentloom.launch.cluster import Cluster
+from latentloom.launch.failures import ChildFailed, ChildOutOfMemory
+from latentloom.launch.launcher import Launcher
+from latentloom.launch.processes import failure_of
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
 from latentloom.skips import Skips
@@ -268,3 +274,58 @@ def test_out_of_memory_says_what_to_change_and_auto_does_it(tiny, photos, tmp_pa
     latentloom(*words, "train.train_micro_batch_size=16", "--out", tmp_path / "fixed")
     assert metrics(tmp_path) == pytest.approx(metrics(tmp_path / "fixed"), rel=1e-4)
     assert Checkpoint.open(tmp_path / "model_final").run["train.global_batch_size"] == 512
+
+    again = (*words, "train.train_micro_batch_size=auto", "train.train_iter=2", "--out", tmp_path)
+    again += ("--resume", "--allow-change=updates")
+    resumed = with_little_memory(*again).finish().stdout
+    assert f"512 = micro batch {tried[-1][0]} x" in resumed and "Trying" not in resumed
+    assert "memory_plan.json" in resumed
+    changed = latentloom(*again, "graph.tuned=False", "--dry-run").stdout
+    assert "512 = micro batch 512 x" in changed
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB.",
+        "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+        "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+        "RuntimeError: cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+        "RuntimeError: FIND was unable to find an engine to execute this computation",
+    ],
+)
+def test_a_lack_of_memory_counts_only_as_a_rank_s_last_words(line):
+    assert type(failure_of("rank0", f"Traceback:\n  work()\n{line}")) is ChildOutOfMemory
+    assert type(failure_of("rank0", f"Loading\n{line}\n", 1)) is ChildOutOfMemory
+    later_crash = f"{line}\nFatal Python error: Segmentation fault\n"
+    assert type(failure_of("rank0", later_crash, -signal.SIGSEGV)) is ChildFailed
+    assert type(failure_of("rank0", f"{line}\nKeyError: 3\n", 1)) is ChildFailed
+
+
+@core
+def test_a_failure_to_compile_falls_back_in_one_line(tiny_flags, tmp_path):
+    words = "train", "lora", *tiny_flags, "train.train_iter=3"
+    broken = dict(CXX=shutil.which("false"), TORCHINDUCTOR_CACHE_DIR=tmp_path / "compiled")
+    said = latentloom(*words, f"--out={tmp_path / 'run'}", **broken)
+    assert (
+        len(re.findall(r"^.*Compiling failed \(.+\)\. Going on eagerly\.$", said.stdout, re.M)) == 1
+    )
+    assert "Traceback" not in said.stdout + said.stderr
+    latentloom(*words, EAGER, f"--out={tmp_path / 'eager'}")
+    assert metrics(tmp_path / "run") == metrics(tmp_path / "eager")
+
+
+@core
+def test_a_failure_to_record_costs_the_cuda_graphs_and_no_restart(tiny, photos, tmp_path):
+    flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, out=tmp_path)
+    job, plans = job_for("lora", hardware=Hardware("cuda", "GPU", 1), **flags), []
+
+    def attempt(job):
+        plans.append((job.plan.compiled, job.plan.cuda_graphs))
+        if job.plan.cuda_graphs:
+            raise FastPathFailed.of("cuda_graphs", RuntimeError("a wait\nand its details"))
+
+    run_job(job, Launcher(Cluster(1), max_restarts=0), attempt)
+    assert plans == [(True, True), (True, False)]
+    line = "Recording a CUDA graph failed (RuntimeError: a wait). Going on without CUDA graphs."
+    assert line in job.folder.log.read_text()

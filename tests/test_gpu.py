@@ -1,14 +1,22 @@
-"""The PyTorch engine on a GPU, against itself untuned on the CPU. Run them with --gpu."""
+"""The PyTorch engine's GPU paths, against itself untuned on the CPU.
 
-import logging
+With --gpu they run on a GPU. Without, those that can are rehearsed: see rehearsal.py.
+"""
+
+import copy
 import os
+from contextlib import contextmanager
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from harness import (
     DATASET,
     EAGER,
+    FP32,
+    METHODS,
     PROMPT,
+    TEXT,
     batches_of,
     distance,
     job_for,
@@ -16,6 +24,7 @@ from harness import (
     metrics,
     read_pictures,
     run_updates,
+    thorough,
     write_noise_pictures,
 )
 from judge import is_subject
@@ -23,70 +32,147 @@ from judge import is_subject
 from latentloom import engines
 from latentloom.adapters.trained import overlay_of
 from latentloom.adapters.writing import write_for_peft
+from latentloom.engines.interface import FastPathFailed
 
-pytestmark = [pytest.mark.gpu, pytest.mark.engine("torch")]
-PLAIN = (EAGER, "graph.tuned=False", "train.amp.enabled=False")
-TEXT = "model.train_text_encoder=True"
-METHODS = {
-    "full": ("dreambooth", "train.ema.enabled=True", "train.num_accumulation_steps=2"),
-    "lora": ("lora", TEXT, "optim.params.text_encoder_lr=1e-4"),
-    "boft": ("boft", "model.boft_dropout=0.25", "train.activation_checkpoint.enabled=True"),
-    "tokens": ("textual_inversion", "model.initializer_token=circle"),
+pytestmark = [pytest.mark.rehearsed, pytest.mark.engine("torch")]
+PLAIN = (EAGER, "graph.tuned=False", FP32)
+CHECKPOINTED = "train.activation_checkpoint.enabled=True"
+# What each method is also tried with.
+BESIDES = {
+    "full": ("train.num_accumulation_steps=2",),
+    "lora": ("optim.params.text_encoder_lr=1e-4",),
+    "boft": (CHECKPOINTED,),
 }
 
 
 @pytest.fixture
-def job(families, photos):
-    def on(device, recipe, *overrides, family="sd1", data=photos, **flags):
-        flags |= dict(model=families / family, data=data, size=16)
-        flags |= {} if recipe == "textual_inversion" else dict(prompt=PROMPT)
-        flags |= dict(hardware=engines.probe("torch")) if device == "cuda" else {}
-        usual = ("train.train_iter=8", "train.train_micro_batch_size=2", "optim.eps=1e-5")
-        return job_for(recipe, *usual, "optim.lr=1e-3", *overrides, **flags)
+def rehearsal(request, monkeypatch):
+    """The stand-in for the GPU, or None if there is a real one."""
+    from rehearsal import rehearse
 
-    return on
+    return None if request.config.getoption("gpu") else rehearse(monkeypatch)
 
 
 @pytest.fixture
-def exact_convolutions():
+def job(families, photos, rehearsal):
     import torch
+    from rehearsal import GPU
 
+    def on(device, recipe, *overrides, family="sd1", data=photos, size=16, **flags):
+        flags |= dict(model=families / family, data=data, size=size, prompt=f"{PROMPT} <subject>")
+        if device == "cuda":
+            flags["hardware"] = GPU if rehearsal else engines.probe("torch", "cuda")
+        usual = ("train.train_iter=5", "train.train_micro_batch_size=2", "optim.eps=1e-5")
+        return job_for(recipe, *usual, "optim.lr=1e-3", *overrides, **flags)
+
+    torch.compiler.reset()
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+        yield on
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_replayed_updates_match_plain_ones_and_never_wait(method, job, exact_convolutions):
+@contextmanager
+def never_waiting():
     import torch
 
-    plain, expected = run_updates(job("cpu", *METHODS[method], *PLAIN))
-    tuned = job("cuda", *METHODS[method], "train.amp.enabled=False")
-    engine, losses = run_updates(tuned)
-    assert len(engine._replay.recordings) == 1
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def assert_trains_as_on_a_cpu(job, *words, recordings=1, **flags):
+    plain, expected = run_updates(job("cpu", *words, *PLAIN, **flags))
+    engine, losses = run_updates(job("cuda", *words, FP32, **flags))
+    assert len(engine._replay.recordings) == recordings
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     ours, theirs = engine.state(), plain.state()
     assert distance(ours.moments, theirs.moments, ".exp_avg") < 1e-4
     assert distance(ours.ema or ours.weights, theirs.ema or theirs.weights) < 1e-4
 
-    batch = batches_of(tuned).at(range(tuned.plan.global_batch))
-    for replay in (engine._replay, None):
-        engine._replay = replay
+
+@pytest.mark.parametrize("method", METHODS)
+def test_compiled_and_replayed_steps_match_plain_ones(method, job):
+    """Recording fails at a wait for the host, and at a recompile."""
+    words = (*METHODS[method], *BESIDES.get(method, ()))
+    assert_trains_as_on_a_cpu(job, *words, recordings=1 + (method == "full"))
+
+
+@pytest.mark.parametrize("method", [thorough("torch", "boft")])
+def test_inductor_s_code_for_whole_blocks_keeps_the_maths(method, job, rehearsal):
+    if rehearsal:
+        rehearsal.compiler = None
+    words = (*METHODS[method], CHECKPOINTED, "graph.cuda_graphs=False", FP32)
+    ours = run_updates(job("cuda", *words))[0].state()
+    theirs = run_updates(job("cpu", *words, *PLAIN))[0].state()
+    assert distance(ours.moments, theirs.moments, ".exp_avg") < 1e-4
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_steps_have_the_same_operators_and_scalars_and_never_wait(method, job, rehearsal):
+    from rehearsal import Tape
+
+    words = EAGER, "graph.cuda_graphs=False", "train.amp.dtype=fp16", "train.warmup_iter=4"
+    engine = engines.create(made := job("cuda", *METHODS[method], *words), 0)
+    batches, outlines = batches_of(made), []
+    engine.update(batches.at([0, 1]))()
+    for positions in ([2, 3], [4, 5]):
+        (staged,) = engine._staged(batches.at(positions))
+        with Tape() as tape:
+            engine._train_on(engine._sent(staged))
+        outlines.append(tape.outline())
+    assert len(outlines[0]) > 500 and outlines[0] == outlines[1]
+    if not rehearsal:
         engine._stepper.steps.zero_()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            pending = engine.update(batch)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        assert pending().applied
+        with never_waiting():
+            pending = engine.update(batches.at([6, 7]))
+        assert np.isfinite(pending().loss)
 
 
-def test_recordings_of_two_shapes_run_in_any_order(job, exact_convolutions, tmp_path):
+@pytest.fixture
+def two_buckets(tmp_path):
     write_noise_pictures(tmp_path / "wide", 2, (64, 22))
     write_noise_pictures(tmp_path / "tall", 2, (22, 64))
-    words, flags = ("lora", "train.train_iter=14"), dict(data=tmp_path, buckets=2)
-    expected = run_updates(job("cpu", *words, *PLAIN, **flags))[1]
-    engine, losses = run_updates(job("cuda", *words, "train.amp.enabled=False", **flags))
+    return dict(data=tmp_path, buckets=2, size=32)
+
+
+def test_buckets_share_compiled_code_and_their_recordings_run_in_any_order(job, two_buckets):
+    import torch
+
+    words = "lora", "train.train_iter=10", "train.cache.enabled=True"
+    expected = run_updates(job("cpu", *words, *PLAIN, **two_buckets))[1]
+    engine = engines.create(made := job("cuda", *words, FP32, **two_buckets), 0)
+    batches, losses = [batches_of(made).at([2 * n, 2 * n + 1]) for n in range(10)], []
+    assert sum(a.shapes != b.shapes for a, b in pairwise(batches)) > 2
+    for batch in batches:
+        with torch.compiler.set_stance("fail_on_recompile" if losses else "default"):
+            losses.append(engine.update(batch)().loss)
     assert len(engine._replay.recordings) == 2
+    np.testing.assert_allclose(losses, expected, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("free", "kept"), [(13, 1), (12, 0)])
+def test_recordings_give_way_to_a_new_bucket_that_would_not_fit(free, kept, job, two_buckets):
+    words = "lora", "train.train_iter=10", EAGER
+    engine = engines.create(made := job("cuda", *words, **two_buckets), 0)
+    batches = [batches_of(made).at([2 * n, 2 * n + 1]) for n in range(10)]
+    first, other = {batch.shapes: batch for batch in batches}.values()
+    engine._runtime.spare_bytes = lambda: (free, 10)
+    for batch in (first, first, other):
+        engine.update(batch)()
+    assert len(engine._replay.recordings) == kept
+    assert all(engine.update(batch)().applied for batch in (first, other, first))
+    assert len(engine._replay.recordings) == 2
+
+
+def test_validation_between_replays_changes_nothing(job):
+    expected = run_updates(made := job("cuda", "lora", EAGER, FP32))[1]
+    engine, losses = engines.create(made, 0), []
+    for update in range(5):
+        batch = batches_of(made).at([2 * update, 2 * update + 1])
+        if update == 3:
+            assert engine.loss(batch) == pytest.approx(expected[3], rel=1e-4)
+        losses.append(engine.update(batch)().loss)
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
 
 
@@ -99,34 +185,39 @@ def test_fp16_trains_sdxl_and_a_recording_skips_an_overflow(job):
 
     engine._stepper.steps.fill_(4)
     before, batch = engine.state(), batches_of(half).at([0, 1])
+    arrays = {x: copy.deepcopy(dict(getattr(before, x))) for x in ("weights", "moments", "ema")}
     assert not engine.update(batch._replace(weight=batch.weight * 1e8))().applied
     after = engine.state()
     assert (after.optimizer_steps, after.loss_scale["scale"]) == (4, before.loss_scale["scale"] / 2)
-    for kind in ("weights", "moments", "ema"):
-        assert distance(getattr(after, kind), getattr(before, kind)) == 0
+    assert not any(distance(getattr(after, kind), old) for kind, old in arrays.items())
 
 
-def test_an_update_that_cannot_be_recorded_runs_as_usual(job, caplog):
-    expected = run_updates(job("cpu", "lora", *PLAIN))[1]
-    engine = engines.create(tuned := job("cuda", "lora"), 0)
+def test_a_step_that_waits_for_the_host_asks_for_a_run_without_cuda_graphs(job):
+    engine = engines.create(made := job("cuda", "lora", EAGER), 0)
     engine.model.unet.conv_out.register_forward_hook(lambda _, __, y: y * bool(y.isfinite().all()))
-    with caplog.at_level(logging.INFO):
-        np.testing.assert_allclose(run_updates(tuned, engine)[1], expected, rtol=0.02)
-    assert "No CUDA graphs: recording failed" in caplog.text and not engine._replay.recordings
+    with pytest.raises(FastPathFailed, check=lambda failure: failure.path == "cuda_graphs"):
+        run_updates(made, engine)
+    assert int(engine._stepper.steps) == 1
 
 
 @pytest.mark.parametrize(
-    "override",
-    [
-        *(f"model.adapter={kind}" for kind in ("dora", "loha", "lokr", "oft")),
-        "optim._target_=torch.optim.Adamax",
-    ],
+    "words",
+    [*METHODS.values(), ("lora", "optim._target_=torch.optim.Adamax")],
+    ids=[*METHODS, "adamax"],
 )
-def test_other_adapters_and_optimisers_train_in_bf16(override, job):
-    expected = run_updates(job("cpu", "lora", override, *PLAIN))[1]
-    np.testing.assert_allclose(run_updates(job("cuda", "lora", override))[1], expected, rtol=0.02)
+def test_every_method_and_another_optimiser_train_in_half_precision(words, job):
+    expected = run_updates(job("cpu", *words, *PLAIN))[1]
+    np.testing.assert_allclose(run_updates(job("cuda", *words, EAGER))[1], expected, rtol=0.02)
 
 
+@pytest.mark.gpu
+def test_boft_s_wide_blocks_can_be_recorded(job):
+    assert_trains_as_on_a_cpu(
+        job, "boft", EAGER, "model.boft_block_size=32", "model.boft_n_butterfly_factor=1"
+    )
+
+
+@pytest.mark.gpu
 def test_peft_with_its_cuda_extension_reads_two_butterfly_factors(job, families, tmp_path):
     import torch
     from diffusers import UNet2DConditionModel
@@ -145,6 +236,7 @@ def test_peft_with_its_cuda_extension_reads_two_butterfly_factors(job, families,
         )
 
 
+@pytest.mark.gpu
 def test_the_demo_is_learnt_and_watched(tmp_path):
     watch = (
         f"--sample-prompt={PROMPT}",
@@ -160,6 +252,7 @@ def test_the_demo_is_learnt_and_watched(tmp_path):
     assert np.mean(list(map(is_subject, read_pictures(tmp_path / "x")))) >= 0.75
 
 
+@pytest.mark.gpu
 def test_a_deterministic_run_resumes_to_the_same_bytes(tmp_path):
     words = ("train", "dreambooth", "--demo", "train.deterministic=True", "train.ema.enabled=True")
     words += ("train.train_iter=12", "train.checkpointer.period=5", f"{DATASET}.flip=True")

@@ -87,6 +87,34 @@ def test_auto_starts_fastest_and_gives_up_the_cheapest_first():
     assert found == [(0, 4, 0), (2, 4, 0), (2, 2, 0), (2, 1, 0), (2, 1, 0.5), (2, 1, 1)]
 
 
+def test_zero_stage_2_is_no_remedy_for_a_lora():
+    settings = check(resolve(load_config("lora")))
+    first = make_plan(settings, "torch", NEW_GPU, 4, 5)
+    leaner, _ = with_less_memory(first, settings.train)
+    assert (leaner.zero_stage, leaner.recomputed) == (0, 0.5)
+
+
+def test_cuda_graphs_go_first_only_if_an_unrecorded_step_has_fitted():
+    settings = check(resolve(load_config("lora")))
+    first = make_plan(settings, "torch", NEW_GPU, 1, 5)
+    early, late = (with_less_memory(first, settings.train, had)[0] for had in (False, True))
+    assert (early.cuda_graphs, early.recomputed) == (True, 0.5)
+    assert (late.cuda_graphs, late.recomputed) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "ranks", "records"),
+    [
+        (["graph.enabled=False"], 1, True),
+        (["graph.cuda_graphs=False"], 1, False),
+        (["train.ema.enabled=True", "train.ema.on_cpu=True"], 1, False),
+        ([], 2, False),
+    ],
+)
+def test_when_a_gpu_records_cuda_graphs(overrides, ranks, records):
+    assert plan(*overrides, hardware=NEW_GPU, ranks=ranks).cuda_graphs == records
+
+
 @pytest.mark.parametrize(
     ("engine", "override"),
     [

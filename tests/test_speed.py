@@ -8,6 +8,7 @@ import pytest
 from harness import (
     EAGER,
     FP32,
+    METHODS,
     PROMPT,
     Started,
     batches_of,
@@ -29,15 +30,6 @@ from latentloom.benchmark.architectures import ARCHITECTURES
 from latentloom.benchmark.inputs import write_model
 
 pytestmark = pytest.mark.engine("torch")
-TEXT = "model.train_text_encoder=True"
-METHODS = {
-    "full": ("dreambooth", TEXT, "train.ema.enabled=True"),
-    "lora": ("lora", TEXT),
-    "wide-lora": ("lora", "model.adapter_layers=[transformer,resnet]"),
-    "boft": ("boft", "model.boft_dropout=0.5"),
-    "tokens": ("textual_inversion", "model.initializer_token=circle"),
-    **{kind: ("boft", f"model.adapter={kind}") for kind in ("dora", "loha", "lokr", "oft")},
-}
 
 
 @pytest.fixture
@@ -80,7 +72,7 @@ def test_every_kernel_is_the_layer_that_it_replaces(tile, shape, outputs):
     from torch.nn import functional
 
     from latentloom.engines.pytorch.frozen import FrozenLayer
-    from latentloom.engines.pytorch.packed import PackedConvolution, PackedLinear
+    from latentloom.engines.pytorch.packed import PackedConvolution, PackedLinear, UnpackedLinear
     from latentloom.engines.pytorch.winograd import Winograd
 
     torch.manual_seed(0)
@@ -92,6 +84,7 @@ def test_every_kernel_is_the_layer_that_it_replaces(tile, shape, outputs):
         (PackedConvolution(weight, bias, planned), same_size, weight),
         (PackedConvolution(single, bias, planned), same_size, single),
         (PackedLinear(matrix, bias, 64), functional.linear, matrix),
+        (UnpackedLinear(matrix, bias), functional.linear, matrix),
     ]:
         x = torch.randn(shape, requires_grad=True)
         ours, exact = FrozenLayer(kernel)(x), plain(x.double(), own.double(), bias.double())
@@ -131,7 +124,8 @@ def test_three_buckets_take_the_fast_kernels_and_compile_once(bucketed):
     engine, batches = engines.create(tuned := bucketed(*words), 0), batches_of(tuned)
     kernels = [m.kernel for m in engine.model.modules() if isinstance(m, FrozenLayer)]
     assert {(type(kernel).__name__, getattr(kernel, "_tile", None)) for kernel in kernels} == {
-        *(("Winograd", 4), ("Winograd", 2), ("PackedConvolution", None), ("PackedLinear", None))
+        *(("Winograd", 4), ("Winograd", 2), ("PackedConvolution", None), ("PackedLinear", None)),
+        ("UnpackedLinear", None),
     }
     assert len({batches.at([update]).shapes for update in range(4)}) == 3
     for update in range(4):

@@ -102,7 +102,7 @@ def test_gaudi_is_found_through_intel_s_module(monkeypatch, tmp_path):
     """A stand-in with the two documented calls. It shows our wiring, and nothing about a Gaudi."""
     content = "is_available = lambda: True\ndevice_count = lambda: 8\n"
     monkeypatch.syspath_prepend(put(tmp_path, {"stand_in/torch/hpu.py": content}))
-    monkeypatch.setattr("latentloom.engines.pytorch.hardware._HABANA", "stand_in")
+    monkeypatch.setattr("latentloom.engines.pytorch.hardware.HABANA", "stand_in")
     found = engines.probe("torch")
     assert (found.device, found.gpus) == ("hpu", 8)
     plan = job_for("lora", model="@demo", data="@synthetic:1", prompt="x", hardware=found).plan

@@ -2,16 +2,21 @@
 
 import os
 import pickle
+import weakref
 import zipfile
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 
 from latentloom import UserError
 from latentloom.atomic import written_aside
 from latentloom.weights.files import WeightFile, write_weights
+from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
 
 
 def test_reads_what_torch_saves(tmp_path):
@@ -77,3 +82,28 @@ def test_a_failed_write_leaves_the_old_folder_whole(tmp_path):
         draft.mkdir()
         raise RuntimeError
     assert [path.name for path in tmp_path.rglob("*")] == ["model", "old"]
+
+
+DTYPES = st.sampled_from(["float64", "float32", "float16", "int64", "int8", "uint8", "bool"])
+ARRAYS = arrays(DTYPES.map(np.dtype), array_shapes(min_dims=0, min_side=0, max_side=3))
+
+
+@given(tensors=st.dictionaries(st.text(min_size=1), ARRAYS.map(np.transpose), max_size=4))
+def test_safetensors_reads_what_is_streamed(tensors, tmp_path_factory):
+    stream_safetensors(file := tmp_path_factory.mktemp("streamed") / "a.safetensors", tensors)
+    found = safetensors.numpy.load_file(file)
+    assert layouts_of(found) == layouts_of(tensors)
+    assert all(found[name].tobytes() == array.tobytes() for name, array in tensors.items())
+
+
+def test_streaming_holds_one_tensor_at_a_time(tmp_path):
+    earlier = []
+
+    def read(name):
+        assert not any(reference() is not None for reference in earlier)
+        earlier.append(weakref.ref(array := np.ones(3, np.float32)))
+        return array
+
+    lazy = LazyArrays(dict.fromkeys("abc", (np.dtype(np.float32), (3,))), read)
+    stream_safetensors(tmp_path / "a.safetensors", lazy)
+    assert len(earlier) == 3

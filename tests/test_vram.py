@@ -1,0 +1,106 @@
+"""Real-size models go through the product's own set-up, on fake tensors. See fake_vram.py."""
+
+import functools
+import gc
+
+import numpy as np
+import pytest
+from harness import EAGER, PROMPT, batches_of, job_for
+
+from latentloom import engines
+from latentloom.benchmark import inputs
+from latentloom.benchmark.architectures import ARCHITECTURES
+from latentloom.data.tokenizer import Tokenizers
+from latentloom.engines.interface import Prompt
+from latentloom.feed import Feed
+from latentloom.pretrained.base_model import BaseModel
+from latentloom.weights.parts import Overlay
+
+pytestmark = pytest.mark.engine("torch")
+
+
+@functools.cache
+def shapes_of(name, part):
+    import torch
+
+    with torch.device("meta"):
+        return engines.meter("torch").shapes(part, ARCHITECTURES[name].parts[part])
+
+
+@pytest.fixture
+def weightless(tmp_path, monkeypatch, cache):
+    """Gives the folder of a real architecture, whose weights are all zero."""
+    from fake_vram import Zeros
+
+    def folder_of(name):
+        parts = ARCHITECTURES[name].parts
+        shapes = {part: shapes_of(name, part) for part in parts}
+        monkeypatch.setattr(inputs, "random_weight", lambda *_, seed: np.zeros(1, np.float32))
+        monkeypatch.setattr(engines.meter("torch"), "shapes", lambda part, _: shapes[part])
+        inputs.write_model(parts, tmp_path / name)
+        monkeypatch.setattr(
+            BaseModel, "weights", lambda base, part: Zeros(base.weight_file(part), shapes[part])
+        )
+        return tmp_path / name
+
+    return folder_of
+
+
+@pytest.mark.parametrize(
+    ("name", "recipe", "is_checkpointed", "most"),
+    [("sd15", "lora", False, 3), ("sd15", "dreambooth", True, 13.5), ("sdxl", "lora", True, 6.5)],
+)
+def test_loading_takes_no_more_than_it_keeps_and_the_run_fits(
+    name, recipe, is_checkpointed, most, weightless, photos, monkeypatch
+):
+    from fake_vram import DEVICE, counting
+    from rehearsal import GPU, rehearse
+
+    words = EAGER, "graph.cuda_graphs=False", "train.cache.enabled=True"
+    words += (f"train.activation_checkpoint.enabled={is_checkpointed}",)
+    flags = dict(model=weightless(name), size=ARCHITECTURES[name].size, hardware=GPU)
+    job = job_for(recipe, *words, data=photos, prompt=PROMPT, **flags)
+    assert job.plan.precision == "bf16"
+    rehearse(monkeypatch, DEVICE)
+    with counting() as vram:
+        Feed(job, 0).fill_cache()
+        encoding, left_over = vram.peak(), vram.live
+        engine = engines.create(job, 0)
+        loading, loaded = vram.peak(), vram.live
+        for update in range(2):
+            engine.update(batches_of(job).at([update]))
+        training = vram.peak()
+    print(f"GiB: {encoding=:.2f} {loading=:.2f} {loaded=:.2f} {training=:.2f}")
+    weights = sum(map(np.prod, shapes_of(name, "unet").values())) / 2**30
+    assert left_over == pytest.approx(0, abs=1e-6) and encoding > 0.5
+    # Frozen weights take two bytes. Trained ones take four, and so does each of their moments.
+    assert loaded == pytest.approx(weights * (2 if recipe == "lora" else 12), rel=0.02)
+    assert loading < loaded + 0.1 < training and max(encoding, training) < most
+
+
+@pytest.mark.parametrize("name", ["sd15", "sdxl"])
+def test_decoding_four_images_takes_no_more_than_one(name, weightless):
+    from fake_vram import DEVICE, counting
+
+    base = BaseModel.find(str(weightless(name)))
+    tokens = np.stack([Tokenizers(base, {}, base.folder / "tokenizer")(x) for x in ("", PROMPT)])
+    shape, peaks = base.latent_shape(base.native_size), {}
+    with counting() as vram:
+        sampler = engines.sampler_class("torch")(base, Overlay(), None, False, True, DEVICE)
+        gc.collect()
+        loading, loaded = vram.peak(), vram.live
+
+        def last_step(noise, timestep, latents, **_):  # The real one needs the timestep's value.
+            peaks["denoising"] = vram.peak()
+            return (latents,)
+
+        sampler._pipeline.scheduler.step = last_step
+        for count in (1, 4):
+            prompt, latents = Prompt(tokens, False, count), np.zeros((count, *shape), np.float32)
+            images, _ = sampler([prompt], latents, [0] * count, num_inference_steps=1)
+            assert len(images) == count
+            peaks[count] = vram.peak()
+    print(f"GiB: {loading=:.2f} {loaded=:.2f} {peaks=}")
+    assert loading < loaded + 0.1 and loaded + 0.3 < peaks[1]
+    assert peaks[4] < peaks[1] + 0.05  # the three finished images
+    assert peaks["denoising"] < peaks[1] + 0.2
