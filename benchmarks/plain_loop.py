@@ -27,8 +27,10 @@ def main() -> None:
     parser.add_argument("--method", choices=("lora", "boft", "full"), default="lora")
     for name, default in (("size", 512), ("batch", 1), ("steps", 20)):
         parser.add_argument(f"--{name}", type=int, default=default)
+    usual = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=("cuda", "cpu"), default=usual)
     args = parser.parse_args()
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = args.device
 
     unet = load_unet(args.model, args.method, device)
     schedule = DDPMScheduler.from_pretrained(args.model, subfolder="scheduler")

@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--plain-steps", type=int, help="default: as many; 0 leaves it out")
     parser.add_argument("--models", type=Path, help="keep the random models here")
+    parser.add_argument("--device", choices=("cuda", "cpu"), help="default: a GPU, if there is one")
     args, own_flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as work:
         for case in args.cases:
@@ -33,7 +34,8 @@ def main() -> None:
             model, result = (args.models or Path(work)) / name, Path(work, "figures.json")
             if not model.exists():
                 run_alone(partial(write_model, ARCHITECTURES[name].parts, model))
-            flags = f"--method={method}", f"--size={size}", f"--batch={batch}"
+            flags = [f"--method={method}", f"--size={size}", f"--batch={batch}"]
+            flags += [f"--device={args.device}"] if args.device else []
             own = f"--model={model}", f"--steps={args.steps}", f"--json={result}", *own_flags
             python("-m", "latentloom", "benchmark", *flags, *own)
             line = {"case": case, "ours": json.loads(result.read_text())}

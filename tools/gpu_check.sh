@@ -1,21 +1,17 @@
 #!/usr/bin/env bash
-# The GPU's tests, then its benchmarks beside the plain loop. It needs 80 GB, and PyTorch's engine.
+# gpu_check.sh [PART ...] [flags]: see gpu_check.py. latentloom need not be installed.
+# PYTHON is one that has PyTorch, and WHEELS a folder with the wheels that it lacks.
 set -euo pipefail
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
-python=${PYTHON:-.venvs/torch/bin/python}
-cases=(sd15:lora:512:1 sd2:full:512:32 sd15:boft:512:1)
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
-speed=("$python" benchmarks/speed.py --steady-only)
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+python=${PYTHON:-$root/.venvs/torch/bin/python}
+[[ -n ${PYTHON:-} || -x $python ]] || python=python3
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-# Compiling takes most of the time, so it is done side by side. The timings then have the GPU alone.
-for case in "${cases[@]}"; do
-    "${speed[@]}" "$case" --models "$work/$case" --steps 1 --plain-steps 0 >/dev/null &
-done
-status=0
-"$python" -m pytest --gpu --numprocesses 8 --quiet --tb short tests/test_gpu.py || status=$?
-wait
-for case in "${cases[@]}"; do
-    "${speed[@]}" "$case" --models "$work/$case" --steps 30 --plain-steps 12 || status=$?
-done
-exit "$status"
+if [[ -n ${WHEELS:-} ]]; then
+    packages=$(mktemp -d)
+    trap 'rm -rf "$packages"' EXIT
+    "$python" -m pip install --quiet --no-index --no-deps --no-compile --target "$packages" \
+        "$WHEELS"/*.whl
+    PYTHONPATH=$packages:$PYTHONPATH
+fi
+"$python" "$root/tools/gpu_check.py" "$@"
