@@ -3,7 +3,7 @@ ENGINE ?= torch
 BIN = .venvs/$(ENGINE)/bin
 DEMO = output/demo_$(ENGINE)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-lowest lint install
 
 demo: install
 	$(BIN)/latentloom train prior_preservation --demo --overwrite --out $(DEMO)
@@ -12,6 +12,10 @@ demo: install
 # Both engines are tested against stock diffusers and PEFT, which live in the torch environment.
 test: install .venvs/torch/installed .venvs/rclone
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The rehearsal of the GPU's paths, on the oldest versions that pyproject.toml admits.
+test-lowest: .venvs/lowest/installed
+	.venvs/lowest/bin/pytest --numprocesses 2 tests/test_gpu.py tests/test_vram.py $(ARGS)
 
 lint: .venvs/torch/installed
 	.venvs/torch/bin/ruff check .
@@ -25,6 +29,8 @@ install: .venvs/$(ENGINE)/installed
 .venvs/rclone:
 	@! command -v micromamba >/dev/null || \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge rclone=1.73
+
+.venvs/torch/installed: requirements/cuda.txt
 
 .venvs/%/installed: requirements/%.txt pyproject.toml setup.py
 	@bash tools/install.sh $*

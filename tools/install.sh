@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 engine=$1
 
 case $engine in
-torch) wanted=3.11 test='>= (3, 11)' ;;
+torch | lowest) wanted=3.11 test='>= (3, 11)' ;;
 oneflow) wanted=3.10 test='== (3, 10)' ;;
 esac
 
