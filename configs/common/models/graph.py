@@ -1,9 +1,9 @@
 graph = dict(
-    # Compile: one nn.Graph on OneFlow, torch.compile by block on PyTorch.
+    # Compile: one nn.Graph on OneFlow, torch.compile on PyTorch.
     enabled=True,
     # PyTorch: "inductor" for torch.compile, or "onnxruntime" for ORTModule around the UNet.
     backend="inductor",
-    # PyTorch, compiled, on one GPU: record each update once, and replay it with one launch.
+    # PyTorch, on one GPU, compiled or not: record each update once, and replay it with one launch.
     cuda_graphs=True,
     # PyTorch: the faster layouts and layers of docs/speed.md. They change only rounding.
     tuned=True,
