@@ -275,3 +275,14 @@ def test_the_page_draws_in_a_browser(server, client):
         assert page.title() == "latentloom" and not errors
     shown = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
     assert np.array_equal(shown, ask(client, "blue", 5, prompt=prompt)[0])
+
+
+def test_a_stalled_client_does_not_keep_the_server_from_ending():
+    job = Started("serve", "--model=@demo", "--port=0")
+    host, port = (address := address_of(job)).split(":")
+    with socket.create_connection((host, int(port))) as stalled:
+        headers = f"Host: {address}\r\nContent-Type: application/json\r\nContent-Length: 99"
+        stalled.sendall(f"POST /v1/images/generations HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
+        assert call(address, "/health")[0] == 200
+        os.kill(job.pid, signal.SIGTERM)
+        assert "Traceback" not in job.finish(143, timeout=60).stderr

@@ -45,6 +45,7 @@ def create_app(offer: Offer) -> FastAPI:
         exception_handlers=dict.fromkeys((Refusal, RequestValidationError, HTTPException), _answer),
     )
     app.add_middleware(Gate, offer, frozenset([*_PAGE, "/health", "/openapi.json"]))
+    app.state.batcher = batcher
     limited: Any = messages.generation_for(offer)
 
     @app.post("/v1/images/generations")

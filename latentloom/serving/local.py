@@ -1,23 +1,51 @@
 """Serve from this process, with uvicorn."""
 
+import asyncio
 import logging
 import socket
+import time
 
 import uvicorn
 
 from latentloom import console
 from latentloom.launch.stopping import Stopped, on_signal
 from latentloom.serving.app import create_app
+from latentloom.serving.batcher import Batcher
 from latentloom.serving.offer import Offer
 
+STALLED_SECONDS = 5
+
 log = logging.getLogger(__name__)
+
+
+class _Server(uvicorn.Server):
+    """uvicorn's own limit on stopping would also cut off images that are still being drawn."""
+
+    def __init__(self, config: uvicorn.Config, batcher: Batcher) -> None:
+        super().__init__(config)
+        self._batcher = batcher
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dropping = asyncio.ensure_future(self._drop_stalled_clients())
+        await super().shutdown(sockets)
+        dropping.cancel()
+
+    async def _drop_stalled_clients(self) -> None:
+        """Those that neither finish their request nor read its answer, once nothing is drawn."""
+        idle_since = time.monotonic()
+        while time.monotonic() - idle_since < STALLED_SECONDS:
+            await asyncio.sleep(0.1)
+            if self._batcher.waiting:
+                idle_since = time.monotonic()
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
 
 def serve(offer: Offer, listener: socket.socket, ready: str) -> None:
     """After SIGTERM or Ctrl-C, it answers the requests that it has accepted."""
     with console.silenced():
         app = create_app(offer)
-    server, received = uvicorn.Server(uvicorn.Config(app, log_level="warning")), []
+    server, received = _Server(uvicorn.Config(app, log_level="warning"), app.state.batcher), []
 
     def stop(number: int) -> None:
         """For a signal that comes before uvicorn listens, or that it raises again afterwards."""
