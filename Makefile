@@ -31,6 +31,7 @@ install: .venvs/$(ENGINE)/installed
 		micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge rclone=1.73
 
 .venvs/torch/installed: requirements/cuda.txt
+.venvs/oneflow/installed: $(wildcard startup/*.p*)
 
 .venvs/%/installed: requirements/%.txt pyproject.toml setup.py
 	@bash tools/install.sh $*

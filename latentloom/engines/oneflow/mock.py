@@ -20,6 +20,8 @@ def enable() -> None:
         raise UserError(
             "Call enable_oneflow() before importing diffusers, transformers or onediff."
         )
+    if hook := sys.modules.get("latentloom_oneflow_hook"):  # It would call this function again.
+        hook.uninstall()
     _answer_hasattr()
     flow.mock_torch.enable()
     _hide_torch_fx()
