@@ -57,6 +57,13 @@ def stand_ins() -> dict[str, ModuleType]:
     return modules
 
 
+def known_without_import() -> dict[str, Any]:
+    """What LiBai's instructions paste into a recipe. Importing transformers would take seconds."""
+    own = {n: getattr(latentloom, n) for n in ("LazyCall", "TXTDataset", "DreamBoothDataset")}
+    loader = {"build_nlp_train_loader": latentloom.TrainLoader}
+    return own | loader | {"CLIPTokenizer": "transformers.CLIPTokenizer"}
+
+
 def shipped_config(module: str) -> Path | None:
     """The file that an absolute import such as `configs.common.train` means, if it is ours."""
     for package, folder in _CONFIG_PACKAGES.items():

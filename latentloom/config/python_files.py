@@ -37,7 +37,8 @@ def _run(file: Path, importers: tuple[Path, ...]) -> ModuleType:
     module = ModuleType(f"config {file.stem}")
     names = vars(module)
     importer = _Importer(file, importers)
-    names.update(__file__=str(file), __builtins__=vars(builtins) | {"__import__": importer})
+    given = vars(builtins) | importer.known_without_import | {"__import__": importer}
+    names.update(__file__=str(file), __builtins__=given)
     try:
         exec(compile(file.read_bytes(), file, "exec"), names)
     except UserError:
@@ -65,6 +66,7 @@ class _Importer:
 
         self._chain = (*importers, file)
         self._stand_ins = libai_names.stand_ins()
+        self.known_without_import = libai_names.known_without_import()
         self._shipped_config = libai_names.shipped_config
 
     def __call__(

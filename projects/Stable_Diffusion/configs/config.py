@@ -1,5 +1,7 @@
 """Fine-tune on captioned pictures: each a.jpg has its caption in a.txt."""
 
+from omegaconf import OmegaConf
+
 from latentloom import LazyCall, StableDiffusion, TrainLoader, TXTDataset, get_config
 
 optim = get_config("common/optim.py").optim
@@ -8,11 +10,10 @@ train = get_config("common/train.py").train
 
 model = LazyCall(StableDiffusion)(model_path="CompVis/stable-diffusion-v1-4")
 
-dataloader = dict(
-    train=LazyCall(TrainLoader)(
-        dataset=[LazyCall(TXTDataset)(folder_name="", size=512)],
-        num_workers=4,
-    )
+dataloader = OmegaConf.create()
+dataloader.train = LazyCall(TrainLoader)(
+    dataset=[LazyCall(TXTDataset)(folder_name="", size=512)],
+    num_workers=4,
 )
 
 train.output_dir = "output/stable_diffusion/"
