@@ -1,6 +1,7 @@
 """Files and folders that appear whole or not at all."""
 
 import os
+import re
 import shutil
 import tempfile
 import time
@@ -10,11 +11,15 @@ from pathlib import Path
 
 # Hidden, so that listings of pictures and checkpoints pass over what a kill leaves behind.
 PARTIAL = ".partial-"
+_DRAFT = re.compile(rf"{re.escape(PARTIAL)}([a-z0-9_]{{8}}|checkpoint|model_(\d+|final))")
 
 
 @contextmanager
 def written_aside(target: Path) -> Iterator[Path]:
-    """Yield a path at which to create a file or folder, and move it to `target` on success."""
+    """Yield a path at which to create a file or folder, and move it to `target` on success.
+
+    Where something of the user's may be at `target`, use `ownership.Output.replacing`.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
     workspace = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
     try:
@@ -36,7 +41,7 @@ def write_text(target: Path, text: str) -> None:
 
 def remove_abandoned(folder: Path, older_than: float = 0) -> None:
     """Delete the drafts that killed processes left in `folder`. The age is in seconds."""
-    for workspace in folder.glob(f"{PARTIAL}*"):
+    for workspace in (x for x in folder.glob(f"{PARTIAL}*") if _DRAFT.fullmatch(x.name)):
         with suppress(FileNotFoundError):
             if not older_than or time.time() - workspace.stat().st_mtime > older_than:
                 shutil.rmtree(workspace, ignore_errors=True)

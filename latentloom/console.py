@@ -12,7 +12,7 @@ from typing import TextIO, TypeVar
 from tqdm import tqdm
 
 T = TypeVar("T")
-PLAIN_LINE_SECONDS = 30
+FIRST_LINE_SECONDS, PLAIN_LINE_SECONDS = 3, 30
 
 log = logging.getLogger("latentloom")
 _STDOUT, _STDERR = 1, 2
@@ -51,11 +51,11 @@ def counted(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
     if screen().isatty():
         yield from tqdm(items, doing, total, leave=False, file=screen(), delay=2)
         return
-    shown = time.monotonic()
+    due = time.monotonic() + FIRST_LINE_SECONDS
     for done, item in enumerate(items):
-        if time.monotonic() - shown > PLAIN_LINE_SECONDS:
+        if time.monotonic() > due:
             log.info("%s: %d of %d", doing, done, total)
-            shown = time.monotonic()
+            due = time.monotonic() + PLAIN_LINE_SECONDS
         yield item
 
 

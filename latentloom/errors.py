@@ -38,6 +38,18 @@ def explain_full_disk() -> Iterator[None]:
         ) from None
 
 
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Around code that does nothing but interpret `source`, which may hold anything."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{source} is damaged, or was written for another program "
+            f"({type(error).__name__}: {str(error)[:200]})."
+        ) from None
+
+
 def is_out_of_memory(message: str) -> bool:
     """Each framework and allocator says it in its own words."""
     return bool(_NO_MEMORY.search(message))

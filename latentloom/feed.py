@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from latentloom import engines
 from latentloom.cache.filling import EPOCHS_AHEAD, fill
-from latentloom.cache.sharing import sharers
+from latentloom.cache.sharing import Team
 from latentloom.data.batches import Batch, Loaded
 from latentloom.data.corpus import Corpus
 from latentloom.data.order import positions
@@ -31,10 +31,8 @@ class Feed:
     def fill_cache(self) -> None:
         job, plan = self._job, self._job.plan
         span = range(job.first_update * plan.global_batch, plan.updates * plan.global_batch)
-        # The ranks that share a cache fill it together, with what they themselves will read.
-        team = sharers(self.rank) if plan.ranks > 1 else [0]
-        theirs = (k for k in span[: EPOCHS_AHEAD * len(job.corpus)] if k % plan.ranks in team)
-        fill(self._batches, job.corpus, theirs, team.index(self.rank), len(team))
+        ahead = span[: EPOCHS_AHEAD * len(job.corpus)]
+        fill(self._batches, job.corpus, ahead, Team.of(self.rank, plan.ranks))
 
     def batches(self, engine: Engine) -> Iterator[Batch]:
         self._report_encoded(engine)  # This also waits for the other ranks to fill their share.

@@ -36,7 +36,6 @@ class Job:
     base: BaseModel
     corpus: Corpus
     caching: Caching
-    tokenizer_folder: Path
     identity: dict[str, Any]  # See runs/identity.py.
     validation_corpus: Corpus | None = None
     resume_from: Checkpoint | None = None
@@ -64,16 +63,12 @@ class Job:
         return self.settings.train.scheduler.rates(peak * plan.rate_gain, plan.updates, plan.warmup)
 
     def tokenizers(self) -> Tokenizers:
-        return Tokenizers(self.base, self.settings.model.new_tokens, self.tokenizer_folder)
+        return Tokenizers(self.base, self.settings.model.new_tokens)
 
     def initial_tokens(self) -> list[int]:
         """For each new vector, the known token that it starts as. Several take turns."""
         method = self.settings.model
-        ids = (
-            Tokenizers(self.base, {}, self.tokenizer_folder)
-            .each[0]
-            .ids(method.initializer_token or "")
-        )
+        ids = Tokenizers(self.base, {}).each[0].ids(method.initializer_token or "")
         vectors = method.num_vectors or 1
         if not 0 < len(ids) <= vectors:
             raise UserError(

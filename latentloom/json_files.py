@@ -7,16 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from latentloom.atomic import write_text
-from latentloom.errors import UserError
+from latentloom.errors import UserError, blaming
+from latentloom.nesting import parse_json
 
 
 def read_json(file: Path) -> Any:
     try:
-        return json.loads(file.read_bytes())
+        return parse_json(file.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from None
     except ValueError as error:
         raise UserError(f"{file} is not valid JSON: {error}.") from None
+
+
+def read_object(file: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(file), dict):
+        raise UserError(f"{file} is damaged: it does not hold a JSON object.")
+    return content
 
 
 def write_json(file: Path, content: Any) -> None:
@@ -25,9 +32,10 @@ def write_json(file: Path, content: Any) -> None:
 
 def read_records(file: Path) -> list[dict[str, Any]]:
     records = []
-    for line in file.read_text().splitlines() if file.exists() else ():
+    for line in file.read_bytes().splitlines() if file.exists() else ():
         with suppress(ValueError):  # A kill can cut the last line short.
-            records.append(json.loads(line))
+            if isinstance(record := parse_json(line), dict):
+                records.append(record)
     return records
 
 
@@ -37,6 +45,7 @@ def add_record(file: Path, record: dict[str, Any]) -> None:
 
 
 def keep_records(file: Path, keep: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:
-    kept = list(filter(keep, read_records(file)))
+    with blaming(file):
+        kept = list(filter(keep, read_records(file)))
     write_text(file, "".join(json.dumps(record) + "\n" for record in kept))
     return kept

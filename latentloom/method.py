@@ -1,10 +1,11 @@
 """What a run trains: a base model, and which of its parameters."""
 
-from dataclasses import KW_ONLY
+from dataclasses import KW_ONLY, fields
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from latentloom import limits
 from latentloom.config.fields import Count, Positive, Share, Texts, spec
 from latentloom.pretrained.usage import Prediction, Usage
 
@@ -48,6 +49,7 @@ class StableDiffusion:
     revision: str | None = None
     _: KW_ONLY
     base_config: str | None = None
+    vae_path: str | None = None
     prediction_type: Prediction | None = None
     zero_terminal_snr: bool = False
     clip_skip: Count | None = None
@@ -61,7 +63,7 @@ class StableDiffusion:
     boft_dropout: Share = 0.0
     placeholder_token: Annotated[str, Field(pattern=r"^\S+$")] | None = None
     initializer_token: str | None = None
-    num_vectors: Count | None = None
+    num_vectors: Annotated[Count, Field(le=limits.TOKEN_VECTORS)] | None = None
 
     def __post_init__(self) -> None:
         if self.train_with_lora and self.train_vae:
@@ -74,6 +76,8 @@ class StableDiffusion:
             for key in keys:
                 if getattr(self, key) and self.kind not in kinds:
                     raise ValueError(f"{key} needs {remedy}.")
+        if self.rank > (most := limits.LOKR_RANK if self.kind == "lokr" else limits.RANK):
+            raise ValueError(f"lora_rank can be {most:,} at most, not {self.rank:,}.")
         if self.boft_block_size and self.boft_block_num:
             raise ValueError("boft_block_size and boft_block_num fix each other. Give only one.")
         if self.placeholder_token and not self.initializer_token:
@@ -99,7 +103,7 @@ class StableDiffusion:
 
     @property
     def usage(self) -> Usage:
-        return Usage(self.base_config, self.prediction_type, self.zero_terminal_snr, self.clip_skip)
+        return Usage(**{field.name: getattr(self, field.name) for field in fields(Usage)})
 
     @property
     def rank(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
-from latentloom import support
+from latentloom import limits, support
 from latentloom.config.settings import Settings, Train
 from latentloom.engines.interface import FastPathFailed, Hardware
 from latentloom.errors import UserError
@@ -56,6 +56,10 @@ def make_plan(
     updates = max(train.train_iter, math.ceil(epoch * _exact(train.train_epoch)))
     if not updates:
         raise UserError("train.train_iter and train.train_epoch are both 0. Set one.")
+    if updates > limits.STEPS:
+        raise UserError(f"A run can have {limits.STEPS:,} steps at most. Lower train.train_epoch.")
+    if micro_batch * ranks * accumulation > limits.GLOBAL_BATCH:
+        raise UserError(f"The global batch can have {limits.GLOBAL_BATCH:,} images at most.")
     epochs_between_saves = train.checkpointer.save_model_after_n_epoch
 
     warnings = [f"Training on the CPU: {hardware.unused_gpu}."] if hardware.unused_gpu else []

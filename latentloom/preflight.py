@@ -10,27 +10,31 @@ from latentloom import support
 from latentloom.adapters.layers import chosen_layers
 from latentloom.adapters.start import first_lora
 from latentloom.cache.choice import choose
+from latentloom.cautions import cautions
 from latentloom.config.settings import Settings, check
 from latentloom.data.corpus import Corpus
 from latentloom.data.datasets import DreamBoothDataset, TrainLoader, held_out
-from latentloom.data.masks import ALPHA
+from latentloom.data.masks import is_a_folder
 from latentloom.data.noise import NoiseSchedule
 from latentloom.data.sources import is_on_disk
 from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.storage import is_remote
+from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.engines.interface import Hardware
-from latentloom.errors import UserError
+from latentloom.errors import UserError, blaming
+from latentloom.inference.painter import check_scheduler
 from latentloom.job import Job
 from latentloom.observing.samples import sampling_of
 from latentloom.observing.writers import check_installed
 from latentloom.optimizer import ForeignOptimizer
 from latentloom.plan import make_plan
-from latentloom.pretrained import hub
+from latentloom.pretrained import hub, variants
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.runs import fitted, identity
 from latentloom.runs.checkpoint import Checkpoint
 
 _DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "data")
+_MODELS = ("model_path", "base_config", "vae_path", "tokenizer_pretrained_folder")
 
 
 def with_absolute_paths(node: Any, key: str = "") -> Any:
@@ -38,16 +42,18 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
     if isinstance(node, dict):
         return {name: with_absolute_paths(value, name) for name, value in node.items()}
     if isinstance(node, list):
-        return [with_absolute_paths(item) for item in node]
+        # A tokenizer is named by a folder and a subfolder.
+        first = key if key == "tokenizer_pretrained_folder" else ""
+        return [with_absolute_paths(item, "" if n else first) for n, item in enumerate(node)]
     if not (node and isinstance(node, str)):
         return node
     path = os.path.abspath(os.path.expanduser(node))
     # Class images go to a folder that may not exist yet, and is no name on the hub for that.
     is_new = key in ("load_weight", "output_dir", "class_data_root") and not is_remote(node)
-    is_local = key == "lora_weights" or (key == "masks" and node != ALPHA)
+    is_local = key == "lora_weights" or (key == "masks" and is_a_folder(node))
     if is_new or is_local or (key in _DATA_FOLDERS and is_on_disk(node)):
         return path
-    return path if key in ("model_path", "base_config") and os.path.exists(path) else node
+    return path if key in _MODELS and os.path.exists(path) else node
 
 
 def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int) -> Job:
@@ -60,16 +66,18 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     base = BaseModel.find(method.model_path, method.revision, method.usage, weights=False)
     support.enforce_model(base, engine)
     rows = plan.updates * plan.global_batch * loader.rows_per_sample
-    tokenizer = _tokenizer_folder(loader, settings.model.model_path, base)
+    base = dataclasses.replace(base, tokenizer=_other_tokenizer(loader, method.model_path, base))
     # Each of these refuses what it cannot read.
     base.latent_shape(loader.size)
     NoiseSchedule(base.config("scheduler"))
-    caching = choose(settings, corpus, base, rows)
+    variants.check_trainable(base.name, {part: base.config(part) for part in ("unet", "vae")})
+    with blaming(f"A config in {base.folder}"):
+        caching = choose(settings, corpus, base, rows)
     run = identity.describe(settings, plan, base, corpus)
-    job = Job(settings, plan, base, corpus, caching, tokenizer, run, _validation(settings, corpus))
+    job = Job(settings, plan, base, corpus, caching, run, _validation(settings, corpus))
     _check_method(job)
     _check_extras(job)
-    return job
+    return job.replanned(warnings=(*plan.warnings, *cautions(job)))
 
 
 def check_layers(job: Job) -> None:
@@ -143,11 +151,14 @@ def _check_extras(job: Job) -> None:
     check_installed(job.settings.train.writers)
     if job.settings.train.samples.prompts:
         sampling_of(job).check(job.base)
+    if any(part.missing_class_images for part in job.corpus.parts):
+        check_scheduler(job.base)
 
 
 def _check_folders(loader: TrainLoader, run: Path) -> None:
     for dataset in loader.dataset:
-        if run.is_relative_to(dataset.path):
+        data = Path(dataset.path).resolve()
+        if run.is_relative_to(dataset.path) or run.resolve().is_relative_to(data):
             raise UserError(
                 f"The run's folder, {run}, is inside the data, and its pictures would be trained "
                 "on. Pass --out a folder outside --data."
@@ -159,14 +170,15 @@ def _check_folders(loader: TrainLoader, run: Path) -> None:
                 raise UserError(
                     f"class_data_root is {folder}, where no folder can be made. Check it."
                 )
-            if folder.is_relative_to(dataset.path):
+            if folder.is_relative_to(dataset.path) or folder.resolve().is_relative_to(data):
                 raise UserError(
                     f"The class images in {folder} would count as pictures of the subject. "
                     "Keep --class-data outside --data."
                 )
 
 
-def _tokenizer_folder(loader: TrainLoader, model_path: str, base: BaseModel) -> Path:
+def _other_tokenizer(loader: TrainLoader, model_path: str, base: BaseModel) -> Path | None:
+    """None if the datasets' tokenizer is the model's own, or a copy of it."""
     sources = {
         tuple(d.tokenizer_pretrained_folder or (model_path, "tokenizer")) for d in loader.dataset
     }
@@ -174,4 +186,8 @@ def _tokenizer_folder(loader: TrainLoader, model_path: str, base: BaseModel) -> 
         raise UserError("All datasets need the same tokenizer_pretrained_folder.")
     name, *subfolder = sources.pop()
     root = base.folder if name == model_path else hub.locate(name, weights=False)
-    return root.joinpath(*subfolder)
+    folder, own = root.joinpath(*subfolder), base.folder_of("tokenizer")
+    is_same = folder == own or (
+        own.is_dir() and TokenizerFiles(folder).digest == TokenizerFiles(own).digest
+    )
+    return None if is_same else folder

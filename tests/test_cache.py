@@ -27,6 +27,8 @@ from latentloom import UserError
 from latentloom.cache.encodings import IDLE_UPDATES
 from latentloom.cache.store import Store, key_of
 from latentloom.cli import main
+from latentloom.data.rows import Rows
+from latentloom.feed import Feed
 from latentloom.weights.files import WeightFile, write_weights
 
 ON = "train.cache.enabled=True"
@@ -190,3 +192,15 @@ def test_the_command_shows_and_clears(cache, capfd):
         assert main(["cache", *flags]) == 0
         counts.append("".join(re.findall(r"(\d+) entries", capfd.readouterr().out)))
     assert counts == ["1010", "0010", "0000"]
+
+
+@pytest.mark.engine("torch")
+def test_a_full_cache_is_searched_in_one_epoch(tiny, captioned, cache, monkeypatch):
+    words = ON, "train.train_iter=100000", f"{DATASET}.flip=True", f"{DATASET}.caption_dropout=0.2"
+    job = job_for("text_to_image", *words, model=tiny, data=captioned, size=16)
+    Feed(job, 0).fill_cache()
+    assert len(Store("encodings").entries()) == 6 * 3 * 2 + 7
+    visited, at = [], Rows.at
+    monkeypatch.setattr(Rows, "at", lambda rows, k: visited.append(k) or at(rows, k))
+    Feed(job, 0).fill_cache()
+    assert visited == list(range(6))

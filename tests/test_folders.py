@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentloom import UserError
-from latentloom.data.text import as_captions
+from latentloom.data.text import as_captions, on_one_line
 
 PNG = encoded()
 
@@ -40,7 +40,8 @@ def test_linked_folders_are_followed_and_loops_are_not(tmp_path):
     st.sampled_from(["", "\n", "\r\n", "\r", "\r\n\r\n\x1a"]),
 )
 def test_a_caption_survives_any_marked_encoding(text, encoding, ending):
-    assert as_captions(f"x {text}{ending}".encode(encoding)) == (" ".join(f"x {text}".split()),)
+    captions = on_one_line(as_captions(f"x {text}{ending}".encode(encoding)), per_line=False)
+    assert captions == (" ".join(f"x {text}".split()),)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])

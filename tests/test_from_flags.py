@@ -170,3 +170,16 @@ def test_a_secret_is_named_and_not_copied(convert):
 )
 def test_a_mistake_is_named(refusal, words, cause):
     assert cause in refusal("from-flags", *words)
+
+
+def test_no_config_names_a_withdrawn_model(capfd):
+    model = "--pretrained_model_name_or_path=stabilityai/stable-diffusion-2-1"
+    for words in (
+        ["benchmark.py", "--use_synth_data"],
+        ["train_text_to_image.py", model, "--dataset_name=a/b"],
+    ):
+        assert main(["from-flags", *words]) == 0
+        assert (
+            "sd2-community/" in (config := capfd.readouterr().out)
+            and "= 'stabilityai" not in config
+        )

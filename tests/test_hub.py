@@ -3,14 +3,15 @@
 import hashlib
 import json
 import re
+import sys
 import threading
 from base64 import b64decode
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlparse
+from urllib.parse import parse_qs, urlparse
 
 import numpy as np
 import pytest
-from harness import ROOT, SHARDS, latentloom
+from harness import ROOT, SHARDS, latentloom, run
 
 from latentloom.shipped import DEMO_MODEL
 from latentloom.weights.files import WeightFile, write_weights
@@ -28,7 +29,10 @@ class Hub(BaseHTTPRequestHandler):
         self.server.tokens.add(self.headers.get("Authorization"))
         _, name, action, revision, *path = [*steps, "", ""]
         files, path = self.server.files, "/".join(filter(None, path))
-        if name not in ("model", "gated"):
+        if self.server.failures.get(path or action):
+            self.server.failures[path or action] -= 1
+            return self.answer(self.server.failing_with)
+        if name not in self.server.names:
             return self.answer(404, headers={"X-Error-Code": "RepoNotFound"})
         if revision not in ("", "main", "v1", COMMIT):
             return self.answer(404, headers={"X-Error-Code": "RevisionNotFound"})
@@ -36,9 +40,15 @@ class Hub(BaseHTTPRequestHandler):
             entries = [
                 dict(type="file", path=f, size=len(files[f]), oid=digest(files[f])) for f in files
             ]
-            return self.answer(200, json.dumps(entries).encode())
+            first = int(parse_qs(urlparse(self.path).query).get("cursor", [0])[0])
+            page = f"{self.server.variables['HF_ENDPOINT']}{urlparse(self.path).path}"
+            link = (
+                {"Link": f'<{page}?cursor={first + 2}>; rel="next"'} if entries[first + 2 :] else {}
+            )
+            return self.answer(200, json.dumps(entries[first : first + 2]).encode(), link)
         if action != "resolve":
-            info = dict(id=f"org/{name}", sha=COMMIT, siblings=[{"rfilename": f} for f in files])
+            cut_short = [{"rfilename": f} for f in files][:1]  # as for a very large repository
+            info = dict(id=f"org/{name}", sha=COMMIT, siblings=cut_short)
             return self.answer(200, json.dumps(info).encode())
         if name == "gated":
             return self.answer(401, headers={"X-Error-Code": "GatedRepo"})
@@ -97,6 +107,7 @@ def hub(tmp_path):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files, server.asked, server.tokens = files, set(), set()
+        server.names, server.failures, server.failing_with = {"model", "gated"}, {}, 503
         server.variables = dict(
             HF_ENDPOINT=f"http://127.0.0.1:{server.server_port}", HF_HUB_OFFLINE=0
         )
@@ -176,3 +187,41 @@ def test_a_hub_that_cannot_be_reached_is_explained(hub):
     hub.server_close()
     said = latentloom("train", "lora", "--demo", "--model=org/model", status=2, **hub.variables)
     assert "offline?" in said.stderr and "Traceback" not in said.stderr
+
+
+def find(hub, arguments="'org/model'", status=0):
+    """In a new process, since the client reads its variables when it is imported."""
+    script = f"""
+from latentloom.pretrained import base_model, transfers, usage
+transfers.RETRY_SECONDS = 0, 0
+base = base_model.BaseModel.find({arguments})
+print(len(base.weights("unet")), base.weight_file("vae"))"""
+    return run(sys.executable, "-c", script, status=status, **hub.variables)
+
+
+def test_a_sharded_model_is_fetched_whole_and_outlives_its_repository(hub, tmp_path):
+    unet, places = WeightFile(tmp_path / "unet.safetensors"), {}
+    for number in range(2):
+        names, shard = list(unet)[number::2], tmp_path / f"part-{number}.safetensors"
+        write_weights(shard, {name: unet[name] for name in names})
+        hub.files[f"unet/{shard.name}"] = shard.read_bytes()
+        places |= dict.fromkeys(names, shard.name)
+    hub.files[f"{UNET}.safetensors.index.json"] = json.dumps({"weight_map": places}).encode()
+    hub.failures = {"tree": 2, "unet/part-1.safetensors": 1}
+    assert (found := find(hub).stdout).startswith(f"{len(unet)} ") and not any(
+        hub.failures.values()
+    )
+    assert f"{UNET}.fp16.safetensors" not in hub.asked
+    hub.names = set()
+    assert find(hub).stdout == found
+
+
+def test_a_failed_download_keeps_its_reason(hub):
+    hub.failures, hub.failing_with = {f"{UNET}.fp16.safetensors": 1000}, 403
+    assert "the hub answered 403" in find(hub, status=1).stderr.splitlines()[-1]
+
+
+def test_a_vae_from_the_hub(hub):
+    hub.files = {name[4:]: x for name, x in hub.files.items() if name.startswith("vae/")}
+    found = find(hub, "'@demo', usage=usage.Usage(vae_path='org/model')").stdout
+    assert found.endswith(f"{COMMIT}/diffusion_pytorch_model.safetensors\n")

@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import shutil
 from html.parser import HTMLParser
 
 import numpy as np
@@ -148,3 +149,18 @@ def test_a_run_without_updates_has_a_report(watched, tmp_path):
     put(tmp_path, {"config.yaml": (watched / "config.yaml").read_text()})
     assert main(["report", str(tmp_path)]) == 0
     assert "0 updates" in (tmp_path / "report.html").read_text()
+
+
+def test_a_kill_after_the_last_save_loses_no_samples_or_validation(watched, tmp_path):
+    out = shutil.copytree(watched, tmp_path / "run")
+    (last := RunFolder(out).grid(6)).unlink()
+    put(
+        out,
+        {"validation.json": "".join((out / "validation.json").read_text().splitlines(True)[:-1])},
+    )
+    latentloom("train", out / "config.yaml", "--out", out, "--resume")
+    assert last.read_bytes() == RunFolder(watched).grid(6).read_bytes()
+    assert validation(out) == pytest.approx(validation(watched))
+    assert (
+        "Loading" not in latentloom("train", out / "config.yaml", "--out", out, "--resume").stdout
+    )

@@ -83,7 +83,7 @@ def test_decoding_four_images_takes_no_more_than_one(name, weightless):
     from fake_vram import DEVICE, counting
 
     base = BaseModel.find(str(weightless(name)))
-    tokens = np.stack([Tokenizers(base, {}, base.folder / "tokenizer")(x) for x in ("", PROMPT)])
+    tokens = np.stack([Tokenizers(base, {})(x) for x in ("", PROMPT)])
     shape, peaks = base.latent_shape(base.native_size), {}
     with counting() as vram:
         sampler = engines.sampler_class("torch")(base, Overlay(), None, False, True, DEVICE)

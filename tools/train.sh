@@ -1,11 +1,12 @@
 #!/usr/bin/env bash
-# bash tools/train.sh FILE CONFIG NPROC [flags] [key=value ...]
+# bash tools/train.sh FILE CONFIG [NPROC] [flags] [key=value ...]
+# Without NPROC there is one process for each GPU, or one in all.
 # NODE, NODE_RANK, ADDR and PORT in the environment describe a job on several machines.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
-if (($# < 3)); then
-    echo "usage: bash tools/train.sh FILE CONFIG NPROC [flags] [key=value ...]" >&2
+if (($# < 2)); then
+    echo "usage: bash tools/train.sh FILE CONFIG [NPROC] [flags] [key=value ...]" >&2
     exit 2
 fi
 
@@ -19,4 +20,10 @@ locate() {
 
 file=$(locate "$1")
 config=$(locate "$2")
-exec bash "$root/tools/python.sh" "$file" --config-file "$config" --nproc "$3" "${@:4}"
+shift 2
+nproc=auto
+if [[ ${1:-} =~ ^[0-9]+$ ]]; then
+    nproc=$1
+    shift
+fi
+exec bash "$root/tools/python.sh" "$file" --config-file "$config" --nproc "$nproc" "$@"

@@ -20,6 +20,7 @@ KINDS = {
     "boft": [{"boft_R", "boft_s"}],
     "oft": [{"oft_R"}],
 }
+DORA_SCALE = "dora_scale"  # kohya, LyCORIS and OneTrainer add it to any of these.
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,8 @@ class Change:
             changed = matrix + np.float32(self.gain) * term
         if self.kind == "dora":
             changed *= (tensors["magnitude"].ravel() / np.linalg.norm(changed, axis=1))[:, None]
-        return np.asarray(changed, np.float32).reshape(weight.shape)
+        changed = np.asarray(changed, np.float32).reshape(weight.shape)
+        return _with_norms(changed, tensors[DORA_SCALE]) if DORA_SCALE in tensors else changed
 
     def _term(self) -> Array:
         def matrix(role: str) -> Array:
@@ -70,6 +72,14 @@ class Adapter:
         weight = weight.astype(np.float32, copy=False)
         changed = self.changes[module].applied(weight)
         return changed if self.scale == 1 else weight + np.float32(self.scale) * (changed - weight)
+
+
+def _with_norms(weight: Array, norms: Array) -> Array:
+    """The shape of `norms` tells whether there is one for each output or for each input."""
+    axis = int(norms.ndim > 1 and len(norms) == 1)
+    others = tuple(other for other in range(weight.ndim) if other != axis)
+    present = np.sqrt(np.square(weight).sum(others, keepdims=True))
+    return np.asarray(weight * (norms.reshape(present.shape) / (present + np.float32(1e-12))))
 
 
 def _cayley(blocks: Array) -> Array:

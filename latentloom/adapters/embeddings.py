@@ -1,41 +1,88 @@
 """Textual inversion's files: a token's rows for each text encoder."""
 
+import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from latentloom.errors import UserError
+from latentloom.errors import UserError, listing
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.pretrained.layout import TEXT_PARTS
-from latentloom.weights.files import Array, WeightFile, write_weights
+from latentloom.weights.files import Array, WeightFile, Weights, write_weights
 from latentloom.weights.torch_zip import write_torch_zip
 
 _DIFFUSERS_FILES = ("learned_embeds.safetensors", "learned_embeds_2.safetensors")
 # With these keys, the token is the file's name.
-_A1111, _KOHYA, _XL = "string_to_param.*", "emb_params", ("clip_l", "clip_g")
+_KOHYA, _XL = "emb_params", ("clip_l", "clip_g")
+_ONE_ENCODER = re.compile(r"em[bp]_params|clip_[lh]|string_to_param\..+")
+BUNDLE = "bundle_emb."
+_BUNDLED = re.compile(
+    rf"{re.escape(BUNDLE)}(.+?)(?:\.((?:em[bp]_params|clip_[lgh])(?:_out)?|string_to_\w+\..+))?"
+)
 
 Rows = Mapping[str, Array]  # [vectors, width], by text part
 
 
 def is_embedding(file: WeightFile) -> bool:
-    return len(file) == 1 or _A1111 in file or set(file) == set(_XL)
+    return len(file) == 1 or any(_ONE_ENCODER.match(key) for key in file)
 
 
 def read(files: Sequence[WeightFile], base: BaseModel) -> dict[str, Rows]:
     first = files[0]
-    own = next((keys for keys in ([_A1111], [_KOHYA], _XL) if keys[0] in first), None)
-    token = first.path.stem if own else next(iter(first))
-    found = [first[key] for key in own] if own else [file[next(iter(file))] for file in files]
-    arrays = [np.atleast_2d(array).astype(np.float32) for array in found]
+    if any(_ONE_ENCODER.match(key) or key in _XL for key in first):
+        return {first.path.stem: _rows(_vectors(first, first.path), first.path, base)}
+    return {next(iter(first)): _rows([file[next(iter(file))] for file in files], first.path, base)}
+
+
+def bundled(file: WeightFile, base: BaseModel) -> dict[str, Rows]:
+    """The embeddings that OneTrainer and LyCORIS store inside a LoRA's file."""
+    tokens: dict[str, Weights] = defaultdict(dict)
+    for key in filter(None, map(_BUNDLED.fullmatch, file)):
+        tokens[key[1]][key[2] or _KOHYA] = file[key[0]]
+    return {token: _rows(_vectors(x, file.path), file.path, base) for token, x in tokens.items()}
+
+
+def pivotal(folder: Path, base: BaseModel) -> dict[str, Rows]:
+    """What diffusers' advanced DreamBooth scripts save beside a LoRA: <s0>, <s1> and so on."""
+    files = sorted(folder.glob("*_emb.safetensors"))
+    if files[1:]:
+        raise UserError(f"{folder} holds several embeddings. Pass the LoRA's file and one of them.")
+    if not files:
+        return {}
+    (rows,) = read([WeightFile(files[0])], base).values()
+    count = len(rows["text_encoder"])
+    return {f"<s{n}>": {part: x[n : n + 1] for part, x in rows.items()} for n in range(count)}
+
+
+def _vectors(tensors: Mapping[str, Array], source: Path) -> list[Array]:
+    """For each text encoder. A1111's files also hold the id of a stand-in token."""
+    keys = sorted(key for key in tensors if not key.startswith("string_to_token."))
+    if any(key.endswith("_out") for key in keys):
+        raise UserError(
+            f"{source} holds an output embedding, which replaces the text encoder's result. Only "
+            "embeddings of its input are supported."
+        )
+    if keys == sorted(_XL):
+        return [tensors[key] for key in _XL]
+    if len(keys) != 1:
+        raise UserError(f"{source} is not one embedding. It holds:{listing(keys)}")
+    return [tensors[keys[0]]]
+
+
+def _rows(vectors: Sequence[Array], source: Path, base: BaseModel) -> Rows:
+    arrays = [np.atleast_2d(array).astype(np.float32) for array in vectors]
     widths = [base.text_width(part) for part in base.text_parts]
-    if [array.shape for array in arrays] != [(len(arrays[0]), width) for width in widths]:
+    if [array.shape for array in arrays] != [(len(arrays[0]) or 1, width) for width in widths]:
         shapes = " and ".join(str(array.shape) for array in arrays)
         raise UserError(
-            f"{first.path} was trained on another architecture: its vectors are {shapes}, and "
+            f"{source} was trained on another architecture: its vectors are {shapes}, and "
             f"{base.name} needs a width of {' and '.join(map(str, widths))}."
         )
-    return {token: dict(zip(base.text_parts, arrays, strict=True))}
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise UserError(f"{source} has numbers that are not finite.")
+    return dict(zip(base.text_parts, arrays, strict=True))
 
 
 def write_for_diffusers(folder: Path, token: str, rows: Rows) -> None:

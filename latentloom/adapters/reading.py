@@ -1,7 +1,6 @@
-"""Read an adapter or an embedding, as diffusers, PEFT, LiBai, kohya or A1111 wrote it."""
+"""Read an adapter or an embedding, as diffusers, PEFT, LiBai, kohya, OneTrainer or A1111 did."""
 
 import dataclasses
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -11,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from latentloom.adapters import embeddings
-from latentloom.adapters.changes import KINDS, Adapter, Change
-from latentloom.adapters.kohya import kohya_names
+from latentloom.adapters.changes import DORA_SCALE, KINDS, Adapter, Change
 from latentloom.adapters.layers import layers_of
-from latentloom.errors import UserError, listing
-from latentloom.json_files import read_json
+from latentloom.adapters.spellings import Spellings
+from latentloom.errors import UserError, blaming, listing
+from latentloom.json_files import read_object
+from latentloom.nesting import parse_json
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array, WeightFile, Weights
-from latentloom.weights.names import qualified_name
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 ATTENTION_PROCESSOR_FILE = "pytorch_lora_weights.bin"
@@ -30,7 +29,7 @@ _ROLES = {
     "up": r"(?:lora_B|lora_up|lora(?:_linear_layer)?\.up)\.weight",
     "magnitude": r"lora_magnitude_vector(?:\.weight)?",
     "oft_R": r"oft_R\.weight",
-    "named": r"alpha|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|boft_[Rs]",
+    "named": r"alpha|dora_scale|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|boft_[Rs]",
 }
 _KEY = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.items())})")
 _PROCESSOR_KEY = re.compile(
@@ -38,7 +37,6 @@ _PROCESSOR_KEY = re.compile(
 )
 # PEFT's settings that change the maths, and the value under which `Change` is right.
 _PLAIN = {
-    "alpha_pattern": {},
     "use_rslora": False,
     "coft": False,
     "block_share": False,
@@ -51,16 +49,23 @@ def read_adapter(path: Path, base: BaseModel, scale: float = 1.0) -> Adapter:
     """From a file, an export or a run's folder. Every tensor must find its place in `base`."""
     changes: dict[str, Change] = {}
     files = [WeightFile(file) for file in _files(path)]
-    if embeddings.is_embedding(files[0]):
+    if embeddings.is_embedding(files[0]) and not embeddings.bundled(files[0], base):
         if scale != 1:
             raise UserError(f"{path} is an embedding, which has no strength. Give it a scale of 1.")
         return Adapter(tokens=embeddings.read(files, base))
     parts = [part for part in base.parts if part != "vae"]
     modules = [module for part in parts for module in layers_of(base, part)]
-    known = {name: m for m, names in kohya_names(base, modules).items() for name in (m, *names)}
+    spellings, tokens = Spellings(base, modules), dict[str, embeddings.Rows]()
     for file in files:
-        changes |= _read_changes(file, known, base)
-    return Adapter(changes, scale=scale)
+        with blaming(file.path):
+            tokens |= embeddings.bundled(file, base)
+            if weights := {n: file[n] for n in file if not n.startswith(embeddings.BUNDLE)}:
+                changes |= _read_changes(file, weights, spellings, base)
+    if path.is_dir():
+        tokens |= embeddings.pivotal(files[0].path.parent, base)
+    if not (changes or tokens):
+        raise UserError(f"{path} holds no tensors.")
+    return Adapter(changes, tokens, scale)
 
 
 def changes_in(
@@ -77,7 +82,8 @@ def changes_in(
     changes = {}
     for module, tensors in modules.items():
         alpha, rank = tensors.pop("alpha", 0), rank_of(tensors)
-        if kind := next((kind for kind, forms in KINDS.items() if set(tensors) in forms), None):
+        roles = set(tensors) - {DORA_SCALE}
+        if kind := next((kind for kind, forms in KINDS.items() if roles in forms), None):
             gain = np.asarray(alpha).item() / rank if alpha and rank else 1.0
             changes[module] = Change(kind, tensors, gain)
         else:
@@ -107,12 +113,16 @@ def _files(path: Path) -> list[Path]:
     raise UserError(f"{path} is neither an adapter's file nor a folder with one.")
 
 
-def _read_changes(file: WeightFile, known: Mapping[str, str], base: BaseModel) -> dict[str, Change]:
-    settings = json.loads(file.metadata.get("lora_adapter_metadata", "{}"))
+def _read_changes(
+    file: WeightFile, weights: Weights, spellings: Spellings, base: BaseModel
+) -> dict[str, Change]:
+    if broken := [name for name, x in weights.items() if not np.isfinite(x.astype("f")).all()]:
+        raise UserError(f"{file.path} has numbers that are not finite:{listing(broken, most=3)}")
+    settings = parse_json(file.metadata.get("lora_adapter_metadata", "{}"))
     # PEFT's file does not say which part it adapts, so its folder is named for it.
     peft_part = file.path.parent.name if file.path.parent.name in base.parts else "unet"
     if any(name.startswith(PEFT_PREFIX) for name in file):
-        config = read_json(file.path.with_name(PEFT_CONFIG))
+        config = read_object(file.path.with_name(PEFT_CONFIG))
         settings = {f"{peft_part}.{key}": value for key, value in config.items()}
     for key, value in settings.items():
         if value is not None and value != _PLAIN.get(key.partition(".")[2], value):
@@ -122,9 +132,12 @@ def _read_changes(file: WeightFile, known: Mapping[str, str], base: BaseModel) -
         if match := _PROCESSOR_KEY.fullmatch(name):
             attention, layer, half = match.groups()
             return f"unet.{attention}.{layer.replace('to_out', 'to_out.0')}.lora.{half}.weight"
-        return qualified_name(re.sub(f"^{re.escape(PEFT_PREFIX)}", f"{peft_part}.", name))
+        return re.sub(f"^{re.escape(PEFT_PREFIX)}", f"{peft_part}.", name)
 
-    changes = changes_in(file, file.path, qualified)
+    changes = changes_in(weights, file.path, qualified)
+    known = {name: module for name in changes if (module := spellings.module(name))}
+    if len(set(known.values())) < len(known):
+        raise UserError(f"{file.path} adapts some layers twice, under two spellings.")
     if strays := [name for name in changes if name not in known]:
         raise UserError(
             f"{file.path} was trained on another architecture. These layers match nothing in "
@@ -134,10 +147,20 @@ def _read_changes(file: WeightFile, known: Mapping[str, str], base: BaseModel) -
 
 
 def _with_alpha(change: Change, module: str, settings: Mapping[str, Any]) -> Change:
-    part = module.partition(".")[0]
+    part, _, path = module.partition(".")
     alpha = settings.get(f"{part}.lora_alpha", settings.get(f"{part}.alpha"))
+    # As in PEFT, the first pattern that matches the end of the layer's name decides.
+    patterns = settings.get(f"{part}.alpha_pattern") or {}
+    alpha = next((x for key, x in patterns.items() if _ends_in(key, path)), alpha)
     rank = rank_of(change.tensors) or settings.get(f"{part}.r")
     return dataclasses.replace(change, gain=alpha / rank) if alpha and rank else change
+
+
+def _ends_in(pattern: str, name: str) -> bool:
+    try:
+        return bool(re.fullmatch(rf"(.*\.)?({pattern})", name))
+    except re.error as error:
+        raise ValueError(f"alpha_pattern {pattern!r}: {error}") from None
 
 
 def rank_of(tensors: Mapping[str, Array]) -> int | None:

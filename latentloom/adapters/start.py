@@ -37,7 +37,7 @@ def random_weight(name: str, shape: Shape, seed: int) -> Array:
 def _earlier_lora(method: StableDiffusion, base: BaseModel) -> dict[str, tuple[Array, Array]]:
     source, pairs = Path(str(method.lora_weights)), {}
     adapter, running = read_adapter(source, base), running_layers(method, base)
-    if adapter.tokens or any(change.kind != "lora" for change in adapter.changes.values()):
+    if adapter.tokens or any(set(x.tensors) != {"down", "up"} for x in adapter.changes.values()):
         raise UserError(f"model.lora_weights takes a plain LoRA, and {source} is another kind.")
     for name, change in adapter.changes.items():
         down, up = change.tensors["down"], change.tensors["up"]

@@ -98,7 +98,7 @@ def write_for_kohya(
 ) -> None:
     weights: Weights = {}
     alphas: Weights = {}
-    for module, (name, *_) in kohya_names(base, adapter.changes).items():
+    for module, name in kohya_names(base, adapter.changes).items():
         change = adapter.changes[module]
         tensors, rank = dict(change.tensors), reading.rank_of(change.tensors)
         if rank:

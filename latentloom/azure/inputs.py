@@ -15,7 +15,7 @@ from latentloom.preflight import with_absolute_paths
 
 OUTPUT = "${{outputs.run}}"
 _ASSET = "azureml:"  # a data asset's name and version, or a datastore's URI
-_MODELS = ("model_path", "base_config", "lora_weights", "load_weight")
+_MODELS = ("model_path", "base_config", "vae_path", "lora_weights", "load_weight")
 _DATA = ("folder_name", "foloder_name", "instance_data_root", "class_data_root", "masks", "data")
 _TOKENIZER = "tokenizer_pretrained_folder"
 

@@ -11,16 +11,21 @@ import yaml
 
 import latentloom
 from latentloom import shipped
-from latentloom.atomic import written_aside
 from latentloom.azure.inputs import Inputs
 from latentloom.azure.workspace import Workspace
 from latentloom.config.files import as_yaml, load_config
 from latentloom.config.lazy import TARGET
 from latentloom.errors import UserError
+from latentloom.ownership import Output
 
 FILE = "job.yaml"
-_EXTRAS = {"heic", "s3", "tensorboard", "wandb"}
+_EXTRAS = {"heic", "jxl", "s3", "tensorboard", "wandb"}
 _LITTER = shutil.ignore_patterns("__pycache__")
+_JOB = Output(
+    "a job",
+    lambda folder: (folder / "code/latentloom").is_dir(),
+    members=r"job\.yaml|image/(Dockerfile|requirements\.txt)|code/(config\.yaml|latentloom/.+)",
+)
 
 
 def write_job(
@@ -41,7 +46,7 @@ def write_job(
         "inputs": inputs.declared,
         "outputs": {"run": {"type": "uri_folder", "mode": "upload"}},
     }
-    with written_aside(folder) as draft:
+    with _JOB.replacing(folder, "Move it away, or pass --out another folder") as draft:
         _write_code(draft / "code", inputs.config)
         (draft / "image").mkdir()
         shutil.copy(Path(__file__).with_name("Dockerfile"), draft / "image")

@@ -1,13 +1,25 @@
 """torch.compile's code, which by default lives in the temporary folder and dies with it."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 import latentloom
-from latentloom.cache.store import root
+from latentloom.cache.store import Store, root
+from latentloom.ownership import Output
 
 VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def _is_a_release_s(path: Path) -> bool:
+    is_in_a_cache = Store("indexes").folder.parent.is_dir()
+    names = {entry.name for entry in path.iterdir()}
+    is_the_compiler_s = not names or not names.isdisjoint({"aotautograd", "fxgraph", "locks"})
+    return is_in_a_cache and is_the_compiler_s and bool(re.match(r"\d+\.\d+\.\d+", path.name))
+
+
+CODE = Output("compiled code", _is_a_release_s)
 
 
 def folder() -> Path:

@@ -2,11 +2,15 @@
 
 import os
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
 
+from latentloom import console
 from latentloom.cache.store import root
 
+T = TypeVar("T")
 VARIABLE = "LATENTLOOM_CACHE_RANKS"  # from a launcher to its ranks
 
 
@@ -25,5 +29,22 @@ def ranks_with(own: str, ids_by_rank: Sequence[str]) -> str:
     return ",".join(str(rank) for rank, other in enumerate(ids_by_rank) if other == own)
 
 
-def sharers(rank: int) -> list[int]:
-    return [int(word) for word in os.environ.get(VARIABLE, str(rank)).split(",")]
+@dataclass(frozen=True)
+class Team:
+    """The ranks that share a cache fill it together, with what they themselves will read."""
+
+    rank: int
+    members: Sequence[int]
+    of_ranks: int
+
+    @classmethod
+    def of(cls, rank: int, ranks: int) -> "Team":
+        members = os.environ.get(VARIABLE, str(rank)).split(",") if ranks > 1 else ["0"]
+        return cls(rank, list(map(int, members)), ranks)
+
+    def has_turn(self, key: str) -> bool:
+        return self.members[int(key, 16) % len(self.members)] == self.rank
+
+    def counted(self, items: Iterable[T], total: int, doing: str) -> Iterable[T]:
+        """Only the first member shows its progress."""
+        return console.counted(items, total, doing) if self.rank == self.members[0] else items

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,6 +23,7 @@ GB = 10**9
 INDEX_CAP = 5 * GB
 # Counting a store is slow, so each process does it after writing this share of the cap.
 _SLACK = 0.02
+_KEY = re.compile(r"[0-9a-f]{32}")
 
 log = logging.getLogger(__name__)
 
@@ -103,13 +105,15 @@ class Store:
             yield
 
     def entries(self) -> list[Entry]:
+        """Only files that are named as entries are ours to count and to evict."""
         found = []
         for folder in self.folder.glob("??"):
-            for file in os.scandir(folder):
-                if not file.name.startswith("."):
-                    with suppress(FileNotFoundError):
-                        status = file.stat()
-                        found.append(Entry(status.st_mtime, status.st_size, file.path))
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as files:
+                for file in files:
+                    if _KEY.fullmatch(file.name) and file.name.startswith(folder.name):
+                        with suppress(FileNotFoundError):
+                            status = file.stat()
+                            found.append(Entry(status.st_mtime, status.st_size, file.path))
         return found
 
     def trim(self, size: float) -> None:

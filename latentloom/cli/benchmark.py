@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from latentloom import engines
-from latentloom.atomic import written_aside
 from latentloom.benchmark import inputs, timing
 from latentloom.benchmark.architectures import ARCHITECTURES
 from latentloom.cli import device_flag, summary
@@ -22,6 +21,7 @@ from latentloom.json_files import write_json
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import run_alone
+from latentloom.ownership import Output, expanded, starts_with
 from latentloom.preflight import prepare, with_absolute_paths
 from latentloom.pretrained.base_model import BaseModel
 
@@ -43,6 +43,10 @@ _ROWS = {
     "matrix_tflops": ("matrix rate", "{:.3g} TFLOP/s"),
     "share_of_matrix_rate": ("share of that rate", "{:.0%}"),
 }
+_FIGURES = Output(
+    "a benchmark's result", starts_with(rb'{\s+"model": [^\n]*\s+"method": .*"compiled"')
+)
+_OTHER_NAME = "Pass --json another name"
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +66,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     device_flag.configure(parser)
     add("--steps", type=int, default=20, help="updates to time (default 20)")
     add("--steady-only", action="store_true", help="one run, without the figures on compiling")
-    add("--json", type=Path, metavar="FILE", help="also write the figures here")
+    add("--json", type=expanded, metavar="FILE", help="also write the figures here")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    if arguments.json:
+        _FIGURES.require_own(arguments.json, _OTHER_NAME)
     for flag in ("steps", "batch", "micro_batch"):
         require_at_least(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
     engine = engines.choose(arguments.engine)
@@ -89,7 +95,7 @@ def run(arguments: argparse.Namespace) -> None:
                 "  %-20s %s", label, "-" if figures[key] is None else layout.format(figures[key])
             )
     if arguments.json:
-        with written_aside(arguments.json) as draft:
+        with _FIGURES.replacing(arguments.json, _OTHER_NAME) as draft:
             write_json(draft, {"model": arguments.model, "method": arguments.method, **figures})
 
 

@@ -27,9 +27,15 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.clear in ("all", kind):
             store.trim(-1)
         _show(kind, [entry.size for entry in store.entries()])
-    if arguments.clear in ("all", "compiled"):
-        shutil.rmtree(compiled.folder(), ignore_errors=True)
-    _show("compiled", [f.stat().st_size for f in compiled.folder().rglob("*") if f.is_file()])
+    sizes = []
+    for path in sorted(compiled.folder().glob("*")):
+        if compiled.CODE.stranger(path):
+            log.warning("%s is not latentloom's, and is left alone.", path)
+        elif arguments.clear in ("all", "compiled"):
+            shutil.rmtree(path)
+        else:
+            sizes += [file.stat().st_size for file in path.rglob("*") if file.is_file()]
+    _show("compiled", sizes)
 
 
 def _show(kind: str, sizes: list[int]) -> None:

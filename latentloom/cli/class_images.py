@@ -2,13 +2,13 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 
 from latentloom import demo
 from latentloom.cli import device_flag
 from latentloom.errors import UserError
 from latentloom.inference.saving import top_up
 from latentloom.launch.processes import run_alone
+from latentloom.ownership import expanded
 from latentloom.pretrained.base_model import BaseModel
 
 
@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--pretrained_model_name_or_path", dest="model", required=True)
     add("--revision", help="a branch, tag or commit on the hub")
-    add("--class_data_dir", type=Path, required=True)
+    add("--class_data_dir", type=expanded, required=True)
     add("--class_prompt", required=True)
     add("--num_class_images", type=int, default=100, help="the count to reach (default 100)")
     add("--sample_batch_size", type=int, default=4)

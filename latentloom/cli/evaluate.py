@@ -2,7 +2,6 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 
 from latentloom import engines
 from latentloom.cli import device_flag
@@ -14,8 +13,10 @@ from latentloom.errors import UserError
 from latentloom.inference.painter import Sampling, require_at_least
 from latentloom.launch.processes import run_alone
 from latentloom.observing.scores import Exam, score_run
+from latentloom.ownership import expanded
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.identity import base_of, method_of
+from latentloom.runs.outputs import SCORES
 
 # The paper's models, so that scores can be compared with published ones.
 DINO, CLIP = "facebook/dino-vits16", "openai/clip-vit-base-patch32"
@@ -23,7 +24,7 @@ DINO, CLIP = "facebook/dino-vits16", "openai/clip-vit-base-patch32"
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN_DIR")
+    add("run", type=expanded, metavar="RUN_DIR")
     add("--prompt", action="append", help="repeatable (default: the samples', or the subject's)")
     add("--num", type=int, default=4, help="pictures for each prompt (default 4)")
     add("--data", help="the pictures to compare with (default: the run's)")
@@ -40,6 +41,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("evaluate needs the torch engine's environment. It reads OneFlow's runs.")
     folder = RunFolder(arguments.run)
     checkpoint = folder.require_latest()
+    SCORES.require_own(folder.scores, "Move it away")
     if arguments.ema:
         checkpoint.require_ema()
     dino, clip = (None if name == "none" else name for name in (arguments.dino, arguments.clip))
@@ -59,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.data
         else open_source(dataset.path, reading)
     )
-    base = base_of(method, arguments.model)
+    base = base_of(checkpoint, arguments.model)
     sampling = Sampling(samples.steps, dataset.size, samples.guidance, samples.negative_prompt)
     exam = Exam(prompts, arguments.num, samples.seed, sampling, arguments.ema, dino, clip)
     run_alone(partial(score_run, folder, base, method, source, exam, arguments.device))

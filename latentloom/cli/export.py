@@ -2,10 +2,10 @@
 
 import argparse
 import logging
-from pathlib import Path
 
 from latentloom.errors import UserError
 from latentloom.export import FILE_FORMATS, FOLDER_FORMATS, Export, card, hub
+from latentloom.ownership import expanded
 from latentloom.runs.checkpoint import STATE, Checkpoint
 from latentloom.runs.folder import RunFolder
 
@@ -14,13 +14,13 @@ log = logging.getLogger(__name__)
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("run", type=Path, metavar="RUN_DIR", help="a run's folder, or one checkpoint in it")
+    add("run", type=expanded, metavar="RUN_DIR", help="a run's folder, or one checkpoint in it")
     add("--format", choices=[*FOLDER_FORMATS, *FILE_FORMATS], default="diffusers")
     add("--merge", action="store_true", help="fold the adapter into its base, giving a whole model")
     add("--ema", action="store_true", help="export the averaged weights")
     add("--dtype", choices=("fp32", "fp16"), help="default: trained in fp32, the rest as it was")
     add("--model", help="where the base model is now, if it has moved since training")
-    add("--out", type=Path, required=True, help="a new or empty folder, or a new file")
+    add("--out", type=expanded, required=True, help="a new or empty folder, or a new file")
     add("--push-to-hub", metavar="NAME", help="also upload it to this repository, made private")
     add("--public", action="store_true", help="make a new repository public")
 
@@ -44,4 +44,6 @@ def run(arguments: argparse.Namespace) -> None:
     log.info("Wrote %s, from %s.", arguments.out, checkpoint.folder)
     if arguments.push_to_hub:
         text = card.text(checkpoint, arguments.format, is_whole=arguments.merge) if suffixes else ""
-        log.info("Uploaded to %s", hub.push(out, arguments.push_to_hub, arguments.public, text))
+        is_single_file = arguments.format == "single-file"
+        address = hub.push(out, arguments.push_to_hub, arguments.public, text, is_single_file)
+        log.info("Uploaded to %s", address)

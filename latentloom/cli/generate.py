@@ -2,11 +2,11 @@
 
 import argparse
 from functools import partial
-from pathlib import Path
 
 from latentloom.cli import device_flag, model_flags
 from latentloom.inference.saving import save_pictures
 from latentloom.launch.processes import run_alone
+from latentloom.ownership import expanded
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,7 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, default=50, help="denoising steps (default 50)")
     add("--guidance", type=float, default=7.5, help="classifier-free guidance (default 7.5)")
     add("--size", type=int, help="in pixels (default: the model's own)")
-    add("--out", type=Path, required=True, help="the folder for the PNG files")
+    add("--out", type=expanded, required=True, help="the folder for the PNG files")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -4,6 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
+from latentloom import limits
 from latentloom.cache.store import root
 from latentloom.data.datasets import colour
 from latentloom.data.sources import open_source
@@ -12,7 +13,8 @@ from latentloom.data.survey import survey
 from latentloom.data.tokenizer import ClipTokenizer, count_words
 from latentloom.errors import UserError, listing
 from latentloom.inspection.findings import Findings
-from latentloom.inspection.pictures import dump, write_sheet
+from latentloom.inspection.pictures import SHEET, dump, write_sheet
+from latentloom.ownership import expanded
 from latentloom.pretrained.base_model import BaseModel
 
 log = logging.getLogger(__name__)
@@ -29,8 +31,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--caption-column", help="as the dataset's key")
     add("--background", type=colour, default="white", help="under transparency (default white)")
     add("--limit", type=int, help="look only at the first so many samples")
-    add("--sheet", type=Path, help="where to write the contact sheet (default: in the cache)")
-    add("--dump", type=Path, metavar="DIR", help="a new folder for each sample and samples.jsonl")
+    add("--sheet", type=expanded, help="where to write the contact sheet (default: in the cache)")
+    add(
+        "--dump",
+        type=expanded,
+        metavar="DIR",
+        help="a new folder for each sample and samples.jsonl",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     count_tokens, limit = count_words, 75
     if arguments.model:
         base = BaseModel.find(arguments.model, weights=False)
-        count_tokens = ClipTokenizer(base.folder / "tokenizer", base.token_limit).count
+        count_tokens = ClipTokenizer(base.folder_of("tokenizer"), base.token_limit).count
         limit = base.token_limit - 2
     columns = {"image_column": arguments.image_column, "caption_column": arguments.caption_column}
     source = open_source(arguments.data, Reading(split=arguments.split, **columns))
@@ -66,8 +73,12 @@ def _check(arguments: argparse.Namespace) -> None:
     for flag, least in (("size", 8), ("buckets", 1), ("limit", 1)):
         if (value := getattr(arguments, flag)) is not None and value < least:
             raise UserError(f"--{flag} must be at least {least}, not {value}.")
+    if arguments.size > limits.IMAGE_SIDE:
+        raise UserError(f"--size can be {limits.IMAGE_SIDE} at most, not {arguments.size}.")
     for out in filter(None, (arguments.sheet, arguments.dump)):
         if out.resolve().is_relative_to(Path(arguments.data).expanduser().resolve()):
             raise UserError(f"{out} is inside the data, and would be trained on. Write elsewhere.")
+    if arguments.sheet:
+        SHEET.require_own(arguments.sheet, "Pass --sheet another name")
     if arguments.dump and (arguments.dump.is_file() or any(arguments.dump.glob("*"))):
         raise UserError(f"{arguments.dump} already exists. Pass --dump a new or empty folder.")

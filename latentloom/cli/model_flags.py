@@ -12,6 +12,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--model", required=True, help="a diffusers folder, a single file, a hub name or @demo")
     add("--revision", help="a branch, tag or commit on the hub")
     add("--base-config", help="for a single file: a diffusers model of its architecture")
+    add("--vae-path", help="a VAE to use in place of the model's own: a file, folder or hub name")
     add("--prediction-type", choices=("epsilon", "v_prediction"), help="default: the model's own")
     add("--zero-terminal-snr", action="store_true", help="for a model that was trained with it")
     add("--clip-skip", type=int, metavar="N", help="read the Nth text layer from the end")

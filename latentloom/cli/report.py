@@ -2,19 +2,18 @@
 
 import argparse
 import logging
-from pathlib import Path
 
-from latentloom.atomic import write_text
-from latentloom.errors import UserError
-from latentloom.report.page import page
+from latentloom.errors import UserError, blaming
+from latentloom.ownership import expanded
+from latentloom.report.page import REPORT, page
 from latentloom.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", type=Path, metavar="RUN_DIR")
-    parser.add_argument("--out", type=Path, help="default: report.html in the run's folder")
+    parser.add_argument("run", type=expanded, metavar="RUN_DIR")
+    parser.add_argument("--out", type=expanded, help="default: report.html in the run's folder")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -24,5 +23,6 @@ def run(arguments: argparse.Namespace) -> None:
     out = arguments.out or folder.path / "report.html"
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"The report is one page. End --out in .html, unlike {out}.")
-    write_text(out, page(folder))
+    with REPORT.replacing(out, "Pass --out another name") as draft, blaming(folder.path):
+        draft.write_text(page(folder), encoding="utf-8")
     log.info("Wrote %s", out)

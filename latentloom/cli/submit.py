@@ -16,6 +16,7 @@ from latentloom.config.settings import check
 from latentloom.engines.interface import Hardware
 from latentloom.errors import UserError
 from latentloom.inference.painter import require_at_least
+from latentloom.ownership import expanded
 from latentloom.plan import batch_sizes
 from latentloom.preflight import prepare, with_absolute_paths
 
@@ -26,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("service", choices=("azure",))
     config_flags.configure(parser)
-    add("--ws-config", type=Path, default=Path("ws_config.json"), help="default ws_config.json")
+    add("--ws-config", type=expanded, default=Path("ws_config.json"), help="default ws_config.json")
     add("--nodes", type=int, default=1, help="how many machines (default 1)")
     add("--experiment", default="latentloom", help="where Azure lists it (default latentloom)")
     add("--max-restarts", type=int, default=0, metavar="N", help="resume after up to N crashes")

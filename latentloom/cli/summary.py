@@ -57,6 +57,7 @@ def show_result(job: Job) -> None:
     if method.kind != "full":
         options = {"model": job.base.name, "revision": method.revision, "adapter": export}
         options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
+        options["vae-path"] = method.vae_path
     options["clip-skip"] = method.clip_skip
     options["prompt"] = _a_prompt(job.corpus.parts[0])
     options |= demo.sampling_for(job.base.name)

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import logging
+import os
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -10,8 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentloom import engines
-from latentloom.atomic import write_text
+from latentloom import console, engines
 from latentloom.cli import config_flags, device_flag, ray_flags, summary
 from latentloom.config.files import as_yaml, resolve
 from latentloom.config.settings import check
@@ -27,7 +27,7 @@ from latentloom.launch.peers import Peers
 from latentloom.launch.rank import validate_rank
 from latentloom.launch.ray.launcher import RESTARTS, RayLauncher
 from latentloom.preflight import check_layers, prepare, with_absolute_paths, with_start
-from latentloom.runs import fitted, identity
+from latentloom.runs import fitted, identity, outputs, safety
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.space import check_space
 
@@ -37,7 +37,12 @@ log = logging.getLogger(__name__)
 def configure(parser: argparse.ArgumentParser) -> None:
     config_flags.configure(parser)
     add = parser.add_argument
-    add("--nproc", type=int, default=1, help="ranks on this machine, or Ray's workers in all")
+    add(
+        "--nproc",
+        type=count_or_auto,
+        default=1,
+        help="ranks on this machine, or auto for one on each GPU; or Ray's workers in all",
+    )
     add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
     device_flag.configure(parser)
     ray_flags.configure(parser)
@@ -64,10 +69,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
     earlier("--overwrite", action="store_true", help="replace the run that the folder holds")
 
 
+def count_or_auto(text: str) -> int | None:
+    return None if text == "auto" else int(text)
+
+
 def run(arguments: argparse.Namespace) -> None:
     _check_flags(arguments)
-    cluster = Cluster.from_environment(arguments.nproc)
     engine = engines.choose(arguments.engine)
+    cluster = Cluster.from_environment(_ranks_here(arguments, engine))
     ray = ray_flags.choice_of(arguments, engine)
     if ray and cluster.launchers > 1:
         raise UserError("With --launcher ray, run one command, without NODE or torchrun.")
@@ -80,12 +89,36 @@ def run(arguments: argparse.Namespace) -> None:
         hardware = launcher.probe(engine, arguments.device)
         prepared = partial(prepare, resolved, engine, hardware, cluster.ranks)
         if arguments.dry_run:
-            summary.show_plan(with_start(prepared(), arguments.resume, arguments.allow_change))
-            log.info("The config and the data are in order. Nothing was loaded or trained.")
+            _rehearse(prepared(), launcher, arguments)
         elif arguments.eval_only:
             _validate(prepared(), launcher)
         else:
             _train(prepared, launcher, resolved, arguments)
+
+
+def _ranks_here(arguments: argparse.Namespace, engine: str) -> int:
+    if arguments.nproc is not None:
+        return int(arguments.nproc)
+    if arguments.launcher == "ray":
+        raise UserError("--nproc auto counts this machine's GPUs. For Ray, give a number.")
+    if "RANK" in os.environ:  # torchrun has counted already.
+        return 1
+    with console.silenced():
+        return engines.probe(engine, arguments.device).gpus or 1
+
+
+def _rehearse(job: Job, launcher: Launcher, arguments: argparse.Namespace) -> None:
+    """All of `_train`'s checks that need no download, with nothing written."""
+    if launcher.is_first:
+        safety.check_owner(job.folder)
+    with job.folder.locked() if launcher.is_first and job.folder.lock.exists() else nullcontext():
+        job = with_start(job, arguments.resume, arguments.allow_change)
+        if keeps_folder := launcher.is_first and not arguments.eval_only:
+            safety.check_nothing_is_lost(job, arguments.resume, arguments.overwrite)
+        summary.show_plan(job)
+        if keeps_folder and job.base.revision is None:
+            check_space(job)
+    log.info("The config and the data are in order. Nothing was loaded or trained.")
 
 
 def _train(
@@ -101,13 +134,14 @@ def _train(
     job = prepared()
     if not resume:
         job = started(job)  # before the folder is made, which a mistake should not leave behind
+    if is_first:
+        safety.check_owner(job.folder)
 
     with job.folder.locked() if is_first else nullcontext():
         if resume:
             job = started(job)
         if is_first:
-            if not resume:
-                _check_nothing_is_lost(job, arguments.overwrite)
+            safety.check_nothing_is_lost(job, resume, arguments.overwrite)
             summary.show_plan(job)
         job.base.download()
         check_layers(job)
@@ -160,8 +194,13 @@ def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
         folder.forget_training()
     elif checkpoint.updates < job.plan.updates:
         job = dataclasses.replace(job, resume_from=Checkpoint.open(folder.reopen(checkpoint)))
-    write_text(folder.config, as_yaml(resolved))
-    folder.note(*summary.plan_lines(job), *(f"Skipped: {line}" for line in job.corpus.skipped))
+    with outputs.CONFIG.replacing(folder.config, "Move it away") as draft:
+        draft.write_text(as_yaml(resolved), encoding="utf-8")
+    folder.note(
+        *summary.plan_lines(job),
+        *(f"Skipped: {line}" for line in job.corpus.skipped),
+        *(f"Passed over: {line}" for line in job.corpus.passed_over),
+    )
     return job
 
 
@@ -172,14 +211,3 @@ def _resolved_config(arguments: argparse.Namespace) -> dict[str, Any]:
     if arguments.fast_dev_run:
         config.train.update(train_iter=20, train_epoch=0, log_period=1)
     return dict(with_absolute_paths(resolve(config)))
-
-
-def _check_nothing_is_lost(job: Job, overwrite: bool) -> None:
-    folder = job.folder
-    if folder.holds_results and not overwrite:
-        raise UserError(
-            f"{folder.path} already holds a run. Pass --resume to continue it, "
-            "--overwrite to replace it, or --out with another folder."
-        )
-    if job.first_weights and job.first_weights.folder.parent == folder.path:
-        raise UserError("train.load_weight is a checkpoint that this run would delete. Pass --out.")

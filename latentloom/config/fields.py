@@ -6,6 +6,8 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from typing_extensions import dataclass_transform
 
+from latentloom import limits
+
 T = TypeVar("T")
 
 
@@ -18,6 +20,9 @@ Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE)]
+Steps = Annotated[int, Field(ge=0, le=limits.STEPS)]
+Prompt = Annotated[str, Field(max_length=limits.CAPTION_CHARACTERS)]
 Texts = Annotated[list[str], BeforeValidator(as_list)]
 
 _RULES = ConfigDict(

@@ -19,6 +19,7 @@ from latentloom.config.overrides import apply_override, escaped
 from latentloom.config.python_files import get_config, load_python
 from latentloom.config.secrets import refuse_secrets
 from latentloom.errors import UserError, unknown_key
+from latentloom.nesting import check_yaml
 
 SECTIONS = ("model", "dataloader", "optim", "graph", "train")
 _OPTIMIZERS = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*")
@@ -83,13 +84,15 @@ def _config_errors() -> Iterator[None]:
         yield
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {str(error).splitlines()[0]}") from None
+    except RecursionError:
+        raise UserError("The config is nested too deeply, or it contains itself.") from None
 
 
 def _load_yaml(file: Path) -> DictConfig:
     try:
-        # Bytes let the parser honour a byte-order mark.
-        content = OmegaConf.to_container(OmegaConf.load(io.BytesIO(file.read_bytes())))
-    except (yaml.YAMLError, OSError) as error:
+        check_yaml(text := file.read_bytes())  # Bytes let the parser honour a byte-order mark.
+        content = OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
+    except (yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{file} is not valid YAML: {error}") from None
     if not isinstance(content, dict):
         raise UserError(f"{file} must hold the keys {', '.join(SECTIONS)}.")

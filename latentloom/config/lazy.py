@@ -98,4 +98,5 @@ def _describe(fault: Mapping[str, Any], key: str) -> str:
         return f"{place} is required."
     if fault["type"] == "value_error":
         return f"{place}: {fault['ctx']['error']}"
-    return f"{place} is {fault['input']!r}. {fault['msg']}."
+    shown = repr(fault["input"])
+    return f"{place} is {shown[:200]}{'...' * (len(shown) > 200)}. {fault['msg']}."

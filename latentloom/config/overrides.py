@@ -2,12 +2,14 @@
 
 import ast
 import re
+from contextlib import suppress
 from typing import Any
 
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from latentloom.errors import UserError, unknown_key
+from latentloom.nesting import check_yaml
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 
@@ -23,7 +25,10 @@ def apply_override(config: DictConfig, override: str) -> None:
     # A prompt such as 1984 or "cat, dog" stays text where the key holds text.
     held = _peek(node, last)
     holds_text = isinstance(held, str) and held != "auto" and text not in ("None", "null")
-    value = _parse(text)
+    try:
+        value = _parse(text)
+    except ValueError as error:
+        raise UserError(f"Cannot read the value of {key}: {error}.") from None
     if holds_text and not isinstance(value, str):
         value = text
     OmegaConf.update(node, str(last), value, merge=False)
@@ -37,9 +42,12 @@ def escaped(text: str) -> str:
 def _parse(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
+    if text.startswith(("[", "{")):
+        with suppress(yaml.YAMLError):
+            check_yaml(text)
     try:
         value = ast.literal_eval(text)
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
         try:
             return yaml.safe_load(text) if text.startswith(("[", "{")) else text
         except yaml.YAMLError:

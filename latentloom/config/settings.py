@@ -5,8 +5,18 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from latentloom.config.fields import Count, Natural, NonNegative, Positive, Share, Texts, spec
+from latentloom.config.fields import (
+    Count,
+    Natural,
+    NonNegative,
+    Positive,
+    Share,
+    Steps,
+    Texts,
+    spec,
+)
 from latentloom.config.lazy import TARGET, call, instantiate, locate
+from latentloom.config.subclasses import refuse_unused_methods
 from latentloom.data.datasets import TrainLoader
 from latentloom.errors import UserError, unknown_key
 from latentloom.method import StableDiffusion
@@ -112,10 +122,10 @@ class Train:
     train_micro_batch_size: Annotated[Any, AfterValidator(_micro_batch)]
     global_batch_size: Count | None
     num_accumulation_steps: Count | None
-    train_iter: Natural
+    train_iter: Steps
     train_epoch: NonNegative
     warmup_ratio: Share
-    warmup_iter: Natural | None
+    warmup_iter: Steps | None
     scheduler: Schedule
     scale_lr: bool
     min_snr_gamma: Positive | None
@@ -165,6 +175,9 @@ class Settings:
 
 def check(resolved: dict[str, Any]) -> Settings:
     settings: Settings = _build(Settings, resolved, "")
+    loader = settings.dataloader.train
+    for description in (settings.model, loader, *loader.dataset):
+        refuse_unused_methods(description)
     return settings
 
 

@@ -14,6 +14,7 @@ from latentloom.data.noise import NoiseSchedule
 from latentloom.data.rows import Row, Rows
 from latentloom.data.sources.folder import Folder
 from latentloom.data.tokenizer import Tokenizers, tiled
+from latentloom.data.views import View
 from latentloom.errors import BadSample, UserError, listing
 from latentloom.randomness import Stream
 from latentloom.weights.files import Array
@@ -98,8 +99,8 @@ class Batches:
         self.encodings.tick()
         return Batch(*(None if x[0] is None else np.stack(x) for x in zip(*rows, strict=True)))
 
-    def latent_key(self, row: Row, facts: Facts) -> str:
-        return self.encodings.key("vae", facts.digest, row.view(facts.size))
+    def latent_key(self, facts: Facts, view: View) -> str:
+        return self.encodings.key("vae", facts.digest, view)
 
     def text_key(self, tokens: Array) -> str:
         return self.encodings.key("text_encoder", tokens.tobytes())
@@ -113,16 +114,17 @@ class Batches:
         is_cached = self.encodings.covers("vae")
         if content is None and survey and is_cached:
             facts = survey.facts(row.sample)
-            if (found := self.encodings.get(self.latent_key(row, facts))) is not None:
+            key = self.latent_key(facts, row.view(facts.size))
+            if (found := self.encodings.get(key)) is not None:
                 return found, facts.size
         content = source.read(row.sample).image if content is None else content
         facts = facts_of(content)  # Afresh: an entry must never outlive an edit of its file.
+        view = row.view(facts.size)
         if not is_cached:
-            return row.view(facts.size).pixels(content), facts.size
-        if (found := self.encodings.get(key := self.latent_key(row, facts))) is not None:
+            return view.pixels(content), facts.size
+        if (found := self.encodings.get(key := self.latent_key(facts, view))) is not None:
             return found, facts.size
-        pixels = row.view(facts.size).pixels(content)
-        return Unencoded("vae", key, pixels, source.name(row.sample)), facts.size
+        return Unencoded("vae", key, view.pixels(content), source.name(row.sample)), facts.size
 
     def pixels_or_latent(self, row: Row) -> Array | Unencoded:
         return self.image(row)[0]

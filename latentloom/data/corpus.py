@@ -85,6 +85,17 @@ class Corpus:
         """The samples of an epoch."""
         return sum(part.length for part in self.parts)
 
+    @property
+    def passed_over(self) -> list[str]:
+        """Files among the data that are neither samples, captions nor masks in use."""
+        files = []
+        for part in self.parts:
+            masks = set(map(str, (part.pictures.masks or Masks()).files or ()))
+            for source in (x.source for x in (part.pictures, part.classes) if x):
+                root = f"{source.root}/" if isinstance(source, Folder) else ""
+                files += [root + name for name in source.passed_over if root + name not in masks]
+        return files
+
     def order(self, global_batch: int, seed: int) -> Order:
         weights = [Fraction(str(part.dataset.weight or part.length)) for part in self.parts]
         columns = [
@@ -133,6 +144,7 @@ class _Opener:
             split=dataset.split,
             image_column=dataset.image_column,
             caption_column=dataset.caption_column if isinstance(dataset, TXTDataset) else None,
+            caption_per_line=isinstance(dataset, TXTDataset) and dataset.caption_per_line,
             shuffle_shards=loader.shuffle_shards,
             shard_cache_gb=loader.shard_cache_gb,
         )

@@ -11,7 +11,9 @@ from latentloom.config.fields import (
     Natural,
     NonNegative,
     Positive,
+    Prompt,
     Share,
+    Side,
     Texts,
     as_list,
     spec,
@@ -69,10 +71,11 @@ class TXTDataset(_Common):
     tokenizer: TokenizerClass = None
     tokenizer_pretrained_folder: TokenizerFolder | None = None
     thres: float = 0.2  # LiBai accepts it and never reads it.
-    size: Count = 512
+    size: Side = 512
     center_crop: bool = False
     foloder_name: str | None = None  # LiBai's spelling
     caption_column: str | None = field(default=None, kw_only=True)
+    caption_per_line: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -98,12 +101,12 @@ class DreamBoothDataset(_Common):
     """Pictures of one subject under one prompt, each optionally paired with one of its class."""
 
     instance_data_root: str | None = None
-    instance_prompt: str | None = None
+    instance_prompt: Prompt | None = None
     tokenizer: TokenizerClass = None
     tokenizer_pretrained_folder: TokenizerFolder | None = None
     class_data_root: str | None = None
-    class_prompt: str | None = None
-    size: Count = 512
+    class_prompt: Prompt | None = None
+    size: Side = 512
     center_crop: bool = False
     prior_loss_weight: NonNegative | None = None
     num_class_images: Count | None = None
@@ -143,7 +146,7 @@ def crop_places(dataset: Dataset) -> int | None:
 def held_out(dataset: Dataset, path: str) -> Dataset:
     """Other pictures, read as `dataset` reads its own, with no class images."""
     common: dict[str, Any] = {"weight": None, "split": None, "caption_dropout": 0.0}
-    common["masks"] = dataset.masks if dataset.masks == "alpha" else None
+    common["masks"] = dataset.masks if dataset.masks in ("alpha", "masklabel") else None
     if isinstance(dataset, TXTDataset):
         return replace(dataset, folder_name=path, foloder_name=None, **common)
     keys = ("class_data_root", "class_prompt", "prior_loss_weight", "num_class_images")

@@ -17,7 +17,8 @@ from latentloom.errors import BadSample
 PIXEL_LIMIT = 500_000_000  # The largest multi-shot cameras write 400 million.
 DIGEST_BYTES = 16
 # Not all that Pillow knows: some formats run other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF", "JXL")
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n")
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
 _PNG_METADATA = (b"eXIf", b"Raw profile type exif", b"XML:com.adobe.xmp")
 _UPRIGHT = {
@@ -47,7 +48,7 @@ class Facts(NamedTuple):
 def looks_like_picture(start: bytes) -> bool:
     """From a file's first 16 bytes. TIFF is left out, as raw camera files start like it."""
     return (
-        start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8"))
+        start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", _JPEG_XL[1]))
         or start[8:12] == b"WEBP"
         or start[4:].startswith((b"ftypavi", *_HEIF_BRANDS))
     )
@@ -92,6 +93,8 @@ def decode_alpha(content: bytes) -> Image.Image:
 def _readable_formats() -> tuple[str, ...]:
     with suppress(ImportError):
         importlib.import_module("pillow_heif").register_heif_opener()
+    with suppress(ImportError):
+        importlib.import_module("pillow_jxl")
     Image.init()
     # Pillow's own limit refuses a 200-megapixel phone's photos.
     Image.MAX_IMAGE_PIXELS = PIXEL_LIMIT
@@ -119,6 +122,8 @@ def _opened(content: bytes) -> Iterator[Image.Image]:
 def _why_unknown(content: bytes) -> str:
     if content[4:].startswith(_HEIF_BRANDS) and "HEIF" not in _readable_formats():
         return "is HEIC, which needs `pip install pillow-heif`"
+    if content.startswith(_JPEG_XL) and "JXL" not in _readable_formats():
+        return "is JPEG XL, which needs `pip install pillow-jxl-plugin`"
     if content.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer; run `git lfs pull`"
     return "is not a picture in a known format" if content else "is empty"

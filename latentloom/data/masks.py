@@ -1,28 +1,35 @@
-"""Masks for the loss: a picture's own alpha, or a picture of the same name in another folder."""
+"""Masks for the loss: an image's own alpha, a file beside it, or one in another folder."""
 
 import hashlib
+import os
 import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 
 from latentloom.data.images import decode, decode_alpha, facts_of
 from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.interface import Source
-from latentloom.data.sources.listing import list_images
+from latentloom.data.sources.listing import list_files, list_images
 from latentloom.data.survey import Survey
 from latentloom.data.views import View
 from latentloom.errors import BadSample, UserError, listing
 from latentloom.weights.files import Array
 
-ALPHA = "alpha"
+ALPHA, MASKLABEL = "alpha", "masklabel"
+
+
+def is_a_folder(masks: str | None) -> bool:
+    """A folder that is really called masklabel keeps its meaning."""
+    return bool(masks) and masks != ALPHA and (masks != MASKLABEL or os.path.isdir(MASKLABEL))
 
 
 @dataclass(frozen=True)
 class Masks:
-    files: Sequence[Path] | None = None  # one for each sample, or None for its alpha
+    files: Sequence[Path | None] | None = None  # one for each sample, or None for its alpha
     digest: bytes = b""
 
     @classmethod
@@ -31,15 +38,21 @@ class Masks:
             return cls()
         if not (isinstance(source, Folder) and survey):
             raise UserError(f"A folder of masks needs a folder of pictures. Use masks={ALPHA}.")
-        folder = Path(where)
-        if folder.is_relative_to(source.root):
+        is_beside = not is_a_folder(where)
+        folder = source.root if is_beside else Path(where)
+        if not is_beside and folder.resolve().is_relative_to(source.root.resolve()):
             raise UserError(f"The masks in {folder} would be trained on. Keep them outside --data.")
-        by_stem = {_stem(file.relative_to(folder).as_posix()): file for file in list_images(folder)}
-        files, problems, digest = [], [], hashlib.sha256()
+        by_stem = _labelled(folder) if is_beside else _named_alike(folder)
+        files: list[Path | None] = []
+        problems, digest = [], hashlib.sha256()
         for index, entry in enumerate(source.entries):
             try:
                 if (file := by_stem.get(_stem(entry.name))) is None:
-                    raise BadSample("is missing")
+                    if not is_beside:
+                        raise BadSample("is missing")
+                    files.append(None)  # As in OneTrainer, all of such an image counts.
+                    digest.update(b"whole")
+                    continue
                 mask, picture = facts_of(file.read_bytes(), thorough=True), survey.facts(index).size
                 if (
                     abs(mask.size.width / mask.size.height * picture.height / picture.width - 1)
@@ -60,12 +73,25 @@ class Masks:
         """[1, height, width] in latents: the share of each that is white, or opaque."""
         if self.files is None:
             mask = decode_alpha(source.read(sample).image)
+        elif (file := self.files[sample]) is None:
+            mask = Image.new("L", view.scaled, 255)
         else:
             try:
-                mask = decode(self.files[sample].read_bytes(), "black").convert("L")
+                mask = decode(file.read_bytes(), "black").convert("L")
             except OSError as error:
                 raise BadSample(f"has a mask that cannot be read ({error.strerror})") from None
         return np.asarray(view.cut(mask).reduce(factor), np.float32)[None] / np.float32(255)
+
+
+def _named_alike(folder: Path) -> dict[str, Path]:
+    return {_stem(file.relative_to(folder).as_posix()): file for file in list_images(folder)}
+
+
+def _labelled(folder: Path) -> dict[str, Path]:
+    names = [name for name in list_files(folder) if name.lower().endswith(f"-{MASKLABEL}.png")]
+    if not names:
+        raise UserError(f"masks={MASKLABEL}, and {folder} has no file such as a-{MASKLABEL}.png.")
+    return {_stem(name).removesuffix(f"-{MASKLABEL}"): folder / name for name in names}
 
 
 def _stem(name: str) -> str:

@@ -32,17 +32,26 @@ class Row(NamedTuple):
     def view(self, size: Size) -> View:
         dataset = self.dataset
         place, coin = self.rng(Stream.VIEW).random(2).tolist()
-        # The middles of equal stretches, so that one place is the centre.
         if places := crop_places(dataset):
-            place = (int(place * places) + 0.5) / places
+            place = _middle(int(place * places), places)
         return View.of(size, self.shape, place, dataset.flip and coin < 0.5, dataset.background)
+
+    def possible_views(self, size: Size) -> set[View]:
+        """All that `view` can give this sample, at any position. Its crops must be countable."""
+        dataset, places = self.dataset, crop_places(self.dataset) or 1
+        return {
+            View.of(size, self.shape, _middle(stretch, places), flip, dataset.background)
+            for stretch in range(places)
+            for flip in {False, dataset.flip}
+        }
+
+    def possible_captions(self, captions: tuple[str, ...]) -> tuple[str, ...]:
+        """Likewise for `caption`, unless tags are shuffled."""
+        return self._choices(captions) + ("",) * bool(self.dataset.caption_dropout)
 
     def caption(self, captions: tuple[str, ...]) -> str:
         """`captions` are the picture's own, which a prompt replaces."""
-        dataset, prompt = self.dataset, self.dataset.prompts[self.number]
-        captions = (prompt,) if prompt else captions
-        if dataset.templates and self.number == 0:
-            captions = tuple(t.format(c) for t in TEMPLATES[dataset.templates] for c in captions)
+        dataset, captions = self.dataset, self._choices(captions)
         if len(captions) == 1 and not (dataset.caption_dropout or dataset.shuffle_tags):
             return captions[0]
         rng = self.rng(Stream.CAPTION)
@@ -65,6 +74,18 @@ class Row(NamedTuple):
         for attempt in range(REPLACEMENTS):
             choices = near if attempt < 10 else everywhere
             yield self._replace(sample=choices[rng.integers(len(choices))])
+
+    def _choices(self, captions: tuple[str, ...]) -> tuple[str, ...]:
+        dataset, prompt = self.dataset, self.dataset.prompts[self.number]
+        captions = (prompt,) if prompt else captions
+        if dataset.templates and self.number == 0:
+            return tuple(t.format(c) for t in TEMPLATES[dataset.templates] for c in captions)
+        return captions
+
+
+def _middle(stretch: int, stretches: int) -> float:
+    """Of one of several equal stretches, so that a single place is the centre."""
+    return (stretch + 0.5) / stretches
 
 
 class Rows:

@@ -43,7 +43,7 @@ def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
     found = Survey(digests, np.ones((count, 2), np.int32), {})
 
     unknown = []
-    for index in range(count):
+    for index in counted(range(count), count, "Looking for changed pictures"):
         if stamp := source.stamp(index):
             stamps[index] = _array(hashlib.sha256(stamp.encode(errors="replace")).digest())
         if (row := rows.get(stamps[index].tobytes())) is None:

@@ -2,6 +2,8 @@
 
 import codecs
 
+from latentloom import limits
+
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -31,7 +33,7 @@ def decode_text(content: bytes) -> str:
 
 
 def as_captions(value: object) -> tuple[str, ...]:
-    """A file's, cell's or field's captions, each on one line. A list offers a choice."""
+    """A file's, cell's or field's captions, with their lines. A list offers a choice."""
     if isinstance(value, list | tuple):
         return tuple(caption for item in value for caption in as_captions(item))
     if isinstance(value, bytes):
@@ -44,8 +46,19 @@ def as_captions(value: object) -> tuple[str, ...]:
         str(value).encode()
     except UnicodeError:
         raise NotText("holds half of a character") from None
-    caption = " ".join(str(value).split())
-    return (caption,) if caption else ()
+    lines = (" ".join(line.split()) for line in str(value).split("\n"))
+    return (caption,) if (caption := "\n".join(filter(None, lines))) else ()
+
+
+def on_one_line(captions: tuple[str, ...], per_line: bool) -> tuple[str, ...]:
+    """Each caption's lines are joined or, with `per_line`, become captions of their own."""
+    if per_line:
+        captions = tuple(line for caption in captions for line in caption.split("\n"))
+    if (longest := max(map(len, captions), default=0)) > limits.CAPTION_CHARACTERS:
+        raise NotText(
+            f"has {longest:,} characters, and a caption can have {limits.CAPTION_CHARACTERS:,}"
+        )
+    return tuple(caption.replace("\n", " ") for caption in captions)
 
 
 def _unmarked(content: bytes) -> str:

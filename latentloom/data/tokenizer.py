@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from latentloom.errors import UserError
-from latentloom.json_files import read_json, write_json
+from latentloom.cache.store import key_of
+from latentloom.errors import UserError, blaming
+from latentloom.json_files import read_object, write_json
 from latentloom.pretrained.base_model import BaseModel
 
 _WORDS = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
@@ -24,7 +25,25 @@ _DEFAULT_SPECIALS = {"bos": "<|startoftext|>", "eos": "<|endoftext|>", "pad": "<
 class TokenizerFiles:
     """A tokenizer folder, whether it has vocab.json and merges.txt or only tokenizer.json."""
 
+    NAMES = (
+        *("vocab.json", "merges.txt", "tokenizer.json"),
+        *("added_tokens.json", "tokenizer_config.json", "special_tokens_map.json"),
+    )
+
     def __init__(self, folder: Path) -> None:
+        with blaming(f"The tokenizer in {folder}"):
+            self._read(folder)
+            self.start_of_text, self.end_of_text, self.padding = (
+                int(self.vocabulary[token]) for token in self.specials.values()
+            )
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the tokens, whichever files hold it."""
+        tables = (sorted(table.items()) for table in (self.vocabulary, self.added, self.specials))
+        return key_of(*tables, self.merges)[:16]
+
+    def _read(self, folder: Path) -> None:
         whole = _read_json(folder / "tokenizer.json")
         if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
             self.vocabulary: dict[str, int] = _read_json(folder / "vocab.json")
@@ -67,13 +86,16 @@ class ClipTokenizer:
     def __init__(self, folder: Path, length: int) -> None:
         files = TokenizerFiles(folder)
         self.length = length
-        self._bos, self._eos, self._pad = (files.vocabulary[t] for t in files.specials.values())
-        bpe = models.BPE(
-            files.vocabulary | files.added,
-            files.merges,
-            unk_token=files.specials["eos"],
-            end_of_word_suffix="</w>",
-        )
+        self._bos, self._eos, self._pad = files.start_of_text, files.end_of_text, files.padding
+        try:
+            bpe = models.BPE(
+                files.vocabulary | files.added,
+                files.merges,
+                unk_token=files.specials["eos"],
+                end_of_word_suffix="</w>",
+            )
+        except Exception as error:  # The library has no narrower class.
+            raise UserError(f"The tokenizer in {folder} is damaged ({error}).") from None
         self._tokenizer = Tokenizer(bpe)
         self._tokenizer.normalizer = normalizers.Sequence(
             [normalizers.NFC(), normalizers.Lowercase()]
@@ -116,10 +138,8 @@ class ClipTokenizer:
 class Tokenizers:
     """A model's tokenizer, or SDXL's two. `new_tokens` says how many vectors each has."""
 
-    def __init__(
-        self, base: BaseModel, new_tokens: Mapping[str, int], folder: Path | None = None
-    ) -> None:
-        folders = [folder or base.folder / "tokenizer", base.folder / "tokenizer_2"]
+    def __init__(self, base: BaseModel, new_tokens: Mapping[str, int]) -> None:
+        folders = map(base.folder_of, ("tokenizer", "tokenizer_2"))
         self.each = []
         for part, own in zip(base.text_parts, folders, strict=False):
             self.each.append(tokenizer := ClipTokenizer(own, base.token_limit))
@@ -153,4 +173,4 @@ def _text_of(token: str | dict[str, str]) -> str:
 
 
 def _read_json(file: Path) -> Any:
-    return read_json(file) if file.is_file() else {}
+    return read_object(file) if file.is_file() else {}

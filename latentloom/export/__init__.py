@@ -8,14 +8,14 @@ from pathlib import Path
 
 from latentloom.adapters import embeddings, writing
 from latentloom.adapters.trained import overlay_of
-from latentloom.atomic import written_aside
 from latentloom.errors import UserError
-from latentloom.export import card, pipeline
+from latentloom.export import card, pipeline, v_prediction
 from latentloom.export.metadata import kohya_metadata
 from latentloom.export.single_file import write_single_file
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import base_of, method_of
+from latentloom.runs.outputs import EXPORT
 from latentloom.weights.files import cast
 
 FOLDER_FORMATS = ("diffusers", "onediff")
@@ -52,7 +52,7 @@ class _Writer:
     @functools.cached_property
     def _base(self) -> BaseModel:
         """Found only where it is needed, which for most adapters it is not."""
-        return self._given_base or base_of(self._method, self._export.model)
+        return self._given_base or base_of(self._export.checkpoint, self._export.model)
 
     def write(self, out: Path) -> None:
         export, kind = self._export, self._method.kind
@@ -64,11 +64,15 @@ class _Writer:
         write = (
             self._whole() if is_whole else self._tokens() if kind == "tokens" else self._adapter()
         )
-        with written_aside(out) as draft:
+        if is_single_file := export.format == "single-file":
+            v_prediction.check_room(out, self._base)
+        with EXPORT.replacing(out, "Move it away, and run the command again") as draft:
             if export.format in FOLDER_FORMATS:
                 draft.mkdir()
                 card.write(draft, export.checkpoint, export.format, is_whole)
             write(draft)
+        if is_single_file:
+            v_prediction.tell_the_uis(out, self._base)
         if export.model and "_base" not in vars(self):
             log.warning("--model was not read: this export needs nothing from the base model.")
 

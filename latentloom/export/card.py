@@ -39,6 +39,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         "Global batch": run["train.global_batch_size"],
         "Size": f"{run['dataloader.train.dataset[0].size']} px",
         "Learning rate": run["optim.lr"],
+        "VAE": method.vae_path and os.path.basename(method.vae_path),
         "Clip skip": method.clip_skip,
         "Prediction": method.prediction_type,
         "Zero terminal SNR": "yes" if method.zero_terminal_snr else None,
@@ -82,6 +83,11 @@ def _code(
                 f'pipe.load_textual_inversion(f"{{HERE}}/learned_embeds{end}.safetensors", '
                 f"tokenizer=pipe.tokenizer{end}, text_encoder=pipe.text_encoder{end})"
             )
+        if "text_encoder_2" in parts:
+            lines += [
+                "# Otherwise diffusers pools the prompt at the new token, and not at its end.",
+                "pipe.text_encoder_2.text_model.eos_token_id = pipe.tokenizer_2.eos_token_id",
+            ]
     else:
         lines.insert(2, "from peft import PeftModel")
         load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'

@@ -6,10 +6,11 @@ import huggingface_hub
 
 from latentloom.errors import UserError
 from latentloom.export import card
-from latentloom.pretrained.hub import LOG_IN, summary
+from latentloom.pretrained.hub import LOG_IN
+from latentloom.pretrained.transfers import reason_for
 
 
-def push(export: Path, repository: str, public: bool, card_text: str) -> str:
+def push(export: Path, repository: str, public: bool, card_text: str, is_single_file: bool) -> str:
     """Returns the repository's address. One that exists keeps its visibility and other files."""
     try:
         api = huggingface_hub.HfApi()
@@ -21,10 +22,12 @@ def push(export: Path, repository: str, public: bool, card_text: str) -> str:
                 export.name: str(export),
                 card.FILE: card_text.encode(),
             }
+            if is_single_file and (config := export.with_suffix(".yaml")).exists():
+                files[config.name] = str(config)
             operations = [huggingface_hub.CommitOperationAdd(*file) for file in files.items()]
             api.create_commit(url.repo_id, operations, commit_message=f"Upload {export.name}")
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.
-        reason = error if isinstance(error, ValueError) else summary(error)
+        reason = error if isinstance(error, ValueError) else reason_for(error)
         raise UserError(
             f"{export} was written, but not uploaded to {repository} ({reason}). Check the name, "
             f"and {LOG_IN} that may write."

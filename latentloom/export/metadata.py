@@ -5,7 +5,7 @@ from pathlib import Path
 
 from latentloom.export.card import prompts_of
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.single_file import PREDICTION_KEY
+from latentloom.pretrained.marks import PREDICTION_KEY
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import method_of
 

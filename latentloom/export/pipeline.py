@@ -12,7 +12,7 @@ from latentloom.json_files import read_json, write_json
 from latentloom.pretrained import layout
 from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
 from latentloom.weights import old_stack
-from latentloom.weights.files import Weights, cast, write_weights
+from latentloom.weights.files import WeightFile, Weights, cast, write_weights
 from latentloom.weights.parts import Overlay, PartWeights
 
 
@@ -21,7 +21,8 @@ def write_for_diffusers(out: Path, base: BaseModel, overlay: Overlay, dtype: str
     _copy_descriptions(out, base)
     for weights in _parts(base, overlay):
         file = out / weights.part / layout.weight_file_name(weights.part, ".safetensors")
-        if weights.is_changed or dtype or base.file or weights.base.path.suffix != file.suffix:
+        is_alike = isinstance(weights.base, WeightFile) and weights.base.path.suffix == file.suffix
+        if weights.is_changed or dtype or not is_alike:
             arrays = cast(weights, dtype)
             write_weights(file, {weights.base_names[name]: arrays[name] for name in arrays})
         else:
@@ -33,7 +34,7 @@ def write_for_onediff(out: Path, base: BaseModel, overlay: Overlay, dtype: str |
     support.enforce_model(base, "oneflow")
     _copy_descriptions(out, base)
     if not (out / "tokenizer/vocab.json").exists():
-        TokenizerFiles(base.folder / "tokenizer").write_plain(out / "tokenizer", base.token_limit)
+        TokenizerFiles(base.folder_of("tokenizer")).write_plain(out / "tokenizer", base.token_limit)
     if base.has("feature_extractor"):
         processor = ["transformers", old_stack.IMAGE_PROCESSOR]
         write_json(out / layout.INDEX, base.index | {"feature_extractor": processor})
@@ -67,8 +68,14 @@ def _copy_descriptions(out: Path, base: BaseModel) -> None:
     shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
     for part in filter(base.has, (*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS)):
         (out / part).mkdir()
-        for file in (base.folder / part).iterdir():
-            if layout.is_description(file.name):
+        # A run's own tokenizer may lie at the top of a repository, among other files.
+        is_borrowed = part == "tokenizer" and base.tokenizer
+        for file in base.folder_of(part).iterdir():
+            if (
+                file.name in TokenizerFiles.NAMES
+                if is_borrowed
+                else layout.is_description(file.name)
+            ):
                 shutil.copyfile(file, out / part / file.name)
     scheduler = out / "scheduler" / layout.config_name("scheduler")
     for file, content in ((out / layout.INDEX, base.index), (scheduler, base.config("scheduler"))):

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from latentloom.export.metadata import model_spec
-from latentloom.pretrained import single_file
+from latentloom.pretrained import marks, single_file
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Weights, cast, write_weights
 from latentloom.weights.original_names import Renaming
@@ -24,11 +24,11 @@ def write_single_file(out: Path, base: BaseModel, overlay: Overlay, dtype: str |
             _complete_open_clip(own, renaming.prefix, base, part)
         arrays |= own
     scheduler = base.config("scheduler")
-    marks = {
-        single_file.V_MARK: scheduler.get("prediction_type") == "v_prediction",
-        single_file.ZERO_SNR_MARK: scheduler.get("rescale_betas_zero_snr"),
+    said = {
+        marks.V_MARK: scheduler.get("prediction_type") == "v_prediction",
+        marks.ZERO_SNR_MARK: scheduler.get("rescale_betas_zero_snr"),
     }
-    arrays |= {mark: np.zeros(0, np.float32) for mark, holds in marks.items() if holds}
+    arrays |= {mark: np.zeros(0, np.float32) for mark, holds in said.items() if holds}
     write_weights(out, arrays, model_spec(base, out.stem))
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from PIL import Image
 
-from latentloom import engines
+from latentloom import engines, limits
 from latentloom.adapters.reading import read_adapter
 from latentloom.errors import UserError
 from latentloom.inference.painter import Painter, Sampling, require_at_least
@@ -40,13 +40,16 @@ def generate(
     zero_terminal_snr: bool = False,
     clip_skip: int | None = None,
     device: str = "auto",
+    vae_path: str | None = None,
 ) -> Iterator[Image.Image]:
     """Yield `num` pictures. The i-th starts from the noise of `seed + i`, on any stack or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
         require_at_least(name, value, least)
+    if max(len(prompt), len(negative_prompt)) > limits.CAPTION_CHARACTERS:
+        raise UserError(f"A prompt can have {limits.CAPTION_CHARACTERS:,} characters at most.")
     how = Sampling(steps, size, guidance, negative_prompt, batch_size)
     wanted = _with_scales(adapter, scale)
-    usage = Usage(base_config, prediction_type, zero_terminal_snr, clip_skip)
+    usage = Usage(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)
     base = BaseModel.find(os.fspath(model), revision, usage)
     how.check(base)
     overlay = Overlay(adapters=[read_adapter(path, base, strength) for path, strength in wanted])

@@ -1,5 +1,6 @@
 """A loaded model that draws seeded pictures, on whichever stack is installed."""
 
+import importlib.util
 import itertools
 import logging
 import math
@@ -10,10 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from latentloom import engines, support
+from latentloom import engines, limits, support
 from latentloom.data.tokenizer import Tokenizers, tiled
 from latentloom.engines.interface import Prompt
-from latentloom.errors import UserError
+from latentloom.errors import UserError, blaming
+from latentloom.pretrained import layout
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.randomness import Stream, generator
 from latentloom.weights.parts import Overlay
@@ -39,12 +41,25 @@ class Sampling:
         return (width := self.size or base.native_size), self.height or width
 
     def check(self, base: BaseModel) -> None:
+        check_scheduler(base)
         for side in self.sides(base):
+            if side > limits.IMAGE_SIDE:
+                raise UserError(f"size can be {limits.IMAGE_SIDE} at most, not {side}.")
             base.latent_shape(side)
         if self.steps >= (timesteps := base.config("scheduler").get("num_train_timesteps", 1000)):
             raise UserError(
                 f"steps must be below the model's {timesteps} timesteps, not {self.steps}."
             )
+
+
+def check_scheduler(base: BaseModel) -> None:
+    """diffusers has these only beside another package."""
+    with blaming(base.folder / layout.INDEX):
+        name = str(base.index["scheduler"][1])
+    package = {"LMSDiscreteScheduler": "scipy", "DPMSolverSDEScheduler": "torchsde"}.get(name)
+    package = package or ("scipy" if base.config("scheduler").get("use_beta_sigmas") else None)
+    if package and not importlib.util.find_spec(package):
+        raise UserError(f"{base.name} generates with {name}, which needs `pip install {package}`.")
 
 
 def require_at_least(name: str, value: float | None, least: int) -> None:
@@ -71,6 +86,7 @@ class Painter:
         device: str = "auto",
     ) -> None:
         support.enforce_model(base, engine := engines.choose())
+        check_scheduler(base)
         self._base, self._tokenizers = base, tokenizers_for(base, overlay)
         checked = safety_checker and base.has("safety_checker")
         # A kind that is named has been checked, for the GPU that this rank uses.

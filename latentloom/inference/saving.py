@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,10 @@ from PIL import Image
 from latentloom.atomic import written_aside
 from latentloom.data.sources.listing import list_images
 from latentloom.inference.generation import generate
+from latentloom.ownership import Output
+
+_CLASS_STEM = re.compile(r"class-(\d+)")
+CLASS_IMAGE = Output("a class image", lambda file: _CLASS_STEM.fullmatch(file.stem))
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +30,7 @@ def top_up(folder: Path, count: int, model: str, prompt: str, **options: Any) ->
     """Draw class images until `folder` holds `count` pictures."""
     present = list_images(folder)
     # Seeds carry on past the highest in use, so a picture that was weeded out does not return.
-    used = [int(m[1]) for file in present if (m := re.fullmatch(r"class-(\d+)", file.stem))]
+    used = [int(m[1]) for file in present if (m := _CLASS_STEM.fullmatch(file.stem))]
     seed, missing = max(used, default=-1) + 1, count - len(present)
     if missing > 0:
         # A blanked picture would teach the model that the class is black.
@@ -39,7 +44,7 @@ def top_up(folder: Path, count: int, model: str, prompt: str, **options: Any) ->
 
 def _save(picture: Image.Image, folder: Path, stem: str) -> Path:
     names = itertools.chain([stem], (f"{stem}-{copy}" for copy in itertools.count(2)))
-    file = next(path for name in names if not (path := folder / f"{name}.png").exists())
+    file = next(path for name in names if not os.path.lexists(path := folder / f"{name}.png"))
     with written_aside(file) as draft:
         picture.save(draft)
     return file

@@ -83,6 +83,10 @@ class Findings:
             ),
             "long captions": ("" if is_exact else "at least ")
             + _counted(long, f" over {limit} tokens, read in chunks"),
+            "several lines": _counted(
+                source.of_several_lines if isinstance(source, Folder) else (),
+                " joined; caption_per_line=True takes one line at a time",
+            ),
             "duplicates": _counted(
                 [" = ".join(map(name, same)) for same in copies.values() if len(same) > 1]
             ),

@@ -5,13 +5,23 @@ import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageColor, ImageDraw, ImageFont
 
-from latentloom.atomic import written_aside
 from latentloom.data.prefetch import ahead
 from latentloom.inspection.findings import Findings
+from latentloom.ownership import Output
 
 SHOWN, COLUMNS, TILE, GAP, LINE = 48, 6, 224, 8, 16
+
+
+def _has_a_sheet_s_layout(file: Path) -> bool:
+    with Image.open(file, formats=["PNG"]) as sheet:
+        spare = (sheet.width - GAP) % (TILE + GAP), (sheet.height - GAP) % (TILE + 2 * LINE + GAP)
+        return spare == (0, 0) and sheet.getpixel((0, 0)) == ImageColor.getrgb("gainsboro")
+
+
+SHEET = Output("a contact sheet", _has_a_sheet_s_layout)
+_DUMP = Output("an empty folder", members="(?!)")
 
 
 def write_sheet(findings: Findings, out: Path) -> None:
@@ -32,12 +42,12 @@ def write_sheet(findings: Findings, out: Path) -> None:
             while pen.textlength(text, font) > TILE:
                 text = text[:-4] + "..."
             pen.text((left, top + TILE + line * LINE), text, "black" if line else "dimgray", font)
-    with written_aside(out) as draft:
+    with SHEET.replacing(out, "Pass --sheet another name") as draft:
         sheet.save(draft, "PNG")
 
 
 def dump(findings: Findings, folder: Path) -> None:
-    with written_aside(folder) as draft:
+    with _DUMP.replacing(folder, "Pass --dump a new or empty folder") as draft:
         draft.mkdir()
         with (draft / "samples.jsonl").open("w", encoding="utf-8") as table:
             for index, picture in _seen(findings, findings.good):

@@ -11,6 +11,7 @@ from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemor
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.peers import PeerGone
 from latentloom.launch.stopping import Stopped
+from latentloom.observing.observer import lacks_last_look
 from latentloom.plan import with_less_memory, with_smaller_micro_batch, without
 
 log = logging.getLogger(__name__)
@@ -27,11 +28,16 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
 
     while True:
         job = dataclasses.replace(job, resume_from=launcher.follow(job, checkpoint))
-        if job.first_update >= job.plan.updates:
+        is_trained, exchange = job.first_update >= job.plan.updates, launcher.peers.exchange
+        if is_trained and not exchange(launcher.is_first and lacks_last_look(job))[0]:
             return job
         if launcher.is_first:
             job.folder.tidy()
-            compiling = ", then compiling it in the first update" if job.plan.compiled else ""
+            compiling = (
+                ", then compiling it in the first update"
+                if job.plan.compiled and not is_trained
+                else ""
+            )
             log.info("Loading the model%s.", compiling)
         try:
             (attempt or launcher.train)(job)

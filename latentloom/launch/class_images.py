@@ -7,7 +7,7 @@ from pathlib import Path
 from latentloom import demo
 from latentloom.data.datasets import DreamBoothDataset
 from latentloom.data.sources.listing import list_images
-from latentloom.inference.saving import top_up
+from latentloom.inference.saving import CLASS_IMAGE, top_up
 from latentloom.job import Job
 from latentloom.launch.peers import Peers
 from latentloom.launch.processes import run_alone
@@ -35,6 +35,8 @@ def draw_class_images(job: Job, peers: Peers) -> bool:
                 )
                 run_alone(task)
             pictures = list_images(folder) if peers.index == 0 else []
-            peers.copy([file for file in pictures if file.parent == folder], folder)
+            peers.copy(
+                [file for file in pictures if file.parent == folder], folder, own=CLASS_IMAGE
+            )
     peers.exchange()  # Nobody lists a folder that another launcher is still filling.
     return any(map(any, everyone))

@@ -19,6 +19,7 @@ from latentloom.launch.processes import run_together
 from latentloom.launch.rank import run_rank
 from latentloom.launch.stopping import Stopped, StopRequest
 from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.outputs import CHECKPOINT
 
 
 class _Alarm(Exception):
@@ -75,7 +76,8 @@ class Launcher:
     def finish(self, job: Job) -> None:
         """The others wait for the first one's export, so that their status is the job's."""
         self.peers.exchange()
-        shutil.rmtree(job.folder.borrowed, ignore_errors=True)
+        if not CHECKPOINT.stranger(job.folder.borrowed):
+            shutil.rmtree(job.folder.borrowed, ignore_errors=True)
 
     def _watch(self) -> None:
         if self.peers.is_alarmed():

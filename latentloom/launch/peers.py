@@ -1,5 +1,6 @@
 """What the launchers of one job say to each other. All of it passes through the first."""
 
+import filecmp
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from latentloom.launch.cluster import Cluster
 from latentloom.launch.link import Link, Lost
 from latentloom.launch.meeting import meet
 from latentloom.launch.stopping import Stopped
+from latentloom.ownership import Output
 
 _MESSAGE, _ALARM, _FAREWELL = "message", "alarm", "farewell"
 
@@ -73,10 +75,17 @@ class Peers:
                 self._read(index)
         return self._is_alarmed
 
-    def copy(self, files: Sequence[Path], folder: Path, in_place: Path | None = None) -> Path:
+    def copy(
+        self,
+        files: Sequence[Path],
+        folder: Path,
+        in_place: Path | None = None,
+        own: Output | None = None,
+    ) -> Path:
         """Give everyone the first launcher's `files`. Returns the folder that has them.
 
         That is `in_place` where it holds them already, as on a shared disk, and else `folder`.
+        If `folder` is the user's, `own` says which of its files may be replaced.
         """
         stamps = self.exchange({file.name: _stamp(file) for file in files})[0]
         if self.index == 0:
@@ -100,6 +109,9 @@ class Peers:
                 with draft.open("wb") as target:
                     self._links[0].receive_file(target, size)
                 os.utime(draft, ns=(changed, changed))
+                here = folder / draft.name
+                if own and here.exists() and not filecmp.cmp(draft, here, shallow=False):
+                    own.require_own(here, "Machine 0 has another file of this name. Move it away")
         self._tell(_MESSAGE, None)
         return folder
 

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import diffusers
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
+from latentloom.data.tokenizer import TokenizerFiles
 from latentloom.errors import UserError, listing
 from latentloom.model.tokens import add_rows, text_model
 from latentloom.pretrained.base_model import BaseModel
@@ -31,7 +33,11 @@ def load_parts(base: BaseModel, overlay: Overlay) -> dict[str, Any]:
 
 def load_part(base: BaseModel, part: str, overlay: Overlay | None = None) -> Any:
     """Frozen, in fp32, on the CPU, with `overlay` merged in."""
-    module, overlay = empty_part(part, base.config(part)), overlay or Overlay()
+    config, overlay = base.config(part), overlay or Overlay()
+    if part == "text_encoder_2":
+        # The published config's wrong id makes transformers pool at the highest: a new token's.
+        config["eos_token_id"] = TokenizerFiles(base.folder_of("tokenizer_2")).end_of_text
+    module = empty_part(part, config)
     if part in base.text_parts:
         text = text_model(module)
         text.encoder.layers = text.encoder.layers[: base.text_layers(part)]
@@ -44,6 +50,14 @@ def load_part(base: BaseModel, part: str, overlay: Overlay | None = None) -> Any
     for parameter in module.parameters():
         parameter.requires_grad = False
     return module.eval()
+
+
+def scheduler_class(base: BaseModel) -> Any:
+    if not hasattr(diffusers, name := base.index["scheduler"][1]):
+        raise UserError(
+            f"{base.name} generates with {name}, which diffusers {diffusers.__version__} lacks."
+        )
+    return getattr(diffusers, name)
 
 
 def empty_part(part: str, config: dict[str, Any]) -> Any:

@@ -11,7 +11,7 @@ from latentloom.engines.interface import Engine
 from latentloom.errors import is_out_of_memory
 from latentloom.feed import Feed
 from latentloom.job import Job
-from latentloom.json_files import add_record, keep_records
+from latentloom.json_files import add_record, keep_records, read_records
 from latentloom.observing.samples import draw_grid
 from latentloom.observing.writers import Writer
 
@@ -83,6 +83,14 @@ class Observer:
         log.info("Samples after %d updates: %s", updates, file)
         for writer in self._writers:
             writer.picture(updates, grid)
+
+
+def lacks_last_look(job: Job) -> bool:
+    """The last samples and validation loss come after the last save, so a kill can lose them."""
+    train, folder, updates = job.settings.train, job.folder, job.plan.updates
+    is_validated = any(x.get("updates") == updates for x in read_records(folder.validation))
+    lacks_grid = bool(train.samples.prompts) and not folder.grid(updates).exists()
+    return lacks_grid or (train.evaluation.enabled and not is_validated)
 
 
 def validation_loss(engine: Engine, feed: Feed, corpus: Corpus) -> float:

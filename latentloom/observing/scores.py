@@ -11,7 +11,6 @@ from PIL.Image import Image
 
 from latentloom import engines
 from latentloom.adapters.trained import overlay_of
-from latentloom.atomic import written_aside
 from latentloom.data.images import decode
 from latentloom.data.sources.interface import Source
 from latentloom.errors import BadSample, UserError
@@ -21,6 +20,7 @@ from latentloom.method import StableDiffusion
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.runs.checkpoint import Checkpoint, Damaged
 from latentloom.runs.folder import RunFolder
+from latentloom.runs.outputs import SCORES
 from latentloom.weights.files import Array
 from latentloom.weights.parts import Overlay
 
@@ -87,7 +87,7 @@ def score_run(
         rows.append({"checkpoint": name, "updates": updates, **scores})
         log.info("  %-14s %s", name, "  ".join(f"{COLUMNS[k]} {v:.4f}" for k, v in scores.items()))
     best = max(rows, key=merit)["checkpoint"]
-    with written_aside(folder.scores) as draft:
+    with SCORES.replacing(folder.scores, "Move it away") as draft:
         write_json(draft, {"best": best, "scores": rows, "settings": asdict(exam)})
     log.info("Best: %s. The scores are in %s.", best, folder.scores)
 

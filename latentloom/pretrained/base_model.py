@@ -1,17 +1,24 @@
 """A Stable Diffusion model, and the facts about it that need no weights."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from latentloom.errors import UserError
-from latentloom.json_files import read_json
-from latentloom.pretrained import hub, layout, single_file
+from latentloom.errors import UserError, blaming, listing
+from latentloom.json_files import read_object
+from latentloom.pretrained import hub, layout, marks, single_file, variants
 from latentloom.pretrained.usage import Usage
-from latentloom.weights.files import StoredWeights, WeightFile
+from latentloom.weights.files import StoredWeights, WeightFile, open_weights, shards_of
 
 USUAL_LATENT_SCALE = 0.18215  # what a VAE whose config is silent uses
 _CHECKER = ("safety_checker", "feature_extractor")
+_CLASSES = {
+    "unet": "UNet2DConditionModel",
+    "vae": "AutoencoderKL",
+    "text_encoder": "CLIPTextModel",
+    "text_encoder_2": "CLIPTextModelWithProjection",
+}
+_OTHER_INPUTS = ("class_embed_type", "num_class_embeds")
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,8 @@ class BaseModel:
     folder: Path
     usage: Usage = field(default_factory=Usage)
     file: Path | None = None  # A single file has the weights, and `folder` only describes them.
+    vae: Path | None = None  # the weights that `usage.vae_path` names
+    tokenizer: Path | None = None  # A run may bring its own.
 
     @classmethod
     def find(
@@ -41,16 +50,23 @@ class BaseModel:
             model = cls(name if name.startswith("@") else str(found), None, found, usage)
         else:
             model = cls(name, found.name, found, usage)
-        model._check_architecture()
-        model._check_usage()
+        with blaming(f"A config in {model.folder}"):
+            model._check_architecture()
+            model._check_usage()
+            if usage.vae_path:
+                model = replace(model, vae=model._other_vae(usage.vae_path))
         if weights or model.revision is None:
             for part in model.parts:
-                model.weight_file(part)
+                if missing := [file for file in model.weight_files(part) if not file.exists()]:
+                    raise UserError(f"Weights are missing. Download them again:{listing(missing)}")
         return model
 
     def as_arguments(self) -> dict[str, Any]:
         """Those of `generate` that find this model again without asking the hub."""
         usage = asdict(self.usage) | {"base_config": str(self.folder) if self.file else None}
+        usage["vae_path"] = self.vae and str(
+            self.vae.parent if self.vae.suffix == ".json" else self.vae
+        )
         return {"model": str(self.file or self.folder), **usage}
 
     def download(self) -> None:
@@ -60,7 +76,7 @@ class BaseModel:
 
     @property
     def index(self) -> dict[str, Any]:
-        index = dict(read_json(self.folder / layout.INDEX))
+        index = read_object(self.folder / layout.INDEX)
         if self.usage.zero_terminal_snr:
             index["scheduler"] = ["diffusers", self.config("scheduler")["_class_name"]]
         if self.file:
@@ -70,8 +86,11 @@ class BaseModel:
     def has(self, part: str) -> bool:
         return bool(self.index.get(part, [None])[0]) and (self.folder / part).is_dir()
 
+    def folder_of(self, part: str) -> Path:
+        return (self.tokenizer if part == "tokenizer" else None) or self.folder / part
+
     def config(self, part: str) -> dict[str, Any]:
-        config = dict(read_json(self.folder / part / layout.config_name(part)))
+        config = read_object(self.folder / part / layout.config_name(part))
         return self.usage.scheduler(config) if part == "scheduler" else config
 
     @property
@@ -93,20 +112,22 @@ class BaseModel:
         return "unet", "vae", *self.text_parts
 
     def weights(self, part: str) -> StoredWeights:
-        if self.file:
-            return single_file.Part(self.file, self.family, part, self.config(part))
-        return WeightFile(self.weight_file(part))
+        file, is_other_vae = self.weight_file(part), part == "vae" and self.vae
+        if self.file and not is_other_vae:
+            return single_file.Part(file, self.family, part, self.config(part))
+        stored = open_weights(file)
+        if is_other_vae and isinstance(stored, WeightFile) and single_file.has_vae(stored):
+            return single_file.Part(file, self.family, part, self.config(part))
+        return stored
 
     def weight_file(self, part: str) -> Path:
-        if self.file:
-            return self.file
-        files = [f"{part}/{file.name}" for file in (self.folder / part).glob("*")]
-        if best := layout.best_weight_file(part, files):
-            return self.folder / best
-        expected = layout.weight_file_name(part, ".safetensors")
-        raise UserError(
-            f"{self.folder / part} has no {expected} or .bin. Download the model again."
-        )
+        """The index, where the weights are in shards."""
+        if own := (self.vae if part == "vae" else None) or self.file:
+            return own
+        return _weight_file(self.folder / part, part)
+
+    def weight_files(self, part: str) -> list[Path]:
+        return shards_of(self.weight_file(part))
 
     @property
     def token_limit(self) -> int:
@@ -155,13 +176,39 @@ class BaseModel:
                 "whole diffusers model. Give a base model; a LoRA goes to --adapter."
             )
         index = self.index
+        if "text_encoder_2" in index and "unet" in index and not self.has("text_encoder"):
+            raise variants.unsupported(self.name, "SDXL's refiner")
         usable = all(index.get(part, [None])[0] for part in self.parts)
         usable = usable and ("text_encoder_2" in index) == self.is_xl
-        if not usable or self.config("unet").get("in_channels", 4) != self.latent_shape(512)[0]:
-            raise UserError(
-                f"{self.name} is a {index.get('_class_name')}. Only text-to-image models of "
-                "Stable Diffusion 1.x, 2.x and XL are supported."
-            )
+        if not usable or any(index[part][1] != _CLASSES[part] for part in self.parts):
+            raise variants.unsupported(self.name, f"a {index.get('_class_name')}")
+        unet = self.config("unet")
+        variants.check_channels(self.name, unet.get("in_channels", 4), self.latent_shape(512)[0])
+        for part in self.parts:
+            if self.config(part).get("quantization_config"):
+                raise variants.quantised(self.name, f"a quantization_config in its {part}")
+        if needs := next(filter(unet.get, _OTHER_INPUTS), None):
+            raise variants.unsupported(self.name, f"a model with further inputs ({needs})")
+        is_edm = "EDM" in self.config("scheduler").get("_class_name", "")
+        if self.file and not is_edm and marks.is_edm(WeightFile(self.file)):
+            raise single_file.edm_refusal(self.file)
+
+    def _other_vae(self, name: str) -> Path:
+        """Only its weights are taken. The scale of the latents is the one that the UNet knows."""
+        file = found = hub.locate_vae(name)
+        if found.is_dir():
+            folder = found / "vae" if (found / "vae").is_dir() else found
+            scale = read_object(folder / "config.json").get("scaling_factor", USUAL_LATENT_SCALE)
+            if scale != self.latent_scale:
+                raise UserError(
+                    f"The VAE {name} is for another family of models: it scales its latents by "
+                    f"{scale}, and {self.name} by {self.latent_scale}."
+                )
+            file = _weight_file(folder, "vae")
+        shapes = replace(self, vae=file).weights("vae").shapes()
+        if shapes.get("quant_conv.bias") != (2 * self.latent_shape(512)[0],):
+            raise UserError(f"vae_path is {name}, which is not a VAE for {self.name}.")
+        return file
 
     def _check_usage(self) -> None:
         if self.usage.clip_skip and self.is_xl:
@@ -174,3 +221,10 @@ class BaseModel:
                 "With zero_terminal_snr the last timestep is pure noise, and predicting that "
                 "teaches nothing. Set prediction_type to v_prediction as well."
             )
+
+
+def _weight_file(folder: Path, part: str) -> Path:
+    if best := layout.weight_file_in(folder, part):
+        return best
+    expected = layout.weight_file_name(part, ".safetensors")
+    raise UserError(f"{folder} has no {expected} or .bin. Download the model again.")

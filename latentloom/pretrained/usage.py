@@ -13,6 +13,7 @@ class Usage:
     prediction_type: Prediction | None = None
     zero_terminal_snr: bool = False
     clip_skip: int | None = None  # as the image UIs count: 1 is the last layer
+    vae_path: str | None = None  # whose weights take the place of the model's own VAE's
 
     def scheduler(self, config: dict[str, Any]) -> dict[str, Any]:
         if self.prediction_type:
@@ -20,6 +21,6 @@ class Usage:
         if self.zero_terminal_snr:
             # Sampling must then start at the last timestep (Lin et al., 2023).
             config = config | {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-            if config["_class_name"] not in _KNOW_ZERO_SNR:
+            if config.get("_class_name") not in _KNOW_ZERO_SNR:
                 config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
         return config

@@ -13,6 +13,7 @@ from PIL import Image
 
 from latentloom.json_files import read_json, read_records
 from latentloom.observing.scores import COLUMNS
+from latentloom.ownership import Output, starts_with
 from latentloom.report.charts import Line, binned, chart
 from latentloom.runs.folder import RunFolder
 
@@ -34,6 +35,10 @@ td, th { padding: .3em 1em; text-align: right; border-bottom: 1px solid var(--fa
 td:first-child, th:first-child { text-align: left } .best { font-weight: 700 }
 pre { overflow-x: auto; padding: 1em; background: #8881 }
 """
+
+REPORT = Output(
+    "a report", starts_with(rb"<!doctype html>.*</title><style>.*</h1>\s+<p>\d+ updates in ")
+)
 
 Record = Mapping[str, Any]
 

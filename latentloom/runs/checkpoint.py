@@ -1,6 +1,6 @@
 """Checkpoints: what training changed and how far it got. docs/files.md has the format."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,7 +25,7 @@ class Damaged(UserError):
 class Tensors(Mapping[str, Array]):
     """Tensors that ranks saved in pieces, joined along their first axis as they are read."""
 
-    def __init__(self, files: list[Path]) -> None:
+    def __init__(self, files: Iterable[Path]) -> None:
         self._files = [WeightFile(file) for file in files]
 
     def __getitem__(self, name: str) -> Array:
@@ -60,6 +60,7 @@ class Checkpoint:
             state = dict(read_json(folder / STATE))
             if (version := state.pop("format")) == FORMAT:
                 checkpoint = cls(folder, **state)
+                checkpoint._check_types()
                 checkpoint.state()  # Opening a safetensors file checks its length.
                 return checkpoint
         except UserError as error:
@@ -91,8 +92,13 @@ class Checkpoint:
     def files(self) -> list[Path]:
         return sorted(file for file in self.folder.iterdir() if file.is_file())
 
+    def _check_types(self) -> None:
+        counts = self.updates, self.optimizer_steps, self.shards - 1, self.run["samples"]
+        if not all(type(count) is int and count >= 0 for count in counts):
+            raise TypeError
+
     def _tensors(self, kind: str) -> Tensors:
-        return Tensors([self.folder / _file(kind, n, self.shards) for n in range(self.shards)])
+        return Tensors(self.folder / _file(kind, n, self.shards) for n in range(self.shards))
 
 
 def write_shard(folder: Path, state: TrainedState, shard: int, shards: int) -> list[Path]:

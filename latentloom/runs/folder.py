@@ -4,7 +4,6 @@ import errno
 import fcntl
 import logging
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -12,7 +11,9 @@ from pathlib import Path
 
 from latentloom.atomic import PARTIAL, remove_abandoned, sync, write_text
 from latentloom.errors import UserError, listing
-from latentloom.runs.checkpoint import Checkpoint, Damaged
+from latentloom.json_files import read_json
+from latentloom.runs.checkpoint import STATE, Checkpoint, Damaged
+from latentloom.runs.outputs import CHECKPOINT
 
 FINAL = "model_final"
 
@@ -78,13 +79,23 @@ class RunFolder:
 
     @property
     def holds_results(self) -> bool:
-        return bool(self.checkpoints()) or self.export.exists()
+        """Also where the checkpoints have been deleted, and the samples and metrics are left."""
+        return bool(self.checkpoints()) or self.export.exists() or self._pointer.exists()
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    def records(self) -> list[Path]:
+        """The files that a new run deletes."""
+        files = self.log, self.metrics, self.validation, self.scores, self.fitted
+        return [*files, *self.grids().values(), self._pointer]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
         """The system frees the lock with its process, so a killed run leaves none to remove."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("a") as file:
+        with self.lock.open("a") as file:
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
@@ -133,19 +144,23 @@ class RunFolder:
         """Turn the synced draft into the last checkpoint. A kill at any line loses nothing."""
         target = self.path / (FINAL if final else _name(updates))
         sync(self.draft, self.metrics)
-        self._discard(target)  # never the one that this run resumed from: see `reopen`
+        CHECKPOINT.remove(target)  # never the one that this run resumed from: see `reopen`
         self.draft.rename(target)
         sync(self.path)
         write_text(self._pointer, target.name)
         earlier = [folder for number, folder in self._periodic().items() if number < updates]
+        earlier = [folder for folder in earlier if not is_finished(folder)]
         for old in earlier[:-keep] if keep else ():
-            self._discard(old)
+            if stranger := CHECKPOINT.stranger(old):
+                log.warning("Not pruning %s: latentloom did not make %s.", old.name, stranger)
+            else:
+                CHECKPOINT.remove(old)
 
     def reopen(self, checkpoint: Checkpoint) -> Path:
         """Give `model_final` its number, as a run that is made longer will write another."""
         if checkpoint.folder.name != FINAL:
             return checkpoint.folder
-        self._discard(numbered := self.path / _name(checkpoint.updates))
+        CHECKPOINT.remove(numbered := self.path / _name(checkpoint.updates))
         checkpoint.folder.rename(numbered)
         write_text(self._pointer, numbered.name)
         return numbered
@@ -153,9 +168,8 @@ class RunFolder:
     def forget_training(self) -> None:
         """Remove an earlier run's checkpoints. Its export stays until a new one replaces it."""
         for folder in self.checkpoints():
-            self._discard(folder)
-        records = self.log, self.metrics, self.validation, self.scores, *self.grids().values()
-        for file in (self._pointer, self.fitted, *records):
+            CHECKPOINT.remove(folder)
+        for file in self.records():
             file.unlink(missing_ok=True)
 
     def tidy(self) -> None:
@@ -169,10 +183,13 @@ class RunFolder:
         names = (re.fullmatch(r"model_(\d{7,})", path.name) for path in self.path.glob("model_*"))
         return dict(sorted((int(name[1]), self.path / name[0]) for name in names if name))
 
-    def _discard(self, folder: Path) -> None:
-        """Renamed first, so that a kill leaves no half of a checkpoint under its name."""
-        if folder.exists():
-            shutil.rmtree(folder.rename(self.path / f"{PARTIAL}{folder.name}"))
+
+def is_finished(checkpoint: Path) -> bool:
+    """Whether it was a run's result before that run was made longer. It is never pruned."""
+    with suppress(UserError, KeyError, TypeError):
+        state = read_json(checkpoint / STATE)
+        return bool(state["updates"] == state["run"]["updates"])
+    return False
 
 
 def _name(updates: int) -> str:

@@ -4,17 +4,25 @@ import dataclasses
 import os
 import re
 from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
+
+from omegaconf import OmegaConf
 
 from latentloom.cache.digests import part_digest
 from latentloom.cache.store import key_of
+from latentloom.config.python_files import get_config
 from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus
-from latentloom.errors import UserError, listing
+from latentloom.data.datasets import DreamBoothDataset, TrainLoader, TXTDataset
+from latentloom.data.masks import is_a_folder
+from latentloom.data.tokenizer import TokenizerFiles
+from latentloom.errors import UserError, blaming, listing
 from latentloom.method import LOW_RANK, ORTHOGONAL, StableDiffusion
+from latentloom.optimizer import AdamW, OptimizerParams
 from latentloom.plan import Plan
 from latentloom.pretrained.base_model import BaseModel
-from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.checkpoint import STATE, Checkpoint
 
 # What the stored tensors are. No flag can allow these to change.
 METHOD = tuple(
@@ -26,6 +34,15 @@ METHOD = tuple(
     )
 )
 OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
+TOKENIZER_SOURCE = "tokenizer_folder"  # None for the model's own
+# Their content decides, so these may move.
+_PLACES = (
+    *(
+        f"model.{key}"
+        for key in ("model_path", "revision", "base_config", "lora_weights", "vae_path")
+    ),
+    TOKENIZER_SOURCE,
+)
 # These change no loss beyond rounding, or count through another entry, such as `data`.
 _HARMLESS = re.compile(
     r"""(
@@ -46,12 +63,13 @@ _HARMLESS = re.compile(
 
 
 def describe(settings: Settings, plan: Plan, base: BaseModel, corpus: Corpus) -> dict[str, Any]:
-    digests = (part_digest(base, part) for part in (*base.parts, "scheduler"))
     return {
         **dict(_flat(_spelt_out(settings.model), "model")),
         "model.model_path": base.name,
         "model.revision": base.revision,
-        "model": base.revision or key_of(*digests)[:16],
+        "model": _model_digest(base),
+        "tokenizer": TokenizerFiles(base.folder_of("tokenizer")).digest,
+        TOKENIZER_SOURCE: base.tokenizer and str(base.tokenizer),
         "data": corpus.fingerprint(),
         "samples": plan.samples,
         "updates": plan.updates,
@@ -64,14 +82,23 @@ def method_of(checkpoint: Checkpoint) -> StableDiffusion:
     keys = {
         k.removeprefix("model."): v for k, v in checkpoint.run.items() if k.startswith("model.")
     }
-    return StableDiffusion(**keys)
+    with blaming(checkpoint.folder / STATE):
+        return StableDiffusion(**keys)
 
 
-def base_of(method: StableDiffusion, moved_to: str | None) -> BaseModel:
+def base_of(checkpoint: Checkpoint, moved_to: str | None) -> BaseModel:
+    method = method_of(checkpoint)
     if moved_to is None:
-        return BaseModel.find(method.model_path, method.revision, method.usage)
-    own_configs = dataclasses.replace(method.usage, base_config=None)
-    return BaseModel.find(moved_to, None, method.usage if os.path.isfile(moved_to) else own_configs)
+        base = BaseModel.find(method.model_path, method.revision, method.usage)
+    else:
+        own_configs = dataclasses.replace(method.usage, base_config=None)
+        usage = method.usage if os.path.isfile(moved_to) else own_configs
+        base = BaseModel.find(moved_to, None, usage)
+    if folder := checkpoint.run.get(TOKENIZER_SOURCE):
+        if TokenizerFiles(Path(folder)).digest != checkpoint.run["tokenizer"]:
+            raise UserError(f"The run's tokenizer, in {folder}, has changed since it was trained.")
+        base = dataclasses.replace(base, tokenizer=Path(folder))
+    return base
 
 
 def check_method(checkpoint: Checkpoint, now: Mapping[str, Any], remedy: str) -> None:
@@ -107,12 +134,41 @@ def check_resumable(
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """A line for each key that has changed."""
-    # A model's content decides, so its folder may move. Keys newer than the checkpoint pass.
-    names = ("model.model_path", "model.revision", "model.base_config", "model.lora_weights")
-    changed = _changes(then, now, [key for key in now if key in then and key not in names])
+    then = {**_as_if_given(then, [key for key in now if key not in then]), **then}
+    keys = [key for key in now if key in then and key not in _PLACES]
+    moved = [
+        k for k in keys if k.endswith(".masks") and is_a_folder(then[k]) and is_a_folder(now[k])
+    ]
+    changed = _changes(then, now, [key for key in keys if key not in moved])
     if "data" in changed:
         changed.pop("samples", None)
     return changed
+
+
+def _as_if_given(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
+    """A run from before a key existed behaved as its default does."""
+    found: dict[str, Any] = {}
+    train = get_config("common/train.py") if keys else OmegaConf.create()
+    for key in keys:
+        group, _, name = key.rpartition(".")
+        kinds: tuple[type, ...] = {
+            "model": (StableDiffusion,),
+            "optim": (AdamW,),
+            "optim.params": (OptimizerParams,),
+            "dataloader.train": (TrainLoader,),
+        }.get(group, (TXTDataset, DreamBoothDataset) if f"{group}.size" in then else ())
+        fields = (field for kind in kinds for field in dataclasses.fields(kind))
+        if field := next((field for field in fields if field.name == name), None):
+            found |= _flat(field.default, key)
+        elif key.startswith("train.") and not key.startswith("train.scheduler."):
+            found[key] = OmegaConf.select(train, key)  # Another schedule's keys are not new ones.
+    return found
+
+
+def _model_digest(base: BaseModel) -> str:
+    if base.revision:
+        return key_of(base.revision, part_digest(base, "vae"))[:16] if base.vae else base.revision
+    return key_of(*(part_digest(base, part) for part in (*base.parts, "scheduler")))[:16]
 
 
 def _spelt_out(method: StableDiffusion) -> StableDiffusion:
@@ -138,6 +194,8 @@ def _changes(
         if key == "data":
             counts = f"{then['samples']} samples then, {now['samples']} now"
             return f"data: the pictures, their captions or their order differ ({counts})"
+        if key == "tokenizer":
+            return "tokenizer: its vocabulary, merges or special tokens differ"
         if key == "model":
             was, is_now = (f"{run['model.model_path']} at {run[key][:8]}" for run in (then, now))
             return f"model: the base was {was}, and is now {is_now}"

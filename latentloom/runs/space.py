@@ -9,6 +9,7 @@ from latentloom.errors import UserError
 from latentloom.job import Job
 from latentloom.method import ORTHOGONAL
 from latentloom.pretrained.layout import WEIGHTED_PARTS
+from latentloom.runs.folder import is_finished
 
 _FP32 = 4
 
@@ -23,11 +24,14 @@ def check_space(job: Job) -> None:
     held = min(periodic, train.checkpointer.max_to_keep or periodic) + 1
     export = 2 * trained
     if job.settings.model.kind == "full":
-        files = {base.weight_file(part) for part in WEIGHTED_PARTS if base.has(part)}
+        files = {x for part in WEIGHTED_PARTS if base.has(part) for x in base.weight_files(part)}
         export = max(trained, sum(file.stat().st_size for file in files))
 
     needed = held * checkpoint + export
-    free = shutil.disk_usage(job.folder.path).free + sum(map(_size, job.folder.checkpoints()))
+    is_longer = 0 < job.first_update < plan.updates
+    pruned = [x for x in job.folder.checkpoints() if not (is_longer and is_finished(x))]
+    existing = next(x for x in (job.folder.path, *job.folder.path.parents) if x.exists())
+    free = shutil.disk_usage(existing).free + sum(map(_size, pruned))
     if needed > free:
         raise UserError(
             f"The run needs {_amount(needed)} in {job.folder.path}, which has {_amount(free)}: "

@@ -4,6 +4,7 @@ import importlib.util
 
 from latentloom.errors import UserError
 from latentloom.method import ORTHOGONAL
+from latentloom.pretrained import hub
 from latentloom.scripts.draft import Call, Draft, Reference
 from latentloom.scripts.parsing import Arguments
 from latentloom.scripts.table import SHARED, Lacking
@@ -26,7 +27,17 @@ def convert(arguments: Arguments, on_onnx_runtime: bool) -> Draft:
             value = arguments[name]
             if value is not None and value is not False:
                 draft.keys[flag.becomes] = value
-    for rule in (_data, _prior, _adapter, _length, _schedule, _optimizer, _precision, _reports):
+    for rule in (
+        _model,
+        _data,
+        _prior,
+        _adapter,
+        _length,
+        _schedule,
+        _optimizer,
+        _precision,
+        _reports,
+    ):
         rule(arguments, draft)
     if arguments["ort"] or on_onnx_runtime:
         draft.keys["graph.backend"] = "onnxruntime"
@@ -37,6 +48,13 @@ def convert(arguments: Arguments, on_onnx_runtime: bool) -> Draft:
         fate = f"has no equivalent: {reason}" if reason else "has no effect beside these flags"
         draft.notes.append(f"--{name} {fate}.")
     return draft
+
+
+def _model(arguments: Arguments, draft: Draft) -> None:
+    name = str(draft.keys.get("model.model_path"))
+    if name.startswith("stabilityai/stable-diffusion-2") and not hub.is_local(name):
+        mirror = draft.keys["model.model_path"] = name.replace("stabilityai", "sd2-community", 1)
+        draft.notes.append(f"{name} has been withdrawn. The config names its mirror, {mirror}.")
 
 
 def _data(arguments: Arguments, draft: Draft) -> None:

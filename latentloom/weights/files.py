@@ -1,9 +1,8 @@
 """Weight files as mappings from names to arrays."""
 
+import json
 import os
-import pickle
 import re
-import zipfile
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,13 +14,15 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from latentloom.errors import UserError
+from latentloom.errors import UserError, blaming
+from latentloom.json_files import read_object
 from latentloom.weights.torch_zip import TorchZip, teach_numpy_bfloat16, write_torch_zip
 
 Array = NDArray[Any]
 Weights = dict[str, Array]
 Shape = tuple[int, ...]
 _DTYPES = {"fp32": np.float32, "fp16": np.float16}
+_FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
 class StoredWeights(Mapping[str, Array]):
@@ -40,6 +41,8 @@ class WeightFile(StoredWeights):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metadata: dict[str, str] = {}
+        if path.suffix.lower() == ".gguf":
+            raise UserError(f"{path} is a quantised GGUF file. Use the model's .safetensors file.")
         with self._reading():
             if path.suffix.lower() == ".safetensors":
                 self._zip = None
@@ -58,7 +61,9 @@ class WeightFile(StoredWeights):
                 return self._zip.read(name)
             # Opened afresh, because pages read through a lasting map count as this process's.
             with safetensors.safe_open(self.path, "np") as file:
-                if file.get_slice(name).get_dtype() == "BF16":
+                if (dtype := file.get_slice(name).get_dtype()) in _FP8:
+                    return _read_fp8(self.path, name)
+                if dtype == "BF16":
                     teach_numpy_bfloat16()
                 return np.asarray(file.get_tensor(name))
 
@@ -81,15 +86,62 @@ class WeightFile(StoredWeights):
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (
-            OSError,
-            safetensors.SafetensorError,
-            zipfile.BadZipFile,
-            pickle.PickleError,
-        ) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # A damaged pickle or archive can raise anything.
             raise UserError(
                 f"Cannot read weights from {self.path}: {error}.{self.REMEDY}"
             ) from None
+
+
+class ShardedWeights(StoredWeights):
+    """The files that an index such as model.safetensors.index.json names."""
+
+    def __init__(self, index: Path) -> None:
+        self.path = index
+        files = map(WeightFile, shards_of(index))
+        self._files = {name: file for file in files for name in file}
+
+    def __getitem__(self, name: str) -> Array:
+        return self._files[name][name]
+
+    def shapes(self) -> dict[str, Shape]:
+        files = {file.path: file for file in self._files.values()}.values()
+        return {name: shape for file in files for name, shape in file.shapes().items()}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
+
+
+def shards_of(path: Path) -> list[Path]:
+    """The files that hold the tensors: those that an index names, or else `path` itself."""
+    if path.suffix != ".json":
+        return [path]
+    with blaming(path):  # `with_name` refuses a name that leads out of the folder.
+        return sorted(map(path.with_name, set(read_object(path)["weight_map"].values())))
+
+
+def open_weights(path: Path) -> StoredWeights:
+    return ShardedWeights(path) if path.suffix == ".json" else WeightFile(path)
+
+
+def _read_fp8(path: Path, name: str) -> Array:
+    """In fp16, which holds every fp8 number exactly. safetensors gives NumPy no fp8."""
+    import ml_dtypes
+
+    with path.open("rb") as file:
+        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
+        start, end = entry["data_offsets"]
+        stored = np.fromfile(
+            file, getattr(ml_dtypes, _FP8[entry["dtype"]]), end - start, offset=start
+        )
+    return stored.astype(np.float16).reshape(entry["shape"])
 
 
 def write_weights(

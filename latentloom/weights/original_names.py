@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-_PREFIXES = {"unet": "model.diffusion_model.", "vae": "first_stage_model."}
+PREFIXES = {"unet": "model.diffusion_model.", "vae": "first_stage_model."}
 TEXT_PREFIXES = {
     ("sd1", "text_encoder"): "cond_stage_model.transformer.",
     ("sd2", "text_encoder"): "cond_stage_model.model.",
@@ -35,7 +35,7 @@ class Renaming:
     """Between one part's published names and its original ones, without the part's prefix."""
 
     def __init__(self, family: str, part: str, config: Mapping[str, Any]) -> None:
-        self.prefix = _PREFIXES.get(part) or TEXT_PREFIXES[family, part]
+        self.prefix = PREFIXES.get(part) or TEXT_PREFIXES[family, part]
         self.is_open_clip = self.prefix.endswith(".model.")
         pairs = {"unet": _unet, "vae": _vae}.get(part, _open_clip if self.is_open_clip else None)
         self._forth = dict(pairs(config)) if pairs else {}

@@ -9,10 +9,12 @@ from latentloom.data.sources import hub, mds, synthetic, tar
 from latentloom.data.sources.folder import read_folder
 from latentloom.data.sources.interface import Reading, Source
 from latentloom.data.sources.listing import in_split, is_picture, list_files
+from latentloom.data.sources.shards import ShardSet
 from latentloom.data.sources.storage import File, find_files, is_remote, local_file
 from latentloom.errors import UserError
 
 _LAYOUTS = "pictures, or tar, MDS, Parquet or Arrow shards"
+_DESCRIBES_SHARDS = re.compile(r"(_stats|/index|/state|/dataset_(info|dict))\.json$")
 
 
 def is_on_disk(path: str) -> bool:
@@ -22,7 +24,7 @@ def is_on_disk(path: str) -> bool:
 
 def is_index(file: Path) -> bool:
     """Whether it stands for its folder."""
-    return file.is_file() and (file.stem.lower() == "metadata" or file.name == mds.INDEX)
+    return file.is_file() and (file.stem.lower() == "metadata" or file.suffix.lower() == ".json")
 
 
 def open_source(path: str, reading: Reading) -> Source:
@@ -49,9 +51,10 @@ def open_source(path: str, reading: Reading) -> Source:
     )
 
 
-def _open_folder(folder: Path, reading: Reading) -> Source:
+def _open_folder(folder: Path, reading: Reading, metadata: str | None = None) -> Source:
     everything = list_files(folder)
     names = in_split(everything, reading.split, folder)
+    held_out = sorted(set(everything) - set(names))
     pictures = [name for name in names if is_picture(folder, name)]
     if pictures and (shard := next(filter(_is_shard, names), None)):
         raise UserError(
@@ -59,11 +62,13 @@ def _open_folder(folder: Path, reading: Reading) -> Source:
             f"away, or name the shards with a pattern such as '{folder}/*.tar'."
         )
     if pictures:
-        source = read_folder(folder, names, pictures, reading)
-        held_out = sorted(set(everything) - set(names))
+        source = read_folder(folder, names, pictures, reading, metadata)
         return dataclasses.replace(source, passed_over=[*source.passed_over, *held_out])
     files = [local_file(folder / name) for name in names if (folder / name).is_file()]
     if (shards := _open_shards(files, reading)) is not None:
+        used = {file.url for file in shards.files()}
+        unused = (f.url for f in files if f.url not in used and not _DESCRIBES_SHARDS.search(f.url))
+        shards.passed_over = [*unused, *(f"{folder}/{name}" for name in held_out)]
         return shards
     archive = next((name for name in names if name.lower().endswith((".zip", ".7z", ".rar"))), None)
     remedy = f"Unpack {archive} first" if archive else "Pass another folder to --data"
@@ -72,7 +77,8 @@ def _open_folder(folder: Path, reading: Reading) -> Source:
 
 def _open_file(file: Path, reading: Reading) -> Source:
     if is_index(file):
-        return _open_folder(file.parent, reading)
+        is_kohya_s = file.suffix.lower() == ".json" and file.name != mds.INDEX
+        return _open_folder(file.parent, reading, file.name if is_kohya_s else None)
     if reading.split:
         raise UserError(f"{file} is one file, so it has no split {reading.split!r}. Leave it out.")
     if (source := _open_shards([local_file(file)], reading)) is not None:
@@ -90,7 +96,7 @@ def _is_mds(name: str) -> bool:
     return bool(re.search(r"\.mds(\.\w+)?$", name))
 
 
-def _open_shards(files: list[File], reading: Reading) -> Source | None:
+def _open_shards(files: list[File], reading: Reading) -> ShardSet | None:
     beside = {file.url: file for file in files}
     if any(_is_mds(url) for url in beside):
         if indexes := [file for file in files if file.url.endswith(f"/{mds.INDEX}")]:

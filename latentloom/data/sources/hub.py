@@ -1,18 +1,17 @@
 """Download a dataset from the Hugging Face hub. It is then read like any folder."""
 
-import glob
 import os
 import re
 from pathlib import Path
 
-import huggingface_hub
 import numpy as np
 from huggingface_hub import utils as hub_errors
 
 from latentloom.cache.store import indexes, key_of
 from latentloom.data.sources.listing import in_split
 from latentloom.errors import UserError
-from latentloom.pretrained.hub import LOG_IN, is_offline, summary
+from latentloom.pretrained.hub import LOG_IN, is_offline
+from latentloom.pretrained.transfers import Repository, reason_for
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?")
 _SHARDS = (".parquet", ".arrow", ".tar", ".tar.gz", ".tgz")
@@ -26,26 +25,30 @@ def is_hub_name(path: str) -> bool:
 def download(path: str, split: str | None) -> Path:
     # The hub's cache cannot say whether a download was finished, so ours does.
     store, key = indexes(), key_of("hub", path, split)
-    reason = "HF_HUB_OFFLINE is set"
     try:
         if not is_offline():
             folder = _snapshot(path, split)
             store.save(key, {"folder": np.frombuffer(os.fsencode(folder), np.uint8)})
             return folder
+        refusal = _unavailable(path, "HF_HUB_OFFLINE is set")
     except UserError:
         raise
     except hub_errors.GatedRepoError:
-        raise UserError(f"{path} is gated. Accept its terms on the hub and {LOG_IN}.") from None
+        refusal = f"{path} is gated. Accept its terms on the hub and {LOG_IN}."
     except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError):
-        raise UserError(
+        refusal = (
             f"{path} is neither a folder nor a dataset on the hub. Check the name; if it is "
             f"private, {LOG_IN}."
-        ) from None
+        )
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.
-        reason = f"it could not be downloaded ({summary(error)})"
+        refusal = _unavailable(path, f"it could not be downloaded ({reason_for(error)})")
     if (earlier := store.load(key)) and os.path.isdir(name := earlier["folder"].tobytes()):
         return Path(os.fsdecode(name))
-    raise UserError(
+    raise UserError(refusal)
+
+
+def _unavailable(path: str, reason: str) -> str:
+    return (
         f"{path} is not a folder, it has not been downloaded before, and {reason}. "
         "Check the name and the connection."
     )
@@ -54,17 +57,9 @@ def download(path: str, split: str | None) -> Path:
 def _snapshot(path: str, split: str | None) -> Path:
     match = _NAME.fullmatch(path)
     assert match
-    name, revision, folder = match["name"], match["revision"], match["folder"] or ""
-    info = huggingface_hub.dataset_info(name, revision=revision, timeout=30)
-    files = _wanted([file.rfilename for file in info.siblings or ()], folder, split, path)
-    # Matching each file against the names of all would take too long for an imagefolder.
-    kinds = {(os.path.dirname(file), os.path.splitext(file)[1]) for file in files}
-    loose = [os.path.join(glob.escape(parent), f"*{suffix}") for parent, suffix in kinds]
-    patterns = loose if len(files) > 2000 else list(map(glob.escape, files))
-    found = huggingface_hub.snapshot_download(
-        name, repo_type="dataset", revision=revision, allow_patterns=patterns
-    )
-    return Path(str(found), folder)
+    repository, folder = Repository(match["name"], match["revision"], "dataset"), match["folder"]
+    files = _wanted(repository.files(), folder or "", split, path)
+    return Path(repository.download(files), folder or "")
 
 
 def _wanted(files: list[str], folder: str, split: str | None, path: str) -> list[str]:

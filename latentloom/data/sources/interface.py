@@ -20,6 +20,7 @@ class Reading:
     split: str | None = None
     image_column: str | None = None
     caption_column: str | None = None
+    caption_per_line: bool = False
     shuffle_shards: int = 8
     shard_cache_gb: float = 50.0
 

@@ -2,18 +2,22 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from latentloom import limits
 from latentloom.data.images import looks_like_picture
 from latentloom.errors import UserError
 
 # These count even where they cannot be decoded: they are then named, not passed over.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif"),
-    *(".tif", ".tiff", ".avif", ".heic", ".heif"),
+    *(".tif", ".tiff", ".avif", ".heic", ".heif", ".jxl"),
 )
 CAPTION_SUFFIXES = (".txt", ".caption")
+# OneTrainer's masks and conditioning images
+_LABELS = ("-masklabel.png", "-condlabel.png")
 _NEVER_PICTURES = (*CAPTION_SUFFIXES, ".json", ".npz", ".bak", ".part", ".crdownload", "~")
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
 _LITTER |= {"$recycle.bin", "system volume information", "lost+found", "__pycache__"}
@@ -32,12 +36,16 @@ def is_litter(name: str) -> bool:
 
 def list_files(folder: Path) -> list[str]:
     """Relative paths, through linked folders too."""
-    return list(_walk(str(folder), "", frozenset()))
+    return list(_walk(str(folder), "", frozenset(), Counter()))
+
+
+def is_label(name: str) -> bool:
+    return name.lower().endswith(_LABELS)
 
 
 def is_picture(folder: Path, name: str) -> bool:
     if name.lower().endswith(IMAGE_SUFFIXES + _NEVER_PICTURES):
-        return name.lower().endswith(IMAGE_SUFFIXES)
+        return name.lower().endswith(IMAGE_SUFFIXES) and not is_label(name)
     if not (folder / name).is_file():
         return False
     try:
@@ -70,15 +78,25 @@ def _labels(name: str) -> set[str]:
     return {*folders, *words}
 
 
-def _walk(folder: str, prefix: str, ancestors: frozenset[str]) -> Iterator[str]:
+def _walk(
+    folder: str, prefix: str, ancestors: frozenset[str], visits: Counter[str]
+) -> Iterator[str]:
     if (real := os.path.realpath(folder)) in ancestors:
         return
+    visits[real] += 1
+    if len(ancestors) > limits.NESTING:
+        raise UserError(f"{folder} is more than {limits.NESTING} folders deep in the data.")
+    if visits[real] > limits.PATHS_TO_A_FOLDER:
+        raise UserError(
+            f"Links in the data lead to {real} in more than {limits.PATHS_TO_A_FOLDER} ways. To "
+            "repeat a folder, start its name with the count, as in 10_dog."
+        )
     with os.scandir(folder) as scan:
         entries = sorted((entry.is_dir(), entry.name) for entry in scan)
     for is_folder, name in entries:
         if is_litter(name):
             continue
         if is_folder:
-            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", ancestors | {real})
+            yield from _walk(f"{folder}/{name}", f"{prefix}{name}/", ancestors | {real}, visits)
         else:
             yield prefix + name

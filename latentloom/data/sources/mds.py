@@ -1,7 +1,6 @@
 """MosaicML's MDS shards. Only the two chosen columns are decoded, and never a pickle."""
 
 import io
-import json
 import posixpath
 import struct
 from collections.abc import Mapping
@@ -22,6 +21,7 @@ from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet
 from latentloom.data.sources.storage import File, decompress, peek
 from latentloom.data.text import as_captions
 from latentloom.errors import BadSample, UserError, listing
+from latentloom.nesting import parse_json
 
 INDEX = "index.json"
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}
@@ -50,7 +50,7 @@ def open_mds(indexes: list[File], beside: Mapping[str, File], reading: Reading) 
     missing = []
     for index in indexes:
         try:
-            for entry in peek(index, json.load)["shards"]:
+            for entry in parse_json(peek(index, lambda stream: stream.read()))["shards"]:
                 if shard := _shard(posixpath.dirname(index.url), entry, beside, reading):
                     shards[shard.file.url] = shard
                 else:
@@ -106,7 +106,7 @@ def _read(content: Bytes, columns: Columns, offset: int) -> Record:
         if columns.encodings[columns.image] == "pil":
             image = _as_file(image)
         if columns.caption is not None and columns.encodings[columns.caption] == "json":
-            caption = json.loads(caption)
+            caption = parse_json(caption)
     except (ValueError, OSError, struct.error) as error:
         raise BadSample(f"is damaged ({error})") from None
     return Record(image, as_captions(caption))

@@ -1,7 +1,6 @@
 """What tar, MDS and Parquet sets share: many files of samples, of which a few are open."""
 
 import bisect
-import errno
 import functools
 import itertools
 import os
@@ -14,7 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from latentloom.cache.store import GB, Store
 from latentloom.data.sources.interface import Reading, Record, Source
 from latentloom.data.sources.storage import File, Unpack, fetch, is_remote
-from latentloom.data.text import NotText
+from latentloom.data.text import NotText, on_one_line
 from latentloom.errors import BadSample, UserError
 
 Reader = Callable[[int], Record]  # of one open shard
@@ -62,7 +61,8 @@ class ShardSet(Source):
     def read(self, index: int) -> Record:
         shard, offset = self._locate(index)
         try:
-            return self.open(shard)(offset)
+            image, captions = self.open(shard)(offset)
+            return Record(image, on_one_line(captions, self._reading.caption_per_line))
         except NotText as error:
             raise BadSample(f"has a caption that {error}") from None
 
@@ -104,11 +104,8 @@ class ShardSet(Source):
         try:
             return self.reader(shard, Bytes(fetch(shard.file, shard.unpack, self._store)))
         except (OSError, ValueError) as error:
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EROFS, errno.EACCES):
-                raise UserError(
-                    f"Cannot read or keep a copy of {shard.file.url}: {error}. Check it, or set "
-                    "LATENTLOOM_CACHE to a folder with room."
-                ) from None
+            if getattr(error, "errno", None):  # The system's. A decoder's errors have no number.
+                raise UserError(f"Cannot read {shard.file.url}: {error}.") from None
             return functools.partial(_refuse, f"is in a damaged shard ({error})")
 
     def _locate(self, index: int) -> tuple[int, int]:

@@ -19,6 +19,7 @@ from latentloom.errors import UserError, listing
 T = TypeVar("T")
 Unpack = Callable[[Path, Path], None]  # from a file, to a form with random access
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
+_ATTEMPTS = 5
 _CHANGE_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified")
 
 
@@ -68,19 +69,35 @@ def fetch(file: File, unpack: Unpack | None, store: Store) -> BinaryIO:
     if not (unpack or is_remote(file.url)):
         return open(file.url, "rb")
 
-    def write(draft: Path) -> None:
+    key = key_of(*file)
+    if found := store.open(key):
+        return found
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        try:
+            with store.lock(key):
+                return store.open(key) or store.add(key, partial(_copy, file, unpack))
+        except OSError as error:
+            if not error.errno:  # A decoder's, and so the data's
+                raise
+            # The cache may be deleted at any time, also under a copy that is being made.
+            if not (attempts_left and isinstance(error, FileNotFoundError)):
+                raise UserError(
+                    f"Cannot read or keep a copy of {file.url}: {error}. Check it, or set "
+                    "LATENTLOOM_CACHE to a folder with room."
+                ) from None
+    raise AssertionError("unreachable")
+
+
+def _copy(file: File, unpack: Unpack | None, draft: Path) -> None:
+    try:
         packed = Path(file.url)
         if is_remote(file.url):
             packed = draft.with_name("packed") if unpack else draft
             _with_retries(file.url, partial(_download, file, packed))
         if unpack:
             unpack(packed, draft)
-
-    key = key_of(*file)
-    if found := store.open(key):
-        return found
-    with store.lock(key):
-        return store.open(key) or store.add(key, write)
+    finally:
+        draft.parent.stat()  # If it is gone, that is the cause of whatever else went wrong.
 
 
 def decompress(codec: str, size: int | None, packed: Path, out: Path) -> None:

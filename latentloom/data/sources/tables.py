@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from latentloom.data.sources.interface import CAPTION_COLUMNS, Reading, find_column, no_column
 from latentloom.data.text import NotText, as_captions, decode_text
 from latentloom.errors import UserError
+from latentloom.nesting import TooDeep, parse_json
 
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 _FILE_COLUMNS = ("file_name", "image_file_name", "image", "image_path", "file", "path")
@@ -62,7 +63,7 @@ def _rows(file: Path, reading: Reading) -> Rows:
 
 def _json_rows(text: str) -> Rows:
     try:  # A JSON array under the wrong name
-        items = json.loads(text) if text.lstrip().startswith("[") else None
+        items = parse_json(text) if text.lstrip().startswith("[") else None
     except ValueError:
         items = None
     for number, item in enumerate(items or text.split("\n"), start=1):
@@ -71,7 +72,10 @@ def _json_rows(text: str) -> Rows:
             if not item.strip():
                 continue
             try:
-                item = json.loads(item)
+                item = parse_json(item)
+            except TooDeep as error:
+                yield place, f"cannot be read: {error}"
+                continue
             except json.JSONDecodeError as error:
                 yield place, f"is not one line of JSON ({error.msg}, at column {error.colno})"
                 continue

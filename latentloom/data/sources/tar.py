@@ -1,6 +1,5 @@
 """WebDataset and img2dataset shards. Members are read by offset; their names are only labels."""
 
-import json
 import posixpath
 import re
 import tarfile
@@ -16,16 +15,18 @@ from numpy.typing import NDArray
 from latentloom.cache.store import indexes, key_of
 from latentloom.console import counted
 from latentloom.data.sources.interface import CAPTION_COLUMNS, Reading, Record, find_column
-from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES, is_litter
+from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES, is_label, is_litter
 from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet, shard_store
 from latentloom.data.sources.storage import File, Unpack, decompress, fetch, is_remote, peek
 from latentloom.data.text import as_captions, decode_text
 from latentloom.errors import BadSample, UserError
+from latentloom.nesting import parse_json
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|zst))$", re.IGNORECASE)
 _CODECS = {"tgz": "gzip", "gz": "gzip", "bz2": "bz2", "zst": "zstd"}
 Span = tuple[int, int]  # a member's offset and size
 _ABSENT = (0, -1)
+_RULES = 2  # Raise it when other members count as samples, so that shards are indexed again.
 
 
 class TarShards(ShardSet):
@@ -49,7 +50,9 @@ def open_tar(shards: list[File], beside: Mapping[str, File], reading: Reading) -
         unpack = _unpack(file)
         if stats := beside.get(SUFFIX.sub("_stats.json", file.url)):
             with suppress(ValueError, KeyError, TypeError):
-                return Shard(file, int(peek(stats, json.load)["successes"]), unpack)
+                return Shard(
+                    file, int(parse_json(peek(stats, lambda x: x.read()))["successes"]), unpack
+                )
         try:
             spans, is_whole = _index(file, reading, lambda: Bytes(fetch(file, unpack, store)))
         except OSError as error:
@@ -75,7 +78,10 @@ def _unpack(file: File) -> Unpack | None:
 
 def _index(file: File, reading: Reading, content: Callable[[], Bytes]) -> tuple[NDArray[Any], bool]:
     """[samples, (picture, caption, JSON), (offset, size)], and whether the archive is whole."""
-    store, key = indexes(), key_of("tar", *file, reading.image_column, reading.caption_column)
+    store, key = (
+        indexes(),
+        key_of("tar", _RULES, *file, reading.image_column, reading.caption_column),
+    )
     if (index := store.load(key)) is None:
         opened = content()
         members, is_whole = _members(opened.file)
@@ -110,7 +116,7 @@ def _samples(members: dict[str, Span], reading: Reading) -> Iterator[list[Span]]
         )
 
     for name, span in members.items():
-        if name.lower().endswith(column or IMAGE_SUFFIXES):
+        if name.lower().endswith(column or IMAGE_SUFFIXES) and not is_label(name):
             stem = name[: -len(column)] if column else posixpath.splitext(name)[0]
             text, fields = beside(stem, texts), beside(stem, [".json"])
             # 001.mask.png belongs to 001.jpg, and is no sample.
@@ -128,7 +134,7 @@ def _read(content: Bytes, spans: NDArray[Any], reading: Reading, offset: int) ->
         caption = content.at(*text)
     elif reading.captioned and fields[1] >= 0:
         try:
-            row = dict(json.loads(decode_text(content.at(*fields))))
+            row = dict(parse_json(decode_text(content.at(*fields))))
         except (ValueError, TypeError):
             raise BadSample("has a .json member that is not a JSON object") from None
         caption = row.get(find_column(row, reading.caption_column, CAPTION_COLUMNS))

@@ -46,7 +46,7 @@ class Sampler:
         # onediff divides by the usual factor whatever the VAE's config says.
         options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
         with tempfile.TemporaryDirectory() as folder:
-            TokenizerFiles(base.folder / "tokenizer").write_plain(Path(folder), base.token_limit)
+            TokenizerFiles(base.folder_of("tokenizer")).write_plain(Path(folder), base.token_limit)
             options["tokenizer"] = CLIPTokenizer.from_pretrained(folder)
         if not safety_checker:
             options |= {"safety_checker": None, "feature_extractor": None}
@@ -100,9 +100,9 @@ class Sampler:
 
 
 def _scheduler(base: BaseModel) -> Any:
-    import diffusers
+    from latentloom.model.parts import scheduler_class
 
     config = base.config("scheduler")
     if config.get("rescale_betas_zero_snr"):  # This release knows it only as a table.
         config["trained_betas"] = NoiseSchedule(config).betas().tolist()
-    return getattr(diffusers, base.index["scheduler"][1]).from_config(config)
+    return scheduler_class(base).from_config(config)

@@ -10,7 +10,7 @@ from latentloom.engines.interface import Prompt
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import keep_to_vram
 from latentloom.model.encoders import conditions, embedding
-from latentloom.model.parts import load_parts
+from latentloom.model.parts import load_parts, scheduler_class
 from latentloom.model.wardrobe import Wardrobe
 from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
@@ -33,8 +33,7 @@ class Sampler:
         self._base, self._dtype = base, DTYPES[precision or usual]
         self._parts = load_parts(base, overlay)
         options = dict(self._parts)
-        scheduler = getattr(diffusers, base.index["scheduler"][1])
-        options["scheduler"] = scheduler.from_config(base.config("scheduler"))
+        options["scheduler"] = scheduler_class(base).from_config(base.config("scheduler"))
         pipeline: Any = diffusers.StableDiffusionPipeline
         if base.is_xl:
             pipeline, options["add_watermarker"] = diffusers.StableDiffusionXLPipeline, False

@@ -27,7 +27,7 @@ def drive(job: Job, address: str | None, restarts: int, stop: StopRequest) -> No
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     # Ray would try to restore from it, and miss the checkpoints that have been pruned since.
     (job.folder.path / _RAY_S_INDEX).unlink(missing_ok=True)
-    for left_by_a_kill in job.folder.path.glob(f"{_MAILBOX}*"):
+    for left_by_a_kill in job.folder.path.glob(f"{_MAILBOX}????????"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with (
         tempfile.TemporaryDirectory(

@@ -21,6 +21,7 @@ from latentloom.job import Job
 from latentloom.launch.processes import failure_of
 from latentloom.launch.rank import run_rank
 from latentloom.launch.ray.mailbox import Mailbox
+from latentloom.observing.observer import lacks_last_look
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,9 @@ def work(job: Job, mailbox: Mailbox) -> None:
             job = _resumed(job, mailbox, rank)
             own = sharing.cache_id()
             os.environ[sharing.VARIABLE] = sharing.ranks_with(own, engines.from_all_ranks(own))
-            if job.first_update < job.plan.updates:
+            if job.first_update < job.plan.updates or broadcast_from_rank_zero(
+                lacks_last_look(job)
+            ):
                 run_rank(job, mailbox.stop, _Reporter(job, rank))
         return
     except (UserError, FastPathFailed) as error:

@@ -1,0 +1,51 @@
+"""Captions in JSON files: a.json beside a.jpg, and kohya's metadata for a whole folder."""
+
+import posixpath
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from latentloom.data.sources.interface import CAPTION_COLUMNS, find_column
+from latentloom.data.text import NotText, as_captions, decode_text
+from latentloom.nesting import parse_json
+
+
+def own_captions(file: Path, column: str | None) -> tuple[str, ...]:
+    """From an image's own file: a caption, a list of them, or a group of fields."""
+    content = _parsed(file)
+    if not isinstance(content, dict):
+        return as_captions(content)
+    if not column and isinstance(content.get("caption", content.get("tags")), str):
+        return _kohya_s(content)
+    return as_captions(content.get(find_column(content, column, CAPTION_COLUMNS)))
+
+
+def kohya_rows(
+    file: Path, column: str | None, find: Callable[[str], str | None]
+) -> Iterator[tuple[str, str | None, tuple[str, ...]]]:
+    """Each key, the image that `find` knows by it, and its captions. None for other JSON."""
+    content = _parsed(file)
+    if not (isinstance(content, dict) and all(isinstance(x, dict) for x in content.values())):
+        return
+    for key, fields in content.items():
+        if captions := as_captions(fields.get(column)) if column else _kohya_s(fields):
+            # A key is a name without its suffix, or a whole path, perhaps on another machine.
+            steps = posixpath.normpath(key.replace("\\", "/")).split("/")
+            ends = ("/".join(steps[first:]) for first in range(len(steps)))
+            yield key, next(filter(None, map(find, ends)), None), captions
+
+
+def _kohya_s(fields: dict[str, Any]) -> tuple[str, ...]:
+    """It trains on the caption, followed by the tags."""
+    captions, tags = as_captions(fields.get("caption")), as_captions(fields.get("tags"))
+    return tuple(", ".join((caption, *tags)) for caption in captions) or as_captions(
+        ", ".join(tags)
+    )
+
+
+def _parsed(file: Path) -> Any:
+    text = decode_text(file.read_bytes())
+    try:
+        return parse_json(text)
+    except ValueError as error:
+        raise NotText(f"is not valid JSON: {error}") from None

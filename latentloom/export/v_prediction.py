@@ -1,0 +1,112 @@
+"""ComfyUI and A1111 read a single file's v-prediction mark only if the model is SDXL."""
+
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from latentloom.atomic import write_text
+from latentloom.errors import UserError
+from latentloom.pretrained.base_model import BaseModel
+
+log = logging.getLogger(__name__)
+
+
+def check_room(file: Path, base: BaseModel) -> None:
+    """Also a model that needs no YAML would be read by the one that is there."""
+    if os.path.lexists(config := file.with_suffix(".yaml")):
+        need = "needs that name" if _needs_config(base) else "would be run by it"
+        raise UserError(f"{config} already exists, and the export {need}. Pass --out another name.")
+
+
+def tell_the_uis(file: Path, base: BaseModel) -> None:
+    if not _needs_config(base):
+        return
+    check_room(file, base)
+    write_text(config := file.with_suffix(".yaml"), yaml.safe_dump(_config(base), sort_keys=False))
+    has_zero_snr = base.config("scheduler").get("rescale_betas_zero_snr")
+    log.warning(
+        "ComfyUI and A1111 read the v-prediction mark only in SDXL models. For A1111, keep %s "
+        "beside the model%s. In ComfyUI, add a ModelSamplingDiscrete node set to v_prediction%s.",
+        config.name,
+        " and choose the Zero Terminal SNR noise schedule" if has_zero_snr else "",
+        " and zsnr" if has_zero_snr else "",
+    )
+
+
+def _needs_config(base: BaseModel) -> bool:
+    return not base.is_xl and base.config("scheduler").get("prediction_type") == "v_prediction"
+
+
+def _config(base: BaseModel) -> dict[str, Any]:
+    """In the terms of the original latent-diffusion code, which A1111 runs."""
+    scheduler, channels = base.config("scheduler"), base.latent_shape(512)[0]
+    text = _made("modules.encoders.modules.FrozenCLIPEmbedder")
+    if base.family == "sd2":
+        text = _made("modules.encoders.modules.FrozenOpenCLIPEmbedder", layer="penultimate")
+    model = _made(
+        "models.diffusion.ddpm.LatentDiffusion",
+        parameterization="v",
+        linear_start=scheduler.get("beta_start"),
+        linear_end=scheduler.get("beta_end"),
+        timesteps=scheduler.get("num_train_timesteps", 1000),
+        first_stage_key="jpg",
+        cond_stage_key="txt",
+        conditioning_key="crossattn",
+        image_size=64,
+        channels=channels,
+        scale_factor=base.latent_scale,
+        use_ema=False,
+        unet_config=_unet(base.config("unet"), channels),
+        first_stage_config=_vae(base.config("vae"), channels),
+        cond_stage_config=text,
+    )
+    return {"model": model}
+
+
+def _unet(config: dict[str, Any], channels: int) -> dict[str, Any]:
+    widths, heads = config["block_out_channels"], config.get("attention_head_dim", 8)
+    has_attention = ("Attn" in kind for kind in config["down_block_types"])
+    # diffusers' attention_head_dim is in truth the number of heads.
+    by_level = isinstance(heads, list)
+    return _made(
+        "modules.diffusionmodules.openaimodel.UNetModel",
+        image_size=32,
+        in_channels=channels,
+        out_channels=channels,
+        model_channels=widths[0],
+        channel_mult=[width // widths[0] for width in widths],
+        num_res_blocks=config.get("layers_per_block", 2),
+        attention_resolutions=[1 << level for level, has in enumerate(has_attention) if has],
+        **{"num_head_channels": widths[0] // heads[0]} if by_level else {"num_heads": heads},
+        use_spatial_transformer=True,
+        use_linear_in_transformer=config.get("use_linear_projection", False),
+        transformer_depth=1,
+        context_dim=config["cross_attention_dim"],
+        legacy=False,
+    )
+
+
+def _vae(config: dict[str, Any], channels: int) -> dict[str, Any]:
+    widths = config["block_out_channels"]
+    layers = {
+        "double_z": True,
+        "z_channels": channels,
+        "resolution": 256,
+        "in_channels": 3,
+        "out_ch": 3,
+        "ch": widths[0],
+        "ch_mult": [width // widths[0] for width in widths],
+        "num_res_blocks": config.get("layers_per_block", 1),
+        "attn_resolutions": [],
+    }
+    no_loss = {"target": "torch.nn.Identity"}
+    return _made(
+        "models.autoencoder.AutoencoderKL", embed_dim=channels, ddconfig=layers, lossconfig=no_loss
+    )
+
+
+def _made(kind: str, **arguments: Any) -> dict[str, Any]:
+    return {"target": f"ldm.{kind}", "params": arguments}

@@ -1,0 +1,95 @@
+"""List and download a repository's files on the Hugging Face hub, with either stack's client."""
+
+import glob
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import huggingface_hub
+from huggingface_hub import constants
+from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils._pagination import paginate
+
+T = TypeVar("T")
+RETRY_SECONDS = (1, 2, 4, 8)
+_MATCHED_AT_MOST = 2000
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None
+    kind: str = "model"
+
+    def files(self) -> list[str]:
+        """Page by page, since the list in a repository's summary is cut short if it is long."""
+
+        def attempt() -> list[str]:
+            info = huggingface_hub.HfApi().repo_info(
+                self.name, revision=self.revision, repo_type=self.kind, timeout=30
+            )
+            url = f"{constants.ENDPOINT}/api/{self.kind}s/{self.name}/tree/{info.sha}"
+            entries = paginate(url, params={"recursive": True}, headers=build_hf_headers())
+            return [entry["path"] for entry in entries if entry["type"] == "file"]
+
+        return _retried(attempt)
+
+    def download(self, files: Collection[str]) -> Path:
+        """The snapshot's folder, with all of `files` in it."""
+        patterns = list(map(glob.escape, files))
+        if len(files) > _MATCHED_AT_MOST:  # The client matches each file against each pattern.
+            kinds = {(os.path.dirname(file), os.path.splitext(file)[1]) for file in files}
+            patterns = [os.path.join(glob.escape(parent), f"*{end}") for parent, end in kinds]
+        snapshot = partial(
+            huggingface_hub.snapshot_download,
+            self.name,
+            repo_type=self.kind,
+            revision=self.revision,
+            allow_patterns=patterns,
+        )
+        folder = Path(str(_retried(snapshot)))
+
+        def fetch(file: str) -> object:
+            where = {"repo_type": self.kind, "revision": folder.name}
+            return _retried(partial(huggingface_hub.hf_hub_download, self.name, file, **where))
+
+        # An old client goes by the summary's list, and a new one hides some failures.
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(fetch, [file for file in files if not (folder / file).exists()]))
+        return folder
+
+
+def reason_for(error: BaseException) -> str:
+    if status := _status(error):
+        return f"the hub answered {status}"
+    *_, cause = _causes(error)
+    first_line = str(cause).partition("\n")[0][:200]
+    is_the_disk_s = isinstance(cause, OSError) and cause.filename
+    return f"{'' if is_the_disk_s else 'offline? '}{type(cause).__name__}: {first_line}"
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__
+
+
+def _status(error: BaseException) -> int | None:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return next(filter(None, (getattr(x, "status_code", None) for x in responses)), None)
+
+
+def _retried(attempt: Callable[[], T]) -> T:
+    for wait in RETRY_SECONDS:
+        try:
+            return attempt()
+        except Exception as error:  # Each release of the client raises its own HTTP library's.
+            if (status := _status(error) or 0) < 500 and status != 429:
+                raise
+        time.sleep(wait)
+    return attempt()

@@ -1,0 +1,33 @@
+"""How to recognise each thing that latentloom writes into a run's folder."""
+
+from pathlib import Path
+
+from latentloom.ownership import Output, starts_with
+from latentloom.pretrained import layout
+
+_PARTS = "|".join((*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS))
+
+
+def _has_our_card(folder: Path) -> bool:
+    return b"latentloom" in (folder / "README.md").read_bytes()
+
+
+def _names_our_classes(file: Path) -> bool:
+    return b"_target_: latentloom." in file.read_bytes()
+
+
+# By its files' names alone, because a damaged checkpoint is still ours.
+CHECKPOINT = Output(
+    "a checkpoint",
+    members=r"state\.json|(weights|optimizer|ema)(-\d{5}-of-\d{5})?\.safetensors"
+    r"|\.partial-.*",
+)
+EXPORT = Output(
+    "an export",
+    _has_our_card,
+    members=r"README\.md|model_index\.json|pytorch_lora_weights\.(safetensors|bin)"
+    r"|learned_embeds(_2)?\.safetensors"
+    rf"|({_PARTS})/([^/]+\.(json|txt)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
+)
+CONFIG = Output("a saved config", _names_our_classes)
+SCORES = Output("a list of scores", starts_with(rb'{\s+"best": .*"scores": '))

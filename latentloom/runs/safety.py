@@ -1,0 +1,95 @@
+"""Refuse a run that would delete or replace something that it must not."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from latentloom.data.datasets import DreamBoothDataset
+from latentloom.data.sources.storage import before_pattern
+from latentloom.errors import UserError, listing
+from latentloom.job import Job
+from latentloom.runs import outputs
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.folder import RunFolder
+
+_REMEDY = "Move it away, or pass --out another folder"
+# Beside the records and the config, what a run or its launcher may replace.
+_ALSO_WRITTEN = (
+    *("logs/rank[0-9]*.txt", "logs/ray.txt", "logs/ray.previous.txt", "wandb/run_id.txt"),
+    *("checkpoint_manager_snapshot.json", ".ray-????????"),
+)
+
+
+def check_owner(folder: RunFolder) -> None:
+    """Before anything is written: the folder is a run's, or has no file under a run's names."""
+    existing = next(x for x in (folder.path, *folder.path.parents) if os.path.lexists(x))
+    if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
+        raise UserError(f"{existing} is not a folder that can be written to. Pass --out another.")
+    outputs.CONFIG.require_own(folder.config, _REMEDY)
+    if not _is_a_run_s(folder):
+        others = (path for pattern in _ALSO_WRITTEN for path in folder.path.glob(pattern))
+        names = folder.config, *folder.records(), *folder.checkpoints(), *others
+        if taken := [path.relative_to(folder.path) for path in names if os.path.lexists(path)]:
+            raise UserError(
+                f"{folder.path} is not the folder of a latentloom run, and a run would replace "
+                f"these files in it. Pass --out another folder:{listing(taken)}"
+            )
+
+
+def check_nothing_is_lost(job: Job, resume: bool, overwrite: bool) -> None:
+    folder, start = job.folder, job.resume_from
+    outputs.EXPORT.require_own(folder.export, _REMEDY)
+    if folder.holds_results and not (start or overwrite):
+        way_on = "Its checkpoints are gone, so it cannot be resumed. Pass"
+        if folder.checkpoints() and not resume:
+            way_on = "Pass --resume to continue it,"
+        raise UserError(
+            f"{folder.path} already holds a run. {way_on} --overwrite to replace it, or --out "
+            "with another folder."
+        )
+    checkpoints = folder.checkpoints()
+    for checkpoint in checkpoints[checkpoints.index(start.folder) + 1 if start else 0 :]:
+        outputs.CHECKPOINT.require_own(checkpoint, _REMEDY)
+    if not start:
+        outputs.SCORES.require_own(folder.scores, _REMEDY)
+
+    samples = {grid.parent for grid in folder.grids().values()}
+    for replaced in (folder.export, *checkpoints, *samples):
+        for key, path in _inputs(job):
+            # A link counts both where it lies and where it leads.
+            places = path.resolve(), path.parent.resolve() / path.name
+            if any(place.is_relative_to(replaced.resolve()) for place in places):
+                raise UserError(
+                    f"{key} is read from {replaced}, which this run would delete or replace. "
+                    "Pass --out another folder."
+                )
+
+
+def _is_a_run_s(folder: RunFolder) -> bool:
+    if folder.config.exists() and folder.lock.exists():  # A copied config alone is the user's.
+        return True
+    for checkpoint in folder.checkpoints():
+        with suppress(UserError):
+            return bool(Checkpoint.open(checkpoint))
+    return False
+
+
+def _inputs(job: Job) -> Iterator[tuple[str, Path]]:
+    base, settings = job.base, job.settings
+    files = [] if base.revision else [x for part in base.parts for x in base.weight_files(part)]
+    yield from (("The base model", path) for path in (base.folder, *files))
+    named = [
+        ("model.vae_path", base.vae),
+        ("The tokenizer", base.tokenizer),
+        ("model.lora_weights", settings.model.lora_weights),
+        ("train.load_weight", job.first_weights and job.first_weights.folder),
+        ("train.evaluation.data", settings.train.evaluation.data),
+    ]
+    for dataset in settings.dataloader.train.dataset:
+        named += [("The data", before_pattern(dataset.path)[0]), ("masks", dataset.masks)]
+        if isinstance(dataset, DreamBoothDataset):
+            named.append(("class_data_root", dataset.class_data_root))
+    yield from ((key, Path(path)) for key, path in named if path)
+    if settings.model.lora_weights:  # A run's folder stands for its export.
+        yield "model.lora_weights", RunFolder(Path(settings.model.lora_weights)).export
