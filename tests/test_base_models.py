@@ -193,7 +193,7 @@ def test_every_accepted_scheduler_has_our_noise():
     import diffusers
 
     betas, checked = dict(beta_start=0.001, beta_end=0.03, beta_schedule="scaled_linear"), []
-    for name in (name for name in dir(diffusers) if name.endswith("Scheduler")):
+    for name in (name for name in dir(diffusers) if re.fullmatch(r"(?!Flax).*Scheduler", name)):
         try:
             ours = NoiseSchedule(betas | {"_class_name": name})
             theirs = getattr(diffusers, name)(**betas).alphas_cumprod.sqrt()
@@ -288,9 +288,7 @@ def test_sdxl_pools_at_the_end_of_a_prompt_with_a_new_token(families):
     assert not torch.allclose(*pooled, atol=1e-2)
 
 
-def test_a_v_prediction_export_comes_with_a1111_s_config(
-    families, photos, tmp_path, capfd, refusal
-):
+def test_a_v_prediction_export_comes_with_a1111_s_config(families, photos, tmp_path, capfd):
     from latentloom.runs.saving import save
 
     flags = dict(model=families / "sd2", data=photos, prompt="x", size=16, out=tmp_path)
@@ -304,7 +302,9 @@ def test_a_v_prediction_export_comes_with_a1111_s_config(
         == "v"
     )
     (tmp_path / "x.safetensors").unlink()
-    assert "x.yaml already exists" in refusal(*export)
+    put(tmp_path, {"x.yaml": "mine"})
+    assert main(export) == 0 and "x.yaml was there already" in capfd.readouterr().out
+    assert (tmp_path / "x.yaml").read_text() == "mine"
 
 
 def test_a1111_s_config_has_the_published_sizes(families, monkeypatch):

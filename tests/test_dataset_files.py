@@ -135,3 +135,8 @@ def test_deleting_the_cache_while_a_shard_unpacks_spoils_no_sample(
     source = corpus.parts[0].pictures.source
     source.__setstate__(source.__getstate__())  # as a rank gets it, with no shard open
     assert captions_of(corpus) == ["0", "1", "2"] and len(calls) == 4
+
+
+def test_other_json_beside_an_image_is_no_caption(tmp_path):
+    corpus = corpus_of(put(tmp_path, {"1_dog/a.png": PNG, "1_dog/a.json": "[0, 0, 8, 8]"}))
+    assert captions_of(corpus) == ["dog"] and corpus.passed_over == [f"{tmp_path}/1_dog/a.json"]

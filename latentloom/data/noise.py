@@ -11,6 +11,7 @@ from latentloom.errors import UserError, blaming
 
 # These all sample from DDPM's noise, given as betas.
 _SCHEDULERS = re.compile(
+    r"(Flax)?"
     r"(DDPM|DDIM|DDPMParallel|DDIMParallel|PNDM|LCM|TCD|SASolver|DPMSolver(Multistep|Singlestep|SDE)"
     r"|(DEIS|UniPC)Multistep|(LMS|Heun|(Euler|KDPM2)(Ancestral)?)Discrete)Scheduler"
 )

@@ -64,14 +64,12 @@ class _Writer:
         write = (
             self._whole() if is_whole else self._tokens() if kind == "tokens" else self._adapter()
         )
-        if is_single_file := export.format == "single-file":
-            v_prediction.check_room(out, self._base)
         with EXPORT.replacing(out, "Move it away, and run the command again") as draft:
             if export.format in FOLDER_FORMATS:
                 draft.mkdir()
                 card.write(draft, export.checkpoint, export.format, is_whole)
             write(draft)
-        if is_single_file:
+        if export.format == "single-file":
             v_prediction.tell_the_uis(out, self._base)
         if export.model and "_base" not in vars(self):
             log.warning("--model was not read: this export needs nothing from the base model.")

@@ -1,5 +1,6 @@
 """Upload an export to the Hugging Face hub."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import huggingface_hub
@@ -10,7 +11,9 @@ from latentloom.pretrained.hub import LOG_IN
 from latentloom.pretrained.transfers import reason_for
 
 
-def push(export: Path, repository: str, public: bool, card_text: str, is_single_file: bool) -> str:
+def push(
+    export: Path, repository: str, public: bool, card_text: str, beside: Sequence[Path]
+) -> str:
     """Returns the repository's address. One that exists keeps its visibility and other files."""
     try:
         api = huggingface_hub.HfApi()
@@ -22,8 +25,7 @@ def push(export: Path, repository: str, public: bool, card_text: str, is_single_
                 export.name: str(export),
                 card.FILE: card_text.encode(),
             }
-            if is_single_file and (config := export.with_suffix(".yaml")).exists():
-                files[config.name] = str(config)
+            files |= {file.name: str(file) for file in beside}
             operations = [huggingface_hub.CommitOperationAdd(*file) for file in files.items()]
             api.create_commit(url.repo_id, operations, commit_message=f"Upload {export.name}")
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.

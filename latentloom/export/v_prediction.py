@@ -8,30 +8,25 @@ from typing import Any
 import yaml
 
 from latentloom.atomic import write_text
-from latentloom.errors import UserError
 from latentloom.pretrained.base_model import BaseModel
 
 log = logging.getLogger(__name__)
 
 
-def check_room(file: Path, base: BaseModel) -> None:
-    """Also a model that needs no YAML would be read by the one that is there."""
-    if os.path.lexists(config := file.with_suffix(".yaml")):
-        need = "needs that name" if _needs_config(base) else "would be run by it"
-        raise UserError(f"{config} already exists, and the export {need}. Pass --out another name.")
-
-
 def tell_the_uis(file: Path, base: BaseModel) -> None:
     if not _needs_config(base):
         return
-    check_room(file, base)
-    write_text(config := file.with_suffix(".yaml"), yaml.safe_dump(_config(base), sort_keys=False))
+    if os.path.lexists(config := file.with_suffix(".yaml")):
+        for_a1111 = f"{config.name} was there already: check that it has parameterization: v"
+    else:
+        write_text(config, yaml.safe_dump(_config(base), sort_keys=False))
+        for_a1111 = f"keep {config.name} beside the model"
     has_zero_snr = base.config("scheduler").get("rescale_betas_zero_snr")
     log.warning(
-        "ComfyUI and A1111 read the v-prediction mark only in SDXL models. For A1111, keep %s "
-        "beside the model%s. In ComfyUI, add a ModelSamplingDiscrete node set to v_prediction%s.",
-        config.name,
-        " and choose the Zero Terminal SNR noise schedule" if has_zero_snr else "",
+        "ComfyUI and A1111 read the v-prediction mark only in SDXL models. For A1111, %s%s. In "
+        "ComfyUI, add a ModelSamplingDiscrete node set to v_prediction%s.",
+        for_a1111,
+        ", and choose the Zero Terminal SNR noise schedule" if has_zero_snr else "",
         " and zsnr" if has_zero_snr else "",
     )
 

@@ -1,5 +1,6 @@
 """A Stable Diffusion model, and the facts about it that need no weights."""
 
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ from latentloom.weights.files import StoredWeights, WeightFile, open_weights, sh
 
 USUAL_LATENT_SCALE = 0.18215  # what a VAE whose config is silent uses
 _CHECKER = ("safety_checker", "feature_extractor")
+# A model that was converted from Flax may keep those classes' names.
 _CLASSES = {
-    "unet": "UNet2DConditionModel",
-    "vae": "AutoencoderKL",
-    "text_encoder": "CLIPTextModel",
-    "text_encoder_2": "CLIPTextModelWithProjection",
+    "unet": "(Flax)?UNet2DConditionModel",
+    "vae": "(Flax)?AutoencoderKL",
+    "text_encoder": "(Flax)?CLIPTextModel(WithProjection)?",
+    "text_encoder_2": "(Flax)?CLIPTextModelWithProjection",
 }
 _OTHER_INPUTS = ("class_embed_type", "num_class_embeds")
 
@@ -180,7 +182,7 @@ class BaseModel:
             raise variants.unsupported(self.name, "SDXL's refiner")
         usable = all(index.get(part, [None])[0] for part in self.parts)
         usable = usable and ("text_encoder_2" in index) == self.is_xl
-        if not usable or any(index[part][1] != _CLASSES[part] for part in self.parts):
+        if not usable or not all(re.fullmatch(_CLASSES[x], index[x][1]) for x in self.parts):
             raise variants.unsupported(self.name, f"a {index.get('_class_name')}")
         unet = self.config("unet")
         variants.check_channels(self.name, unet.get("in_channels", 4), self.latent_shape(512)[0])

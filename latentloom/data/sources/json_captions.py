@@ -14,7 +14,8 @@ def own_captions(file: Path, column: str | None) -> tuple[str, ...]:
     """From an image's own file: a caption, a list of them, or a group of fields."""
     content = _parsed(file)
     if not isinstance(content, dict):
-        return as_captions(content)
+        texts = content if isinstance(content, list) else [content]
+        return as_captions(texts) if all(isinstance(text, str) for text in texts) else ()
     if not column and isinstance(content.get("caption", content.get("tags")), str):
         return _kohya_s(content)
     return as_captions(content.get(find_column(content, column, CAPTION_COLUMNS)))
