@@ -149,6 +149,6 @@ def test_a_long_caption_is_whole_in_chunks(tokenizers, words):
 def test_noise_levels_are_those_of_diffusers(config):
     from diffusers import DDPMScheduler
 
-    ours = NoiseSchedule(config)
+    ours = NoiseSchedule(json.loads(DDPMScheduler(**config).to_json_string()))
     signal = [ours.at(t).a ** 2 for t in range(len(ours))]
     np.testing.assert_allclose(signal, DDPMScheduler(**config).alphas_cumprod, atol=2e-6)

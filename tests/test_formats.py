@@ -194,6 +194,8 @@ def test_embeddings_for_the_uis(family, trained):
         for key, end in (("clip_l", ""), ("clip_g", "_2")):
             parts = {part: getattr(pipe, part + end) for part in ("tokenizer", "text_encoder")}
             pipe.load_textual_inversion(load_file(file)[key], token="<subject>", **parts)
+        # The UIs pool at the end of the text, and diffusers would at the new token.
+        pipe.text_encoder_2.text_model.eos_token_id = pipe.tokenizer_2.eos_token_id
     else:
         pipe.load_textual_inversion(str(file))
     run.check(draw(pipe))

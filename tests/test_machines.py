@@ -111,10 +111,10 @@ def test_two_machines_run_the_compiled_graph(start, alone, tmp_path):
 
 @pytest.mark.engine("torch")
 def test_when_one_machine_runs_out_of_memory_both_use_less(start, alone, tmp_path):
-    first, second = start(0), start(1)
+    first, second = (start(index, "train.zero_optimization.stage=3") for index in range(2))
     second.wait_until(lambda: second.ranks)
     os.kill(second.ranks[0], signal.SIGKILL)  # as the system does
-    assert "Out of memory. Trying ZeRO stage 2" in first.finish().stdout
+    assert "Out of memory. Trying ZeRO stage 3" in first.finish().stdout
     second.finish()
     np.testing.assert_allclose(metrics(tmp_path / "0/run"), alone, atol=1e-4)
 

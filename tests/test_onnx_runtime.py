@@ -58,7 +58,7 @@ def check_against_eager(jobs, folder):
 
 
 def job(recipe, *overrides, **flags):
-    usual = ORT, "train.train_iter=4", "train.cache.enabled=True", FP32
+    usual = ORT, "train.train_iter=4", "train.cache.enabled=True", FP32, "graph.tuned=False"
     return job_for(recipe, *usual, *overrides, prompt=PROMPT, **flags)
 
 

@@ -99,7 +99,7 @@ def test_nobody_waits_for_ever(monkeypatch, index, cause):
 BY_BLAME = [
     Stopped(15),
     UserError("No data."),
-    failures.ChildOutOfMemory("rank1 failed", " CUDA out of memory"),
+    failures.ChildOutOfMemory("rank1 failed", " CUDA out of memory", had_trained=False),
     failures.ChildKilled("rank2 was ended", had_trained=True),
     failures.ChildFailed("rank0 failed", " Connection reset"),
 ]
