@@ -223,6 +223,7 @@ def _shrunk(name: str) -> dict[str, Config]:
     for part in ("unet", "vae"):
         widths = [32] * len(parts[part]["block_out_channels"])
         parts[part] = parts[part] | {"block_out_channels": widths, "layers_per_block": 1}
+        parts[part] |= {"norm_num_groups": 4}  # The lowest level has one pixel to normalise over.
     parts["unet"] |= {"attention_head_dim": 2, "transformer_layers_per_block": 1}
     parts["unet"] |= {"cross_attention_dim": 32 * len(texts)}
     if name == "sdxl":
