@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import logging
-import os
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -21,7 +20,7 @@ from latentloom.job import Job
 from latentloom.launch.agreement import agree
 from latentloom.launch.attempts import run_job
 from latentloom.launch.class_images import draw_class_images
-from latentloom.launch.cluster import Cluster
+from latentloom.launch.cluster import Cluster, is_one_of_several_ranks
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.peers import Peers
 from latentloom.launch.rank import validate_rank
@@ -101,7 +100,7 @@ def _ranks_here(arguments: argparse.Namespace, engine: str) -> int:
         return int(arguments.nproc)
     if arguments.launcher == "ray":
         raise UserError("--nproc auto counts this machine's GPUs. For Ray, give a number.")
-    if "RANK" in os.environ:  # torchrun has counted already.
+    if is_one_of_several_ranks():  # torchrun has counted already.
         return 1
     with console.silenced():
         return engines.probe(engine, arguments.device).gpus or 1

@@ -30,7 +30,7 @@ class Cluster:
             raise UserError(f"--nproc must be at least 1, not {ranks_here}.")
         # Left set, it would make our ranks look for a store that nobody serves.
         has_store = os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", "") == "True"
-        if "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1":
+        if is_one_of_several_ranks():
             return cls._of_one_rank(ranks_here, has_store)
         nodes = _number("NODE", 1, least=1)
         index = _below(nodes, "NODE", "NODE_RANK")
@@ -80,6 +80,11 @@ class Cluster:
             meeting = dict(zip(_OF_A_RANK, values, strict=True), OMP_NUM_THREADS=threads)
             found[f"rank{rank}"] = {k: str(v) for k, v in meeting.items()} if self.ranks > 1 else {}
         return found
+
+
+def is_one_of_several_ranks() -> bool:
+    """As under torchrun. Importing OneFlow sets these variables too, for a world of one."""
+    return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def listen(port: int) -> socket.socket:
