@@ -126,3 +126,10 @@ def test_the_embeddings_beside_a_pivotal_lora(read, families, tmp_path):
 def test_the_rest_is_refused_by_name(tensors, words, read):
     with pytest.raises(UserError, match=words):
         read(tensors)
+
+
+def test_a_name_that_only_starts_like_an_embedding_s_key(read):
+    assert list(read({"clip_light": noise(1, 16)}, "sd1").tokens) == ["clip_light"]
+    assert list(read(lora(f"clip_l.text_model.{TEXT}")).changes) == [
+        f"text_encoder.text_model.{TEXT}"
+    ]

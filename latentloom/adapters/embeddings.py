@@ -16,7 +16,7 @@ from latentloom.weights.torch_zip import write_torch_zip
 _DIFFUSERS_FILES = ("learned_embeds.safetensors", "learned_embeds_2.safetensors")
 # With these keys, the token is the file's name.
 _KOHYA, _XL = "emb_params", ("clip_l", "clip_g")
-_ONE_ENCODER = re.compile(r"em[bp]_params|clip_[lh]|string_to_param\..+")
+_ONE_ENCODER = re.compile(r"(em[bp]_params|clip_[lh])(_out)?|string_to_param\..+")
 BUNDLE = "bundle_emb."
 _BUNDLED = re.compile(
     rf"{re.escape(BUNDLE)}(.+?)(?:\.((?:em[bp]_params|clip_[lgh])(?:_out)?|string_to_\w+\..+))?"
@@ -26,12 +26,13 @@ Rows = Mapping[str, Array]  # [vectors, width], by text part
 
 
 def is_embedding(file: WeightFile) -> bool:
-    return len(file) == 1 or any(_ONE_ENCODER.match(key) for key in file)
+    is_bundle = any(map(_BUNDLED.fullmatch, file))
+    return not is_bundle and (len(file) == 1 or any(map(_ONE_ENCODER.fullmatch, file)))
 
 
 def read(files: Sequence[WeightFile], base: BaseModel) -> dict[str, Rows]:
     first = files[0]
-    if any(_ONE_ENCODER.match(key) or key in _XL for key in first):
+    if any(_ONE_ENCODER.fullmatch(key) or key in _XL for key in first):
         return {first.path.stem: _rows(_vectors(first, first.path), first.path, base)}
     return {next(iter(first)): _rows([file[next(iter(file))] for file in files], first.path, base)}
 

@@ -49,7 +49,7 @@ def read_adapter(path: Path, base: BaseModel, scale: float = 1.0) -> Adapter:
     """From a file, an export or a run's folder. Every tensor must find its place in `base`."""
     changes: dict[str, Change] = {}
     files = [WeightFile(file) for file in _files(path)]
-    if embeddings.is_embedding(files[0]) and not embeddings.bundled(files[0], base):
+    if embeddings.is_embedding(files[0]):
         if scale != 1:
             raise UserError(f"{path} is an embedding, which has no strength. Give it a scale of 1.")
         return Adapter(tokens=embeddings.read(files, base))
