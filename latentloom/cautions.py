@@ -1,8 +1,8 @@
 """Settings and data that are valid, and probably not what the user meant."""
 
-import math
 import re
 from collections.abc import Iterator
+from fractions import Fraction
 from pathlib import Path
 
 from latentloom import shipped
@@ -12,6 +12,7 @@ from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.shards import ShardSet
 from latentloom.errors import listing
 from latentloom.job import Job
+from latentloom.plan import updates_by_epochs
 
 
 def cautions(job: Job) -> Iterator[str]:
@@ -36,7 +37,7 @@ def _about_the_schedule(job: Job) -> Iterator[str]:
         )
     elif not (peak or job.settings.optim.params.text_encoder_lr):
         yield "optim.lr is 0, so nothing will be learnt."
-    by_epochs = math.ceil(plan.samples * train.train_epoch / plan.global_batch)
+    by_epochs = updates_by_epochs(train, Fraction(plan.samples, plan.global_batch))
     if train.train_epoch and train.train_iter > by_epochs:
         yield (
             f"train.train_iter={train.train_iter} overrides train.train_epoch="
@@ -47,7 +48,7 @@ def _about_the_schedule(job: Job) -> Iterator[str]:
 
 def _about_the_model(job: Job) -> Iterator[str]:
     base, scheduler = job.base, job.base.config("scheduler")
-    is_v = scheduler.get("prediction_type") == "v_prediction"
+    is_v = base.predicts_v
     if job.settings.train.min_snr_gamma and is_v and scheduler.get("rescale_betas_zero_snr"):
         yield (
             "Min-SNR gives no weight to the last timestep, which zero terminal SNR exists to "

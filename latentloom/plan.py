@@ -53,7 +53,7 @@ def make_plan(
     train = settings.train
     micro_batch, accumulation = batch_sizes(train, ranks)
     epoch = Fraction(samples, micro_batch * ranks * accumulation)
-    updates = max(train.train_iter, math.ceil(epoch * _exact(train.train_epoch)))
+    updates = max(train.train_iter, updates_by_epochs(train, epoch))
     if not updates:
         raise UserError("train.train_iter and train.train_epoch are both 0. Set one.")
     if updates > limits.STEPS:
@@ -108,6 +108,10 @@ def make_plan(
         spare_zero_stage=stage if zero_helps else 0,
         warnings=tuple(warnings),
     )
+
+
+def updates_by_epochs(train: Train, updates_in_an_epoch: Fraction) -> int:
+    return math.ceil(updates_in_an_epoch * _exact(train.train_epoch))
 
 
 def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:

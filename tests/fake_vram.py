@@ -49,19 +49,13 @@ class Zeros(StoredWeights):
     """A weight file that takes neither disk nor memory."""
 
     def __init__(self, path, shapes):
-        self.path, self._shapes = path, shapes
+        self.path, self._shapes, self._names = path, shapes, shapes
 
     def shapes(self):
         return self._shapes
 
     def __getitem__(self, name):
         return np.zeros(self._shapes[name], np.float32)
-
-    def __iter__(self):
-        return iter(self._shapes)
-
-    def __len__(self):
-        return len(self._shapes)
 
 
 class _LikeRealTensors(TorchFunctionMode):

@@ -1,6 +1,5 @@
 """Which encoders a run replaces with the cache."""
 
-import shutil
 from typing import NamedTuple
 
 from latentloom.cache.store import GB, Store, root
@@ -8,6 +7,7 @@ from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus, Part
 from latentloom.data.datasets import crop_places
 from latentloom.data.templates import TEMPLATES
+from latentloom.disk import free_bytes
 from latentloom.pretrained.base_model import BaseModel
 
 NOUNS = {"vae": "latents", "text_encoder": "text"}
@@ -42,7 +42,7 @@ def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Ca
         "text_encoder": min(rows, captions) * base.token_limit * text_width * 4,
     }
     room, limit = settings.train.cache.max_gb * GB, "train.cache.max_gb"
-    if sum(needs.values()) > _free() / 2 and (disk := _disk_share()) < room:
+    if sum(needs.values()) > free_bytes(root()) / 2 and (disk := _disk_share()) < room:
         room, limit = disk, "half of the free disk"
     parts, reasons = [], []
     for part, noun in NOUNS.items():
@@ -66,11 +66,6 @@ def _captions(part: Part) -> int:
     return templates * (3 if part.dataset.prompts[0] else len(part.pictures.source) + 1)
 
 
-def _free() -> int:
-    existing = next(folder for folder in (root(), *root().parents) if folder.exists())
-    return shutil.disk_usage(existing).free
-
-
 def _disk_share() -> float:
     """The cache must not take the room that checkpoints need."""
-    return (_free() + sum(entry.size for entry in Store("encodings").entries())) / 2
+    return (free_bytes(root()) + sum(entry.size for entry in Store("encodings").entries())) / 2

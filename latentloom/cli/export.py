@@ -40,11 +40,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.public and not arguments.push_to_hub:
         raise UserError("--public applies to --push-to-hub. Add that, or leave it out.")
     options = {key: getattr(arguments, key) for key in ("format", "merge", "ema", "dtype", "model")}
-    had_config = (config := out.with_suffix(".yaml")).exists()
-    Export(checkpoint, **options).write(out)
+    beside = Export(checkpoint, **options).write(out)
     log.info("Wrote %s, from %s.", arguments.out, checkpoint.folder)
     if arguments.push_to_hub:
         text = card.text(checkpoint, arguments.format, is_whole=arguments.merge) if suffixes else ""
-        beside = [config] if config.exists() and not had_config else []
         address = hub.push(out, arguments.push_to_hub, arguments.public, text, beside)
         log.info("Uploaded to %s", address)

@@ -37,9 +37,9 @@ class Export:
     dtype: str | None = None  # None leaves each tensor as it is
     model: str | None = None  # where the base is now
 
-    def write(self, out: Path, base: BaseModel | None = None) -> None:
-        """A folder or a file, by the format."""
-        _Writer(self, base).write(out)
+    def write(self, out: Path, base: BaseModel | None = None) -> list[Path]:
+        """A folder or a file, by the format. Returns any further files that go beside it."""
+        return _Writer(self, base).write(out)
 
 
 class _Writer:
@@ -54,7 +54,7 @@ class _Writer:
         """Found only where it is needed, which for most adapters it is not."""
         return self._given_base or base_of(self._export.checkpoint, self._export.model)
 
-    def write(self, out: Path) -> None:
+    def write(self, out: Path) -> list[Path]:
         export, kind = self._export, self._method.kind
         if export.merge and not self._method.has_adapter:
             raise UserError(
@@ -69,10 +69,9 @@ class _Writer:
                 draft.mkdir()
                 card.write(draft, export.checkpoint, export.format, is_whole)
             write(draft)
-        if export.format == "single-file":
-            v_prediction.tell_the_uis(out, self._base)
         if export.model and "_base" not in vars(self):
             log.warning("--model was not read: this export needs nothing from the base model.")
+        return v_prediction.tell_the_uis(out, self._base) if export.format == "single-file" else []
 
     def _whole(self) -> Callable[[Path], None]:
         writers = {

@@ -14,7 +14,7 @@ def model_spec(base: BaseModel, title: str, suffix: str = "") -> dict[str, str]:
     """Stability AI's model specification."""
     architecture = {
         "sd1": "stable-diffusion-v1",
-        "sd2": "stable-diffusion-v2-768-v" if _predicts_v(base) else "stable-diffusion-v2-512",
+        "sd2": "stable-diffusion-v2-768-v" if base.predicts_v else "stable-diffusion-v2-512",
         "sdxl": "stable-diffusion-xl-v1-base",
     }[base.family]
     return {
@@ -22,7 +22,7 @@ def model_spec(base: BaseModel, title: str, suffix: str = "") -> dict[str, str]:
         "modelspec.architecture": architecture + suffix,
         "modelspec.implementation": "sgm",
         "modelspec.title": title,
-        PREDICTION_KEY: "v" if _predicts_v(base) else "epsilon",
+        PREDICTION_KEY: "v" if base.predicts_v else "epsilon",
     }
 
 
@@ -34,7 +34,7 @@ def kohya_metadata(checkpoint: Checkpoint, base: BaseModel, file: Path) -> dict[
         "network_module": "networks.lora" if method.kind == "lora" else "lycoris.kohya",
         "network_dim": method.rank,
         "network_alpha": method.alpha,
-        "base_model_version": version + "_v" * (_predicts_v(base) and not base.is_xl),
+        "base_model_version": version + "_v" * (base.predicts_v and not base.is_xl),
         "v2": base.family == "sd2",
         "clip_skip": method.clip_skip,
         "zero_terminal_snr": base.usage.zero_terminal_snr,
@@ -45,7 +45,3 @@ def kohya_metadata(checkpoint: Checkpoint, base: BaseModel, file: Path) -> dict[
         "tag_frequency": json.dumps({"dataset": tags} if tags else {}),
     }
     return {f"ss_{k}": str(v) for k, v in fields.items()} | model_spec(base, file.stem, "/lora")
-
-
-def _predicts_v(base: BaseModel) -> bool:
-    return base.config("scheduler").get("prediction_type") == "v_prediction"

@@ -23,10 +23,9 @@ def write_single_file(out: Path, base: BaseModel, overlay: Overlay, dtype: str |
         if renaming.is_open_clip:
             _complete_open_clip(own, renaming.prefix, base, part)
         arrays |= own
-    scheduler = base.config("scheduler")
     said = {
-        marks.V_MARK: scheduler.get("prediction_type") == "v_prediction",
-        marks.ZERO_SNR_MARK: scheduler.get("rescale_betas_zero_snr"),
+        marks.V_MARK: base.predicts_v,
+        marks.ZERO_SNR_MARK: base.config("scheduler").get("rescale_betas_zero_snr"),
     }
     arrays |= {mark: np.zeros(0, np.float32) for mark, holds in said.items() if holds}
     write_weights(out, arrays, model_spec(base, out.stem))

@@ -13,13 +13,16 @@ from latentloom.pretrained.base_model import BaseModel
 log = logging.getLogger(__name__)
 
 
-def tell_the_uis(file: Path, base: BaseModel) -> None:
-    if not _needs_config(base):
-        return
+def tell_the_uis(file: Path, base: BaseModel) -> list[Path]:
+    """Returns what it has written beside `file`."""
+    written: list[Path] = []
+    if base.is_xl or not base.predicts_v:
+        return written
     if os.path.lexists(config := file.with_suffix(".yaml")):
         for_a1111 = f"{config.name} was there already: check that it has parameterization: v"
     else:
         write_text(config, yaml.safe_dump(_config(base), sort_keys=False))
+        written.append(config)
         for_a1111 = f"keep {config.name} beside the model"
     has_zero_snr = base.config("scheduler").get("rescale_betas_zero_snr")
     log.warning(
@@ -29,10 +32,7 @@ def tell_the_uis(file: Path, base: BaseModel) -> None:
         ", and choose the Zero Terminal SNR noise schedule" if has_zero_snr else "",
         " and zsnr" if has_zero_snr else "",
     )
-
-
-def _needs_config(base: BaseModel) -> bool:
-    return not base.is_xl and base.config("scheduler").get("prediction_type") == "v_prediction"
+    return written
 
 
 def _config(base: BaseModel) -> dict[str, Any]:

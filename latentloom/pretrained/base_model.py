@@ -106,6 +106,10 @@ class BaseModel:
         return "sdxl" if self.is_xl else "sd2" if is_open_clip else "sd1"
 
     @property
+    def predicts_v(self) -> bool:
+        return self.config("scheduler").get("prediction_type") == "v_prediction"
+
+    @property
     def text_parts(self) -> tuple[str, ...]:
         return layout.TEXT_PARTS[: 1 + self.is_xl]
 
@@ -217,8 +221,7 @@ class BaseModel:
             raise UserError("SDXL always reads the layer before the last. Leave clip_skip out.")
         if self.text_layers("text_encoder") < 1:
             raise UserError(f"clip_skip={self.usage.clip_skip} skips the whole text encoder.")
-        is_v = self.config("scheduler").get("prediction_type") == "v_prediction"
-        if self.usage.zero_terminal_snr and not is_v:
+        if self.usage.zero_terminal_snr and not self.predicts_v:
             raise UserError(
                 "With zero_terminal_snr the last timestep is pure noise, and predicting that "
                 "teaches nothing. Set prediction_type to v_prediction as well."

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -99,6 +99,7 @@ class Part(StoredWeights):
                     self._origins[published_name(part, published)] = key, third if joined else None
         if part == layout.TEXT_PARTS[0]:
             self._origins.pop("text_projection.weight", None)
+        self._names = self._origins
 
     def __getitem__(self, name: str) -> Array:
         return self._published(name, self._file[self._stored[self._origins[name][0]]])
@@ -109,15 +110,6 @@ class Part(StoredWeights):
             name: self._published(name, np.broadcast_to(0, stored[self._stored[key]])).shape
             for name, (key, _) in self._origins.items()
         }
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._origins
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._origins)
-
-    def __len__(self) -> int:
-        return len(self._origins)
 
     def _published(self, name: str, array: Array) -> Array:
         key, third = self._origins[name]

@@ -55,11 +55,12 @@ def check_nothing_is_lost(job: Job, resume: bool, overwrite: bool) -> None:
         outputs.SCORES.require_own(folder.scores, _REMEDY)
 
     samples = {grid.parent for grid in folder.grids().values()}
+    # A link counts both where it lies and where it leads.
+    inputs = [(key, (x.resolve(), x.parent.resolve() / x.name)) for key, x in _inputs(job)]
     for replaced in (folder.export, *checkpoints, *samples):
-        for key, path in _inputs(job):
-            # A link counts both where it lies and where it leads.
-            places = path.resolve(), path.parent.resolve() / path.name
-            if any(place.is_relative_to(replaced.resolve()) for place in places):
+        real = replaced.resolve()
+        for key, places in inputs:
+            if any(place.is_relative_to(real) for place in places):
                 raise UserError(
                     f"{key} is read from {replaced}, which this run would delete or replace. "
                     "Pass --out another folder."

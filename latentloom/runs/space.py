@@ -1,10 +1,10 @@
 """Whether the disk has room for what a run will write."""
 
 import math
-import shutil
 from pathlib import Path
 
 from latentloom.adapters.layers import chosen_layers, trained_parts
+from latentloom.disk import free_bytes
 from latentloom.errors import UserError
 from latentloom.job import Job
 from latentloom.method import ORTHOGONAL
@@ -30,8 +30,7 @@ def check_space(job: Job) -> None:
     needed = held * checkpoint + export
     is_longer = 0 < job.first_update < plan.updates
     pruned = [x for x in job.folder.checkpoints() if not (is_longer and is_finished(x))]
-    existing = next(x for x in (job.folder.path, *job.folder.path.parents) if x.exists())
-    free = shutil.disk_usage(existing).free + sum(map(_size, pruned))
+    free = free_bytes(job.folder.path) + sum(map(_size, pruned))
     if needed > free:
         raise UserError(
             f"The run needs {_amount(needed)} in {job.folder.path}, which has {_amount(free)}: "

@@ -4,7 +4,7 @@ import json
 import os
 import re
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,20 @@ _FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 class StoredWeights(Mapping[str, Array]):
     path: Path
+    _names: Collection[str]
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
         """Without reading the tensors."""
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class WeightFile(StoredWeights):
@@ -73,15 +83,6 @@ class WeightFile(StoredWeights):
         with safetensors.safe_open(self.path, "np") as file:
             return {name: tuple(file.get_slice(name).get_shape()) for name in self}
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
@@ -100,7 +101,7 @@ class ShardedWeights(StoredWeights):
     def __init__(self, index: Path) -> None:
         self.path = index
         files = map(WeightFile, shards_of(index))
-        self._files = {name: file for file in files for name in file}
+        self._files = self._names = {name: file for file in files for name in file}
 
     def __getitem__(self, name: str) -> Array:
         return self._files[name][name]
@@ -108,15 +109,6 @@ class ShardedWeights(StoredWeights):
     def shapes(self) -> dict[str, Shape]:
         files = {file.path: file for file in self._files.values()}.values()
         return {name: shape for file in files for name, shape in file.shapes().items()}
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._files
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
-
-    def __len__(self) -> int:
-        return len(self._files)
 
 
 def shards_of(path: Path) -> list[Path]:

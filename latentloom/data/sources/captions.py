@@ -62,10 +62,11 @@ class Captions:
 
     def of(self, image: str) -> list[Found]:
         """One for each time that the image is a sample."""
-        text, fields = self._beside(image, self._suffixes), self._beside(image, [".json"])
+        text = self._beside(image, self._suffixes)
         self.used.add(text or "")
         if image in self.listed:
             return self.listed[image]
+        fields = None if text else self._beside(image, [".json"])
         place = f"{self._root}/{text or fields}"
         try:
             if text:
