@@ -26,7 +26,7 @@ setup(
     package_dir={"latentloom": "latentloom", **CONFIG_FOLDERS},
     package_data={
         "latentloom": ["py.typed"],
-        "latentloom.azure": ["Dockerfile"],
+        "latentloom.launch.azure": ["Dockerfile"],
         "latentloom.demo": ["model/**/*", "subject/*"],
         "latentloom.serving": ["page/*"],
     },

@@ -21,13 +21,13 @@ import numpy as np
 from PIL import Image
 
 from latentloom import load_config
-from latentloom.cache.store import KINDS, Store
 from latentloom.config.files import resolve
 from latentloom.config.shorthand import Shorthand
 from latentloom.data.prefetch import load_updates
-from latentloom.engines.interface import Hardware
-from latentloom.job import Job
-from latentloom.preflight import prepare
+from latentloom.runs.job import Job
+from latentloom.system.cache_store import KINDS, Store
+from latentloom.system.devices import Hardware
+from latentloom.training.preflight import prepare
 
 T = TypeVar("T")
 SHARD = 10_000  # img2dataset's default

@@ -1,15 +1,12 @@
 """Fine-tune Stable Diffusion from lazy configs. `__all__` is the whole public Python surface."""
 
+from latentloom.config.datasets import DreamBoothDataset, TrainLoader, TXTDataset
 from latentloom.config.files import load_config
 from latentloom.config.lazy import LazyCall, instantiate
+from latentloom.config.model import StableDiffusion
+from latentloom.config.optimizer import AdamW, OptimizerParams
 from latentloom.config.python_files import get_config
-from latentloom.data.datasets import DreamBoothDataset, TrainLoader, TXTDataset
-from latentloom.engines import enable_oneflow
-from latentloom.errors import UserError
-from latentloom.inference.generation import generate
-from latentloom.method import StableDiffusion
-from latentloom.optimizer import AdamW, OptimizerParams
-from latentloom.schedules import (
+from latentloom.config.schedules import (
     WarmupConstantLR,
     WarmupCosineAnnealingLR,
     WarmupCosineLR,
@@ -18,8 +15,11 @@ from latentloom.schedules import (
     WarmupPolynomialLR,
     WarmupStepLR,
 )
-
-__version__ = "0.1.0"
+from latentloom.engines import enable_oneflow
+from latentloom.inference.generation import generate
+from latentloom.launch.lifecycle import run_training
+from latentloom.system.errors import UserError
+from latentloom.system.version import __version__ as __version__
 
 __all__ = [
     "AdamW",
@@ -42,4 +42,5 @@ __all__ = [
     "get_config",
     "instantiate",
     "load_config",
+    "run_training",
 ]

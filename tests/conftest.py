@@ -8,8 +8,8 @@ import pytest
 from harness import ENGINE, PROMPT, made_by, write_noise_pictures
 from hypothesis import settings
 
-from latentloom import console
 from latentloom.cli import main
+from latentloom.system import console
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -22,14 +22,14 @@ import warm
 from PIL import Image
 
 from latentloom import DreamBoothDataset, TrainLoader, TXTDataset, engines, load_config
-from latentloom.atomic import written_aside
 from latentloom.config.files import edit, resolve
 from latentloom.config.shorthand import Shorthand
 from latentloom.data.corpus import Corpus
-from latentloom.engines.interface import Hardware
 from latentloom.launch.cluster import Cluster, free_port
 from latentloom.launch.processes import run_together
-from latentloom.preflight import prepare
+from latentloom.system.atomic import written_aside
+from latentloom.system.devices import Hardware
+from latentloom.training.preflight import prepare
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = engines.choose()

@@ -7,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from latentloom.engines.interface import Hardware
 from latentloom.engines.pytorch import engine
 from latentloom.engines.pytorch.runtime import CudaRuntime, Runtime, claim
+from latentloom.system.devices import Hardware
 
 GPU = Hardware("cuda", "Rehearsal", 1, has_bf16=True)
 # Each of these makes the host wait for a GPU's numbers.

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from latentloom.adapters.layers import layers_of
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
 from latentloom.weights.files import write_weights
 
 PROMPT, KEY = "a photo of sks circle", "sixteen-characters"

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from latentloom import UserError
+from latentloom.adapters.patch import Overlay, PartWeights
 from latentloom.adapters.reading import read_adapter
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
 from latentloom.weights.files import write_weights
-from latentloom.weights.parts import Overlay, PartWeights
 
 pytestmark = pytest.mark.engine("torch")
 BLOCK, TEXT = "transformer_blocks.0.attn1.to_q", "encoder.layers.0.self_attn.v_proj"

@@ -13,7 +13,7 @@ from latentloom import StableDiffusion, UserError
 from latentloom.adapters.changes import Change
 from latentloom.adapters.dropout import BlockDropout
 from latentloom.adapters.reading import read_adapter
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
 
 pytestmark = pytest.mark.engine("torch")
 LAYER = "down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_out.0"

@@ -14,8 +14,8 @@ import pytest
 import yaml
 from harness import DATASET, EAGER, FP32, latentloom, metrics, numbered_tar, put, run, thorough
 
-from latentloom import shipped
 from latentloom.cli import main
+from latentloom.system import shipped
 
 WORKSPACE = dict(
     subscription_id="0000",

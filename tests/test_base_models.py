@@ -12,15 +12,15 @@ import yaml
 from harness import DATASET, EAGER, PROMPT, job_for, latentloom, put, read_pictures, run_updates
 
 from latentloom import UserError, generate
+from latentloom.adapters.patch import Overlay, PartWeights
 from latentloom.cli import main
-from latentloom.data.noise import NoiseSchedule
-from latentloom.data.tokenizer import TokenizerFiles, Tokenizers
 from latentloom.export.single_file import write_single_file
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.usage import Usage
+from latentloom.families.clip_tokenizer import TokenizerFiles, Tokenizers
+from latentloom.families.ddpm import NoiseSchedule
+from latentloom.families.overrides import Usage
+from latentloom.families.pretrained import BaseModel
 from latentloom.runs import identity
 from latentloom.weights.files import WeightFile, write_weights
-from latentloom.weights.parts import Overlay, PartWeights
 
 pytestmark = [pytest.mark.engine("torch"), pytest.mark.filterwarnings("ignore")]
 UNET, VAE, NOTHING = "model.diffusion_model.", "first_stage_model.", np.zeros(0, np.float32)
@@ -289,7 +289,7 @@ def test_sdxl_pools_at_the_end_of_a_prompt_with_a_new_token(families):
 
 
 def test_a_v_prediction_export_comes_with_a1111_s_config(families, photos, tmp_path, capfd):
-    from latentloom.runs.saving import save
+    from latentloom.training.saving import save
 
     flags = dict(model=families / "sd2", data=photos, prompt="x", size=16, out=tmp_path)
     job = job_for("dreambooth", EAGER, "train.train_iter=1", **flags)

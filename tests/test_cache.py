@@ -24,11 +24,11 @@ from harness import (
 from PIL import Image
 
 from latentloom import UserError
-from latentloom.cache.encodings import IDLE_UPDATES
-from latentloom.cache.store import Store, key_of
 from latentloom.cli import main
+from latentloom.data.encodings import IDLE_UPDATES
 from latentloom.data.rows import Rows
-from latentloom.feed import Feed
+from latentloom.system.cache_store import Store, key_of
+from latentloom.training.data_loader import Feed
 from latentloom.weights.files import WeightFile, write_weights
 
 ON = "train.cache.enabled=True"

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from latentloom.data.images import Size
-from latentloom.data.noise import NoiseSchedule
 from latentloom.data.prefetch import ahead
-from latentloom.data.tokenizer import ClipTokenizer, count_words
 from latentloom.data.views import View
-from latentloom.shipped import DEMO_MODEL
+from latentloom.families.clip_tokenizer import ClipTokenizer, count_words
+from latentloom.families.ddpm import NoiseSchedule
+from latentloom.system.shipped import DEMO_MODEL
 
 
 def rows_of(recipe, data, *overrides, **flags):

@@ -10,7 +10,7 @@ from harness import encoded, run
 from PIL import Image, ImageCms, ImageOps
 
 from latentloom.data.images import decode, facts_of
-from latentloom.errors import BadSample
+from latentloom.system.errors import BadSample
 
 QUARTERS = np.array([[(200, 30, 30), (30, 200, 30)], [(30, 30, 200), (200, 200, 30)]], np.uint8)
 PICTURE = Image.fromarray(QUARTERS.repeat(16, 0).repeat(24, 1))

@@ -9,10 +9,11 @@ import pytest
 from harness import ROOT, run
 
 import latentloom
-from latentloom import cli, support
+from latentloom import cli
 from latentloom.config.files import resolve
-from latentloom.devices import DEVICES
+from latentloom.runs import capabilities
 from latentloom.serving.messages import Generation
+from latentloom.system.devices import DEVICES
 
 
 def page(name):
@@ -23,7 +24,7 @@ def test_the_support_table_is_the_code_s():
     rows = re.findall(r"^\| `(.+)` \| (yes|refused) \| (yes|refused) \|$", page("engines.md"), re.M)
     assert rows == [
         (limit.setting, *("yes" if e in limit.engines else "refused" for e in ("torch", "oneflow")))
-        for limit in support.LIMITS
+        for limit in capabilities.LIMITS
     ]
 
 

@@ -9,7 +9,7 @@ import pytest
 from harness import ENGINE, PROMPT, ROOT, STOCK_PYTHON, latentloom, read_pictures, run, stock
 
 from latentloom.cli import main
-from latentloom.randomness import Stream, generator
+from latentloom.system.randomness import Stream, generator
 from latentloom.weights.files import WeightFile
 
 STEPS, SEED = 4, 7

@@ -26,8 +26,8 @@ from harness import (
     write_noise_pictures,
 )
 
-from latentloom.data.tokenizer import ClipTokenizer
-from latentloom.engines.interface import FastPathFailed, Hardware, Outcome
+from latentloom.engines.interface import Outcome
+from latentloom.families.clip_tokenizer import ClipTokenizer
 from latentloom.launch.attempts import run_job
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.failures import ChildFailed, ChildOutOfMemory
@@ -35,7 +35,9 @@ from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import failure_of
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
-from latentloom.skips import Skips
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import FastPathFailed
+from latentloom.training.skips import Skips
 from latentloom.weights.files import WeightFile, write_weights
 
 ENDLESS = "train.train_iter=100000"

@@ -11,8 +11,8 @@ from harness import EAGER, job_for, run_updates
 
 from latentloom import generate
 from latentloom.cli import main
-from latentloom.randomness import Stream, generator
-from latentloom.runs.saving import save
+from latentloom.system.randomness import Stream, generator
+from latentloom.training.saving import save
 from latentloom.weights.files import WeightFile
 
 pytestmark = [pytest.mark.engine("torch"), pytest.mark.filterwarnings("ignore")]

@@ -9,11 +9,12 @@ from harness import DATASET, EAGER, ENGINE, ROOT, job_for, latentloom, metrics
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from latentloom import load_config, shipped
+from latentloom import load_config
 from latentloom.cli import main
+from latentloom.cli.from_flags.table import ADAPTERS, FLAGS, REQUIRED, SCRIPTS
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
-from latentloom.scripts.table import ADAPTERS, FLAGS, REQUIRED, SCRIPTS
+from latentloom.system import shipped
 
 PAGE = (ROOT / "docs/other_scripts.md").read_text().replace("\\\n", "")
 EXAMPLES = re.findall(r"^    latentloom from-flags (\w+\.py .*)", PAGE, re.M)

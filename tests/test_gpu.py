@@ -32,7 +32,7 @@ from judge import is_subject
 from latentloom import engines
 from latentloom.adapters.trained import overlay_of
 from latentloom.adapters.writing import write_for_peft
-from latentloom.engines.interface import FastPathFailed
+from latentloom.system.errors import FastPathFailed
 
 pytestmark = [pytest.mark.rehearsed, pytest.mark.engine("torch")]
 PLAIN = (EAGER, "graph.tuned=False", FP32)

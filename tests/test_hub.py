@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from harness import ROOT, SHARDS, latentloom, run
 
-from latentloom.shipped import DEMO_MODEL
+from latentloom.system.shipped import DEMO_MODEL
 from latentloom.weights.files import WeightFile, write_weights
 
 TOKEN = "hf_" + "x" * 34

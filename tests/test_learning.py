@@ -9,8 +9,9 @@ import pytest
 from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures, thorough
 from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject, resembles_subject
 
-from latentloom import demo, generate, shipped
+from latentloom import demo, generate
 from latentloom.launch.processes import run_alone
+from latentloom.system import shipped
 
 
 @pytest.fixture(scope="module")

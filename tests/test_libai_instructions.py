@@ -6,11 +6,12 @@ import sys
 import pytest
 from harness import EAGER, ROOT, latentloom, put, read_pictures, run
 
-from latentloom import engines, load_config, shipped
+from latentloom import engines, load_config
 from latentloom.cli import main
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
-from latentloom.engines.interface import Hardware
+from latentloom.system import shipped
+from latentloom.system.devices import Hardware
 
 PASTED = """
 dataloader.train = LazyCall(build_nlp_train_loader)(

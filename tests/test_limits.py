@@ -8,10 +8,10 @@ from harness import DATASET, ROOT, encoded, put, tar_of
 from hypothesis import given
 from hypothesis import strategies as st
 
-from latentloom import limits
 from latentloom.cli import main
-from latentloom.nesting import TooDeep, check_yaml, parse_json
-from latentloom.shipped import DEMO_MODEL
+from latentloom.system import limits
+from latentloom.system.nesting import TooDeep, check_yaml, parse_json
+from latentloom.system.shipped import DEMO_MODEL
 
 pytestmark = pytest.mark.engine("torch")
 DRY = "train", "lora", "--demo", "--dry-run"

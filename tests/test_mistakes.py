@@ -7,7 +7,7 @@ import socket
 import pytest
 from harness import ENGINE, ROOT, write_noise_pictures
 
-from latentloom.shipped import DEMO_MODEL
+from latentloom.system.shipped import DEMO_MODEL
 
 DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "textual_inversion"))
 

@@ -19,8 +19,8 @@ from harness import (
 )
 
 from latentloom import UserError, engines
-from latentloom.engines.interface import Hardware
 from latentloom.launch.processes import run_alone
+from latentloom.system.devices import Hardware
 
 pytestmark = [
     pytest.mark.engine("torch"),

@@ -9,10 +9,11 @@ import shutil
 import pytest
 from harness import EAGER, ROOT, encoded, latentloom, put
 
-from latentloom import __version__, shipped
-from latentloom.cache.store import Store, key_of
+from latentloom import __version__
 from latentloom.cli import main
 from latentloom.runs.folder import RunFolder
+from latentloom.system import shipped
+from latentloom.system.cache_store import Store, key_of
 
 pytestmark = pytest.mark.engine("torch")
 SHORT = EAGER, "train.train_iter=2", "train.train_micro_batch_size=1"

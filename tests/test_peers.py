@@ -14,7 +14,7 @@ from latentloom import UserError
 from latentloom.launch import failures, meeting
 from latentloom.launch.cluster import Cluster, free_port
 from latentloom.launch.peers import Peers
-from latentloom.launch.stopping import Stopped
+from latentloom.system.stopping import Stopped
 
 
 def on_three(act):

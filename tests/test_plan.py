@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from latentloom import UserError, load_config
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
-from latentloom.engines.interface import Hardware
-from latentloom.plan import make_plan, with_less_memory
+from latentloom.runs.plan import make_plan, with_less_memory
+from latentloom.system.devices import Hardware
 
 BF16_CPU = Hardware("cpu", "CPU", has_bf16=True)
 OLD_GPU = Hardware("cuda", "V100", gpus=8)

@@ -24,9 +24,9 @@ from harness import (
     zero,
 )
 
-from latentloom import shipped
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
+from latentloom.system import shipped
 from latentloom.weights.files import WeightFile
 
 EMA = ("train.ema.enabled=True", "train.ema.decay=0.6")

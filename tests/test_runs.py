@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 from harness import EAGER, ENGINE, ROOT, latentloom, metrics, read_pictures, run
 
-from latentloom import shipped
 from latentloom.runs.checkpoint import Checkpoint
+from latentloom.system import shipped
 
 GENERATE_SH = ROOT / "projects/Stable_Diffusion/generate.sh"
 

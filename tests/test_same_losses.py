@@ -19,7 +19,7 @@ from harness import (
 )
 
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.shipped import DEMO_MODEL
+from latentloom.system.shipped import DEMO_MODEL
 
 UPDATES, GLOBAL_BATCH, CLASS_PROMPT = 10, 8, "a circle's edge"
 # Half of the promised 1e-4, so that any two layouts are within it of each other.

@@ -7,8 +7,8 @@ import pytest
 from harness import EAGER, PROMPT, latentloom, read_pictures, write_noise_pictures
 from PIL import Image
 
-from latentloom import shipped
-from latentloom.observing.scores import Scorer, merit
+from latentloom.evaluation.scores import Scorer, merit
+from latentloom.system import shipped
 
 pytestmark = pytest.mark.engine("torch")
 

@@ -20,8 +20,8 @@ from PIL import Image
 from serving_samples import KEY, adapter_files, address_of, ask, nearest, references
 
 from latentloom import generate
+from latentloom.families.pretrained import BaseModel
 from latentloom.inference.painter import ChangingPainter, Sampling, Subject
-from latentloom.pretrained.base_model import BaseModel
 from latentloom.serving.offer import Offer
 
 QUEUE = 6

@@ -8,13 +8,13 @@ import pytest
 from harness import EAGER, PROMPT, batches_of, job_for
 
 from latentloom import engines
+from latentloom.adapters.patch import Overlay
 from latentloom.benchmark import inputs
 from latentloom.benchmark.architectures import ARCHITECTURES
-from latentloom.data.tokenizer import Tokenizers
 from latentloom.engines.interface import Prompt
-from latentloom.feed import Feed
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.parts import Overlay
+from latentloom.families.clip_tokenizer import Tokenizers
+from latentloom.families.pretrained import BaseModel
+from latentloom.training.data_loader import Feed
 
 pytestmark = pytest.mark.engine("torch")
 

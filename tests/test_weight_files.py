@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes, arrays
 
 from latentloom import UserError
-from latentloom.atomic import written_aside
+from latentloom.system.atomic import written_aside
 from latentloom.weights.files import WeightFile, write_weights
 from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
 

@@ -4,7 +4,7 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from latentloom.demo.sheet import draw_sheet
+from latentloom.evaluation.demo_sheet import draw_sheet
 from latentloom.launch.processes import run_alone
 from latentloom.runs.folder import RunFolder
 

@@ -19,11 +19,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentloom.atomic import written_aside
 from latentloom.benchmark.architectures import ARCHITECTURES, Config
 from latentloom.benchmark.inputs import write_model, write_pictures
-from latentloom.json_files import read_json, read_records, write_json
 from latentloom.launch.processes import run_alone
+from latentloom.system.atomic import written_aside
+from latentloom.system.json_files import read_json, read_records, write_json
 
 ROOT = Path(__file__).resolve().parent.parent
 PROMPT = "a photo of sks dog"

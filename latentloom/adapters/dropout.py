@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from latentloom.randomness import Stream, generator
+from latentloom.system.randomness import Stream, generator
 from latentloom.weights.files import Array
 
 

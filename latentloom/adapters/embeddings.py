@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.errors import UserError, listing
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.layout import TEXT_PARTS
+from latentloom.families.layout import TEXT_PARTS
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Array, WeightFile, Weights, write_weights
 from latentloom.weights.torch_zip import write_torch_zip
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.original_names import Renaming
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion.original_names import Renaming
 
 
 def kohya_names(base: BaseModel, modules: Iterable[str]) -> dict[str, str]:

@@ -3,11 +3,11 @@
 import re
 from fnmatch import fnmatchcase
 
-from latentloom.errors import UserError, listing
-from latentloom.method import ORTHOGONAL, StableDiffusion
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.config.model import ORTHOGONAL, StableDiffusion
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion.names import published_name
+from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Shape
-from latentloom.weights.names import published_name
 
 _ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "q_proj", "k_proj", "v_proj", "out_proj")
 GROUPS = {

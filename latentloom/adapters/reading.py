@@ -13,10 +13,10 @@ from latentloom.adapters import embeddings
 from latentloom.adapters.changes import DORA_SCALE, KINDS, Adapter, Change
 from latentloom.adapters.layers import layers_of
 from latentloom.adapters.spellings import Spellings
-from latentloom.errors import UserError, blaming, listing
-from latentloom.json_files import read_object
-from latentloom.nesting import parse_json
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.errors import UserError, blaming, listing
+from latentloom.system.json_files import read_object
+from latentloom.system.nesting import parse_json
 from latentloom.weights.files import Array, WeightFile, Weights
 
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"

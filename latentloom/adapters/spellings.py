@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.original_names import Renaming
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion.original_names import Renaming
 
 _COMFY = "text_encoders_{}_transformer_"
 _PREFIXES = {

@@ -8,10 +8,10 @@ import numpy as np
 
 from latentloom.adapters.layers import chosen_layers, running_layers
 from latentloom.adapters.reading import read_adapter
-from latentloom.errors import UserError, listing
-from latentloom.method import StableDiffusion
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.randomness import Stream, generator
+from latentloom.config.model import StableDiffusion
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.errors import UserError, listing
+from latentloom.system.randomness import Stream, generator
 from latentloom.weights.files import Array, Shape
 
 

@@ -4,10 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 
 from latentloom.adapters.changes import Adapter
+from latentloom.adapters.patch import Overlay
 from latentloom.adapters.reading import changes_in
-from latentloom.method import LOW_RANK, StableDiffusion
+from latentloom.config.model import LOW_RANK, StableDiffusion
 from latentloom.weights.files import Array
-from latentloom.weights.parts import Overlay
 
 
 def overlay_of(method: StableDiffusion, weights: Mapping[str, Array], source: object) -> Overlay:

@@ -10,9 +10,9 @@ import numpy as np
 from latentloom.adapters import reading
 from latentloom.adapters.changes import Adapter, Change
 from latentloom.adapters.kohya import kohya_names
-from latentloom.json_files import write_json
-from latentloom.method import DEFAULT_BLOCK_SIZE, StableDiffusion
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.config.model import DEFAULT_BLOCK_SIZE, StableDiffusion
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.json_files import write_json
 from latentloom.weights.files import Weights, cast, write_weights
 
 _PEFT_NAMES = {

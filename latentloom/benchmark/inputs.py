@@ -4,13 +4,14 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from latentloom import engines, shipped
+from latentloom import engines
 from latentloom.adapters.start import random_weight
 from latentloom.benchmark.architectures import Config
 from latentloom.data.prefetch import ahead
 from latentloom.data.sources.synthetic import Synthetic
-from latentloom.json_files import read_json, write_json
-from latentloom.pretrained import layout
+from latentloom.families import layout
+from latentloom.system import shipped
+from latentloom.system.json_files import read_json, write_json
 from latentloom.weights.files import write_weights
 
 _SCHEDULER = {

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from latentloom import engines
-from latentloom.cache import compiled
-from latentloom.environment import variables
-from latentloom.job import Job
-from latentloom.json_files import read_json, read_records, write_json
 from latentloom.launch.attempts import run_job
 from latentloom.launch.launcher import Launcher
-from latentloom.launch.rank import rank_of, run_rank
-from latentloom.launch.stopping import StopRequest
+from latentloom.runs.job import Job
+from latentloom.system import compiled_code
+from latentloom.system.environment import variables
+from latentloom.system.json_files import read_json, read_records, write_json
+from latentloom.system.stopping import StopRequest
+from latentloom.training.rank import rank_of, run_rank
 
 STARTING = 3  # updates that compile, record and fill the queue, and are not timed as steps
 
@@ -39,7 +39,9 @@ def measure(job: Job, launcher: Launcher, steady_only: bool) -> dict[str, Any]:
     if steady_only or not job.plan.compiled:
         return _figures(_timed(job, launcher, "steady"))
     empty = job.folder.path / "compiled"
-    with variables(**{compiled.VARIABLE: str(empty), "TRITON_CACHE_DIR": str(empty / "triton")}):
+    with variables(
+        **{compiled_code.VARIABLE: str(empty), "TRITON_CACHE_DIR": str(empty / "triton")}
+    ):
         cold = _timed(job, launcher, "cold")
         warm = _timed(cold.job.replanned(updates=STARTING), launcher, "warm", is_rated=False)
     eager = _timed(cold.job.replanned(compiled=False), launcher, "eager", is_rated=False)

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from latentloom import __version__, console
 from latentloom.cli import (
     benchmark,
     cache,
@@ -21,9 +20,11 @@ from latentloom.cli import (
     submit,
     train,
 )
-from latentloom.errors import UserError, explain_full_disk
 from latentloom.launch.failures import ChildFailed
-from latentloom.launch.stopping import Stopped
+from latentloom.system import console
+from latentloom.system.errors import UserError, explain_full_disk
+from latentloom.system.stopping import Stopped
+from latentloom.system.version import __version__
 
 COMMANDS = {
     "train": train,

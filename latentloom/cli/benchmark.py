@@ -11,19 +11,20 @@ from typing import Any
 from latentloom import engines
 from latentloom.benchmark import inputs, timing
 from latentloom.benchmark.architectures import ARCHITECTURES
-from latentloom.cli import device_flag, summary
+from latentloom.cli import device_flag
 from latentloom.config.files import edit, load_config, resolve
 from latentloom.config.settings import check
 from latentloom.config.shorthand import Shorthand
-from latentloom.errors import UserError
+from latentloom.families.pretrained import BaseModel
 from latentloom.inference.painter import require_at_least
-from latentloom.json_files import write_json
+from latentloom.launch import summary
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import run_alone
-from latentloom.ownership import Output, expanded, starts_with
-from latentloom.preflight import prepare, with_absolute_paths
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.system.errors import UserError
+from latentloom.system.json_files import write_json
+from latentloom.system.ownership import Output, expanded, starts_with
+from latentloom.training.preflight import prepare, with_absolute_paths
 
 # A recipe, and what it needs besides.
 METHODS = {

@@ -4,8 +4,8 @@ import argparse
 import logging
 import shutil
 
-from latentloom.cache import compiled
-from latentloom.cache.store import GB, KINDS, Store, root
+from latentloom.system import compiled_code
+from latentloom.system.cache_store import GB, KINDS, Store, root
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
             store.trim(-1)
         _show(kind, [entry.size for entry in store.entries()])
     sizes = []
-    for path in sorted(compiled.folder().glob("*")):
-        if compiled.CODE.stranger(path):
+    for path in sorted(compiled_code.folder().glob("*")):
+        if compiled_code.CODE.stranger(path):
             log.warning("%s is not latentloom's, and is left alone.", path)
         elif arguments.clear in ("all", "compiled"):
             shutil.rmtree(path)

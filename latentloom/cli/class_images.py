@@ -5,11 +5,11 @@ from functools import partial
 
 from latentloom import demo
 from latentloom.cli import device_flag
-from latentloom.errors import UserError
+from latentloom.families.pretrained import BaseModel
 from latentloom.inference.saving import top_up
 from latentloom.launch.processes import run_alone
-from latentloom.ownership import expanded
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.system.errors import UserError
+from latentloom.system.ownership import expanded
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
-from latentloom import demo, shipped
+from latentloom import demo
 from latentloom.config.files import edit, load_config
 from latentloom.config.shorthand import Shorthand
-from latentloom.errors import UserError
+from latentloom.system import shipped
+from latentloom.system.errors import UserError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

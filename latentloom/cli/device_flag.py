@@ -2,7 +2,7 @@
 
 import argparse
 
-from latentloom.devices import CHOICES
+from latentloom.system.devices import CHOICES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -9,14 +9,14 @@ from latentloom.config.files import load_config, resolve
 from latentloom.config.settings import check
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
-from latentloom.errors import UserError
+from latentloom.evaluation.scores import Exam, score_run
 from latentloom.inference.painter import Sampling, require_at_least
 from latentloom.launch.processes import run_alone
-from latentloom.observing.scores import Exam, score_run
-from latentloom.ownership import expanded
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.identity import base_of, method_of
 from latentloom.runs.outputs import SCORES
+from latentloom.system.errors import UserError
+from latentloom.system.ownership import expanded
 
 # The paper's models, so that scores can be compared with published ones.
 DINO, CLIP = "facebook/dino-vits16", "openai/clip-vit-base-patch32"

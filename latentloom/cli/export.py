@@ -3,11 +3,11 @@
 import argparse
 import logging
 
-from latentloom.errors import UserError
 from latentloom.export import FILE_FORMATS, FOLDER_FORMATS, Export, card, hub
-from latentloom.ownership import expanded
 from latentloom.runs.checkpoint import STATE, Checkpoint
 from latentloom.runs.folder import RunFolder
+from latentloom.system.errors import UserError
+from latentloom.system.ownership import expanded
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from functools import partial
 from latentloom.cli import device_flag, model_flags
 from latentloom.inference.saving import save_pictures
 from latentloom.launch.processes import run_alone
-from latentloom.ownership import expanded
+from latentloom.system.ownership import expanded
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

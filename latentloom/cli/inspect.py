@@ -4,18 +4,18 @@ import argparse
 import logging
 from pathlib import Path
 
-from latentloom import limits
-from latentloom.cache.store import root
-from latentloom.data.datasets import colour
+from latentloom.config.datasets import colour
+from latentloom.data.inspection.findings import Findings
+from latentloom.data.inspection.pictures import SHEET, dump, write_sheet
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
 from latentloom.data.survey import survey
-from latentloom.data.tokenizer import ClipTokenizer, count_words
-from latentloom.errors import UserError, listing
-from latentloom.inspection.findings import Findings
-from latentloom.inspection.pictures import SHEET, dump, write_sheet
-from latentloom.ownership import expanded
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.clip_tokenizer import ClipTokenizer, count_words
+from latentloom.families.pretrained import BaseModel
+from latentloom.system import limits
+from latentloom.system.cache_store import root
+from latentloom.system.errors import UserError, listing
+from latentloom.system.ownership import expanded
 
 log = logging.getLogger(__name__)
 

@@ -3,8 +3,8 @@
 import argparse
 import dataclasses
 
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.usage import Usage
+from latentloom.families.overrides import Usage
+from latentloom.families.pretrained import BaseModel
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,9 +2,9 @@
 
 import argparse
 
-from latentloom import extras
-from latentloom.errors import UserError
 from latentloom.launch.ray.connection import RayChoice
+from latentloom.system import extras
+from latentloom.system.errors import UserError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

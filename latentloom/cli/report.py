@@ -3,10 +3,10 @@
 import argparse
 import logging
 
-from latentloom.errors import UserError, blaming
-from latentloom.ownership import expanded
-from latentloom.report.page import REPORT, page
+from latentloom.evaluation.report import REPORT, page
 from latentloom.runs.folder import RunFolder
+from latentloom.system.errors import UserError, blaming
+from latentloom.system.ownership import expanded
 
 log = logging.getLogger(__name__)
 

@@ -9,12 +9,14 @@ import re
 import socket
 from pathlib import Path
 
-from latentloom import console, engines, extras, support
+from latentloom import engines
 from latentloom.cli import device_flag, model_flags, ray_flags
-from latentloom.errors import UserError
+from latentloom.families.pretrained import BaseModel
 from latentloom.inference.painter import Sampling, require_at_least
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.runs import capabilities
 from latentloom.serving.offer import BASE, Limits, Offer, is_loopback
+from latentloom.system import console, extras
+from latentloom.system.errors import UserError
 
 KEY_VARIABLE = "LATENTLOOM_API_KEY"  # Not a flag, which every user of the machine could read.
 _SHORTEST_KEY = 16
@@ -62,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     key, adapters, host = _api_key(arguments.host), _adapters(arguments), arguments.host
     with _bound(host, arguments.port) as listener:  # before the model, which takes long to load
         base = model_flags.base_of(arguments)
-        support.enforce_model(base, engine)
+        capabilities.enforce_model(base, engine)
         offer = Offer(base, adapters, _limits(arguments, base), arguments.precision, key)
         offer.overlays()
         port = listener.getsockname()[1]

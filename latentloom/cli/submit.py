@@ -6,19 +6,20 @@ import os
 import re
 from pathlib import Path
 
-from latentloom import extras, support
-from latentloom.azure.inputs import Inputs
-from latentloom.azure.job import write_job
-from latentloom.azure.workspace import Workspace
 from latentloom.cli import config_flags
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
-from latentloom.engines.interface import Hardware
-from latentloom.errors import UserError
 from latentloom.inference.painter import require_at_least
-from latentloom.ownership import expanded
-from latentloom.plan import batch_sizes
-from latentloom.preflight import prepare, with_absolute_paths
+from latentloom.launch.azure.inputs import Inputs
+from latentloom.launch.azure.job import write_job
+from latentloom.launch.azure.workspace import Workspace
+from latentloom.runs import capabilities
+from latentloom.runs.plan import batch_sizes
+from latentloom.system import extras
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import UserError
+from latentloom.system.ownership import expanded
+from latentloom.training.preflight import prepare, with_absolute_paths
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> None:
     inputs = Inputs.of(resolved)
     # A mistake that is found here does not wait for a machine, or cost one.
     if inputs.has_assets:
-        support.enforce(settings, "torch")
+        capabilities.enforce(settings, "torch")
         batch_sizes(settings.train, ranks)
     else:
         prepare(with_absolute_paths(resolved), "torch", Hardware("cpu", "CPU"), ranks)

@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from pydantic.dataclasses import dataclass
 from typing_extensions import dataclass_transform
 
-from latentloom import limits
+from latentloom.system import limits
 
 T = TypeVar("T")
 

@@ -12,14 +12,14 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-import latentloom
-from latentloom import shipped
 from latentloom.config.lazy import TARGET, as_config, importable_name
 from latentloom.config.overrides import apply_override, escaped
 from latentloom.config.python_files import get_config, load_python
 from latentloom.config.secrets import refuse_secrets
-from latentloom.errors import UserError, unknown_key
-from latentloom.nesting import check_yaml
+from latentloom.config.targets import TARGETS
+from latentloom.system import shipped
+from latentloom.system.errors import UserError, unknown_key
+from latentloom.system.nesting import check_yaml
 
 SECTIONS = ("model", "dataloader", "optim", "graph", "train")
 _OPTIMIZERS = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*")
@@ -104,9 +104,9 @@ def _load_yaml(file: Path) -> DictConfig:
 
 def _refuse_foreign_targets(node: Any, file: Path) -> None:
     if isinstance(node, dict):
-        own = (f"latentloom.{name}" for name in latentloom.__all__ if name[0].isupper())
+        own = {f"latentloom.{kind.__name__}" for kind in TARGETS}
         target = str(node.get(TARGET))
-        is_known = target in set(own) - {"latentloom.LazyCall"} or _OPTIMIZERS.fullmatch(target)
+        is_known = target in own or _OPTIMIZERS.fullmatch(target)
         if TARGET in node and not is_known:
             raise UserError(
                 f"{file} would run {node[TARGET]}. If you trust it, pass --trust-config."

@@ -9,7 +9,7 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 from pydantic import ValidationError
 
-from latentloom.errors import UserError, unknown_key
+from latentloom.system.errors import UserError, unknown_key
 
 TARGET = "_target_"
 

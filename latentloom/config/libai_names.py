@@ -1,30 +1,19 @@
 """What a config written for LiBai gets when it imports LiBai or OneFlow."""
 
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
-import latentloom
-from latentloom import shipped
+from latentloom.config.datasets import DreamBoothDataset, TrainLoader, TXTDataset
+from latentloom.config.lazy import LazyCall, instantiate
+from latentloom.config.model import StableDiffusion
+from latentloom.config.optimizer import AdamW, OptimizerParams
+from latentloom.config.targets import SCHEDULES
+from latentloom.system import shipped
+from latentloom.system.errors import UserError
 
-_SCHEDULES = [name for name in latentloom.__all__ if name.startswith("Warmup")]
-_LOADER_NAMES = {"build_nlp_train_loader": "TrainLoader"}
-_OPTIMIZER_NAMES = {"get_default_optimizer_params": "OptimizerParams"}
-_CONFIG_NAMES = {name: name for name in ("LazyCall", "get_config", "instantiate")}
-# module -> {its name: latentloom's name}
-_MODULES: dict[str, dict[str, str]] = {
-    "libai.config": _CONFIG_NAMES,
-    "libai.config.lazy": _CONFIG_NAMES,
-    "libai.data": _LOADER_NAMES,
-    "libai.data.build": _LOADER_NAMES,
-    "libai.optim": _OPTIMIZER_NAMES,
-    "libai.optim.build": _OPTIMIZER_NAMES,
-    "libai.scheduler": {name: name for name in _SCHEDULES},
-    "libai.scheduler.lr_scheduler": {name: name for name in _SCHEDULES},
-    "projects.Stable_Diffusion.dataset": {n: n for n in ("TXTDataset", "DreamBoothDataset")},
-    "projects.Stable_Diffusion.modeling": {"StableDiffusion": "StableDiffusion"},
-    "oneflow.optim": {"AdamW": "AdamW"},
-}
+_DATASETS = {"TXTDataset": TXTDataset, "DreamBoothDataset": DreamBoothDataset}
 _CONFIG_PACKAGES = {
     "configs": shipped.CONFIGS,
     "projects.Stable_Diffusion.configs": shipped.RECIPES,
@@ -32,12 +21,34 @@ _CONFIG_PACKAGES = {
 
 
 def build_nlp_test_loader(**_: Any) -> NoReturn:
-    raise latentloom.UserError(
-        "Remove dataloader.test, and name held-out pictures in train.evaluation.data."
-    )
+    raise UserError("Remove dataloader.test, and name held-out pictures in train.evaluation.data.")
 
 
-def stand_ins() -> dict[str, ModuleType]:
+def _members(get_config: Callable[[str], Any]) -> dict[str, dict[str, Any]]:
+    """What each of LiBai's modules holds, by LiBai's names."""
+    config = {"LazyCall": LazyCall, "get_config": get_config, "instantiate": instantiate}
+    loaders = {
+        "build_nlp_train_loader": TrainLoader,
+        "build_nlp_test_loader": build_nlp_test_loader,
+    }
+    optimizers = {"get_default_optimizer_params": OptimizerParams}
+    schedules = {schedule.__name__: schedule for schedule in SCHEDULES}
+    return {
+        "libai.config": config,
+        "libai.config.lazy": config,
+        "libai.data": loaders,
+        "libai.data.build": loaders,
+        "libai.optim": optimizers,
+        "libai.optim.build": optimizers,
+        "libai.scheduler": schedules,
+        "libai.scheduler.lr_scheduler": schedules,
+        "projects.Stable_Diffusion.dataset": _DATASETS,
+        "projects.Stable_Diffusion.modeling": {"StableDiffusion": StableDiffusion},
+        "oneflow.optim": {"AdamW": AdamW},
+    }
+
+
+def stand_ins(get_config: Callable[[str], Any]) -> dict[str, ModuleType]:
     """Fresh modules by dotted name, parents included. They never enter `sys.modules`."""
     modules: dict[str, ModuleType] = {}
 
@@ -50,18 +61,18 @@ def stand_ins() -> dict[str, ModuleType]:
                 setattr(module(parent), child, modules[name])
         return modules[name]
 
-    for name, members in _MODULES.items():
-        vars(module(name)).update({old: getattr(latentloom, new) for old, new in members.items()})
-    for name in ("libai.data", "libai.data.build"):
-        vars(modules[name]).update(build_nlp_test_loader=build_nlp_test_loader)
+    for name, members in _members(get_config).items():
+        vars(module(name)).update(members)
     return modules
 
 
 def known_without_import() -> dict[str, Any]:
     """What LiBai's instructions paste into a recipe. Importing transformers would take seconds."""
-    own = {n: getattr(latentloom, n) for n in ("LazyCall", "TXTDataset", "DreamBoothDataset")}
-    loader = {"build_nlp_train_loader": latentloom.TrainLoader}
-    return own | loader | {"CLIPTokenizer": "transformers.CLIPTokenizer"}
+    return _DATASETS | {
+        "LazyCall": LazyCall,
+        "build_nlp_train_loader": TrainLoader,
+        "CLIPTokenizer": "transformers.CLIPTokenizer",
+    }
 
 
 def shipped_config(module: str) -> Path | None:

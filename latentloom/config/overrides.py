@@ -8,8 +8,8 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
-from latentloom.errors import UserError, unknown_key
-from latentloom.nesting import check_yaml
+from latentloom.system.errors import UserError, unknown_key
+from latentloom.system.nesting import check_yaml
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
 

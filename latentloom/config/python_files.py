@@ -9,9 +9,10 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from latentloom import shipped
+from latentloom.config import libai_names
 from latentloom.config.lazy import as_config
-from latentloom.errors import UserError
+from latentloom.system import shipped
+from latentloom.system.errors import UserError
 
 
 def get_config(name: str) -> DictConfig:
@@ -37,7 +38,7 @@ def _run(file: Path, importers: tuple[Path, ...]) -> ModuleType:
     module = ModuleType(f"config {file.stem}")
     names = vars(module)
     importer = _Importer(file, importers)
-    given = vars(builtins) | importer.known_without_import | {"__import__": importer}
+    given = vars(builtins) | libai_names.known_without_import() | {"__import__": importer}
     names.update(__file__=str(file), __builtins__=given)
     try:
         exec(compile(file.read_bytes(), file, "exec"), names)
@@ -62,12 +63,8 @@ class _Importer:
     """`__import__` for one config file: sibling configs by location, and LiBai's names."""
 
     def __init__(self, file: Path, importers: tuple[Path, ...]) -> None:
-        from latentloom.config import libai_names  # It re-exports this module's get_config.
-
         self._chain = (*importers, file)
-        self._stand_ins = libai_names.stand_ins()
-        self.known_without_import = libai_names.known_without_import()
-        self._shipped_config = libai_names.shipped_config
+        self._stand_ins = libai_names.stand_ins(get_config)
 
     def __call__(
         self,
@@ -82,7 +79,7 @@ class _Importer:
         root = name.partition(".")[0]
         if name in self._stand_ins:
             return self._stand_ins[name if fromlist else root]
-        if fromlist and (file := self._shipped_config(name)):
+        if fromlist and (file := libai_names.shipped_config(name)):
             return _run(file, self._chain)
         if root == "libai":
             provided = ", ".join(sorted(n for n in self._stand_ins if n.startswith("libai.")))

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 _SECRET = re.compile(r"\bhf_[A-Za-z0-9]{30,}|://[^/@\s]*:[^/@\s]+@")

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from latentloom.config.datasets import TrainLoader
 from latentloom.config.fields import (
     Count,
     Natural,
@@ -16,12 +17,11 @@ from latentloom.config.fields import (
     spec,
 )
 from latentloom.config.lazy import TARGET, call, instantiate, locate
+from latentloom.config.model import StableDiffusion
+from latentloom.config.optimizer import AdamW, ForeignOptimizer, Optimizer
+from latentloom.config.schedules import Schedule
 from latentloom.config.subclasses import refuse_unused_methods
-from latentloom.data.datasets import TrainLoader
-from latentloom.errors import UserError, unknown_key
-from latentloom.method import StableDiffusion
-from latentloom.optimizer import AdamW, ForeignOptimizer, Optimizer
-from latentloom.schedules import Schedule
+from latentloom.system.errors import UserError, unknown_key
 
 
 def _micro_batch(value: Any) -> Any:

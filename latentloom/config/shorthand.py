@@ -7,7 +7,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 
 from latentloom.config.lazy import TARGET
 from latentloom.config.overrides import escaped
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 DATASETS = "dataloader.train.dataset"
 

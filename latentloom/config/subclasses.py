@@ -3,7 +3,7 @@
 import inspect
 from typing import Any
 
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 
 def refuse_unused_methods(description: object) -> None:

@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from latentloom.adapters.dropout import BlockDropout
-from latentloom.cache.encodings import Encodings, Unencoded
+from latentloom.data.encodings import Encodings, Unencoded
 from latentloom.data.images import Facts, Size, facts_of
-from latentloom.data.noise import NoiseSchedule
 from latentloom.data.rows import Row, Rows
 from latentloom.data.sources.folder import Folder
-from latentloom.data.tokenizer import Tokenizers, tiled
 from latentloom.data.views import View
-from latentloom.errors import BadSample, UserError, listing
-from latentloom.randomness import Stream
+from latentloom.families.clip_tokenizer import Tokenizers, tiled
+from latentloom.families.ddpm import NoiseSchedule
+from latentloom.system.errors import BadSample, UserError, listing
+from latentloom.system.randomness import Stream
 from latentloom.weights.files import Array
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2

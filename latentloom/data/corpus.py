@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+from latentloom.config.datasets import Dataset, DreamBoothDataset, TrainLoader, TXTDataset
 from latentloom.data import buckets
-from latentloom.data.datasets import Dataset, DreamBoothDataset, TrainLoader, TXTDataset
 from latentloom.data.images import Size, facts_of
 from latentloom.data.masks import Masks
 from latentloom.data.order import Indices, Order, Shuffle
@@ -20,7 +20,7 @@ from latentloom.data.sources.interface import Reading, Source
 from latentloom.data.sources.listing import list_images
 from latentloom.data.sources.shards import ShardSet
 from latentloom.data.survey import Survey, survey
-from latentloom.errors import BadSample, UserError, listing
+from latentloom.system.errors import BadSample, UserError, listing
 
 _TRIAL = 32  # samples that a shard set gets to show one good one
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
-from latentloom.errors import BadSample
+from latentloom.system.errors import BadSample
 
 PIXEL_LIMIT = 500_000_000  # The largest multi-shot cameras write 400 million.
 DIGEST_BYTES = 16

@@ -16,7 +16,7 @@ from latentloom.data.sources.interface import Source
 from latentloom.data.sources.listing import list_files, list_images
 from latentloom.data.survey import Survey
 from latentloom.data.views import View
-from latentloom.errors import BadSample, UserError, listing
+from latentloom.system.errors import BadSample, UserError, listing
 from latentloom.weights.files import Array
 
 ALPHA, MASKLABEL = "alpha", "masklabel"

@@ -9,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
-from latentloom.randomness import Stream, generator
+from latentloom.system.randomness import Stream, generator
 
 Indices = range | NDArray[np.int64]
 ROUND = 4096  # samples; streams drift no further apart than this

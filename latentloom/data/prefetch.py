@@ -9,7 +9,7 @@ from typing import TypeVar
 from latentloom.data.batches import Batches, Loaded
 from latentloom.data.corpus import Corpus
 from latentloom.data.sources.shards import ShardSet
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 A = TypeVar("A")
 B = TypeVar("B")

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from latentloom.config.datasets import Dataset, crop_places
 from latentloom.data.corpus import Corpus, Pictures
-from latentloom.data.datasets import Dataset, crop_places
 from latentloom.data.images import Size
 from latentloom.data.order import Shuffle
 from latentloom.data.sources.shards import ShardSet
 from latentloom.data.templates import TEMPLATES
 from latentloom.data.views import View
-from latentloom.randomness import Stream, generator
+from latentloom.system.randomness import Stream, generator
 
 REPLACEMENTS = 50
 

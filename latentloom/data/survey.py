@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latentloom.cache.store import indexes, key_of
-from latentloom.console import counted
 from latentloom.data.images import DIGEST_BYTES, Facts, Size, facts_of
 from latentloom.data.sources.interface import Source
-from latentloom.errors import BadSample
+from latentloom.system.cache_store import indexes, key_of
+from latentloom.system.console import counted
+from latentloom.system.errors import BadSample
 
 _CHUNK = 512
 _THREADS = 4  # A large photo takes hundreds of megabytes to decode.

@@ -2,7 +2,7 @@
 
 import codecs
 
-from latentloom import limits
+from latentloom.system import limits
 
 # UTF-32 first: its little-endian mark starts with UTF-16's.
 _MARKS = (

@@ -4,8 +4,8 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from latentloom import shipped
 from latentloom.config.shorthand import Shorthand, datasets, is_captioned
+from latentloom.system import shipped
 
 SIZE = 32
 PROMPT = "a photo of sks circle"

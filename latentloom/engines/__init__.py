@@ -7,15 +7,13 @@ import importlib
 import importlib.util
 import logging
 from types import ModuleType
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
-from latentloom.cache.encodings import Encode
-from latentloom.devices import CHOICES, Kind
-from latentloom.engines.interface import Embedder, Engine, Hardware, Meter, Noticeboard, Sampler
-from latentloom.errors import UserError
-
-if TYPE_CHECKING:
-    from latentloom.job import Job
+from latentloom.data.encodings import Encode
+from latentloom.engines.interface import Embedder, Engine, Meter, Noticeboard, Sampler
+from latentloom.runs.job import Job
+from latentloom.system.devices import CHOICES, Hardware, Kind
+from latentloom.system.errors import UserError
 
 _PACKAGES = {"oneflow": "oneflow", "torch": "pytorch"}
 _HOW_TO_INSTALL = {
@@ -67,16 +65,16 @@ def from_all_ranks(text: str) -> list[str]:
     return cast(list[str], _module("torch", "ranks").from_all_ranks(text))
 
 
-def connect(job: "Job") -> None:
+def connect(job: Job) -> None:
     """Meet the other ranks, while none has had the time to fall behind."""
     _module(job.plan.engine, "engine").connect(job)
 
 
-def create(job: "Job", rank: int) -> Engine:
+def create(job: Job, rank: int) -> Engine:
     return cast(Engine, _module(job.plan.engine, "engine").create(job, rank))
 
 
-def encoders(job: "Job") -> Encode:
+def encoders(job: Job) -> Encode:
     return cast(Encode, _module(job.plan.engine, "engine").encoders(job))
 
 

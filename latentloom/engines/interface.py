@@ -1,55 +1,16 @@
 """The seam between the core and an engine: one optimiser update, or one batch of pictures."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from PIL.Image import Image
 
+from latentloom.adapters.patch import Overlay
 from latentloom.data.batches import Batch
-from latentloom.devices import Kind
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
+from latentloom.runs.job import Job
+from latentloom.runs.state import TrainedState
 from latentloom.weights.files import Array, Shape
-from latentloom.weights.parts import Overlay
-
-if TYPE_CHECKING:
-    from latentloom.job import Job
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-@dataclass(frozen=True)
-class Hardware:
-    device: Kind
-    name: str
-    gpus: int = 0
-    has_bf16: bool = False
-    cannot_compile: str = ""  # the reason, if there is one
-    unused_gpu: str = ""  # why a GPU that is present cannot be used, with the remedy
-
-
-class FastPathFailed(Exception):
-    """The run can start again without it. `path` is the field of the plan that turns it off."""
-
-    def __init__(self, path: str, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
-
-    @classmethod
-    def of(cls, path: Literal["compiled", "cuda_graphs"], error: BaseException) -> "FastPathFailed":
-        first_line = str(error).strip().partition("\n")[0]
-        return cls(path, f"{type(error).__name__}: {first_line[:200]}")
-
-
-@dataclass(frozen=True)
-class TrainedState:
-    """All that training changes, under published names, whatever the engine."""
-
-    weights: Mapping[str, Array]
-    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>", or another optimiser's own
-    ema: Mapping[str, Array] | None
-    optimizer_steps: int  # the updates that were not skipped
-    loss_scale: dict[str, float] | None  # "scale", and "good_steps" since it last changed
 
 
 class Outcome(NamedTuple):
@@ -129,7 +90,7 @@ class Meter(Protocol):
 
     def peak_bytes(self, device: str) -> int: ...
 
-    def flops_per_image(self, job: "Job") -> float | None: ...
+    def flops_per_image(self, job: Job) -> float | None: ...
 
 
 class Embedder(Protocol):

@@ -8,14 +8,14 @@ from pathlib import Path
 
 from latentloom.adapters import embeddings, writing
 from latentloom.adapters.trained import overlay_of
-from latentloom.errors import UserError
 from latentloom.export import card, pipeline, v_prediction
 from latentloom.export.metadata import kohya_metadata
 from latentloom.export.single_file import write_single_file
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import base_of, method_of
 from latentloom.runs.outputs import EXPORT
+from latentloom.system.errors import UserError
 from latentloom.weights.files import cast
 
 FOLDER_FORMATS = ("diffusers", "onediff")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import yaml
 
-from latentloom.method import NAMES, StableDiffusion
+from latentloom.config.model import NAMES, StableDiffusion
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import method_of
 

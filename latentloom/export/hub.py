@@ -5,10 +5,10 @@ from pathlib import Path
 
 import huggingface_hub
 
-from latentloom.errors import UserError
 from latentloom.export import card
-from latentloom.pretrained.hub import LOG_IN
-from latentloom.pretrained.transfers import reason_for
+from latentloom.families.hub import LOG_IN
+from latentloom.families.transfers import reason_for
+from latentloom.system.errors import UserError
 
 
 def push(

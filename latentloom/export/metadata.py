@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 
 from latentloom.export.card import prompts_of
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.marks import PREDICTION_KEY
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion.marks import PREDICTION_KEY
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import method_of
 

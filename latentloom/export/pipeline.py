@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom import support
-from latentloom.data.tokenizer import TokenizerFiles
-from latentloom.json_files import read_json, write_json
-from latentloom.pretrained import layout
-from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
-from latentloom.weights import old_stack
+from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.families import layout
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.pretrained import USUAL_LATENT_SCALE, BaseModel
+from latentloom.families.stable_diffusion import old_stack
+from latentloom.runs import capabilities
+from latentloom.system.json_files import read_json, write_json
 from latentloom.weights.files import WeightFile, Weights, cast, write_weights
-from latentloom.weights.parts import Overlay, PartWeights
 
 
 def write_for_diffusers(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
@@ -31,7 +31,7 @@ def write_for_diffusers(out: Path, base: BaseModel, overlay: Overlay, dtype: str
 
 def write_for_onediff(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
     """What the OneFlow stack's old libraries read: .bin files, under the published names."""
-    support.enforce_model(base, "oneflow")
+    capabilities.enforce_model(base, "oneflow")
     _copy_descriptions(out, base)
     if not (out / "tokenizer/vocab.json").exists():
         TokenizerFiles(base.folder_of("tokenizer")).write_plain(out / "tokenizer", base.token_limit)

@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from latentloom.adapters.patch import Overlay, PartWeights
 from latentloom.export.metadata import model_spec
-from latentloom.pretrained import marks, single_file
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion import marks, single_file
+from latentloom.families.stable_diffusion.original_names import Renaming
 from latentloom.weights.files import Weights, cast, write_weights
-from latentloom.weights.original_names import Renaming
-from latentloom.weights.parts import Overlay, PartWeights
 
 
 def write_single_file(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:

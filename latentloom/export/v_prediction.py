@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from latentloom.atomic import write_text
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.atomic import write_text
 
 log = logging.getLogger(__name__)
 

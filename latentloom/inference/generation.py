@@ -8,13 +8,14 @@ from typing import Literal
 
 from PIL import Image
 
-from latentloom import engines, limits
+from latentloom import engines
+from latentloom.adapters.patch import Overlay
 from latentloom.adapters.reading import read_adapter
-from latentloom.errors import UserError
+from latentloom.families.overrides import Prediction, Usage
+from latentloom.families.pretrained import BaseModel
 from latentloom.inference.painter import Painter, Sampling, require_at_least
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.pretrained.usage import Prediction, Usage
-from latentloom.weights.parts import Overlay
+from latentloom.system import limits
+from latentloom.system.errors import UserError
 
 Location = str | os.PathLike[str]
 

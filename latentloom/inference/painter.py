@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from latentloom import engines, limits, support
-from latentloom.data.tokenizer import Tokenizers, tiled
+from latentloom import engines
+from latentloom.adapters.patch import Overlay
 from latentloom.engines.interface import Prompt
-from latentloom.errors import UserError, blaming
-from latentloom.pretrained import layout
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.randomness import Stream, generator
-from latentloom.weights.parts import Overlay
+from latentloom.families import layout
+from latentloom.families.clip_tokenizer import Tokenizers, tiled
+from latentloom.families.pretrained import BaseModel
+from latentloom.runs import capabilities
+from latentloom.system import limits
+from latentloom.system.errors import UserError, blaming
+from latentloom.system.randomness import Stream, generator
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +87,7 @@ class Painter:
         eager: bool = False,
         device: str = "auto",
     ) -> None:
-        support.enforce_model(base, engine := engines.choose())
+        capabilities.enforce_model(base, engine := engines.choose())
         check_scheduler(base)
         self._base, self._tokenizers = base, tokenizers_for(base, overlay)
         checked = safety_checker and base.has("safety_checker")

@@ -9,10 +9,10 @@ from typing import Any
 
 from PIL import Image
 
-from latentloom.atomic import written_aside
 from latentloom.data.sources.listing import list_images
 from latentloom.inference.generation import generate
-from latentloom.ownership import Output
+from latentloom.system.atomic import written_aside
+from latentloom.system.ownership import Output
 
 _CLASS_STEM = re.compile(r"class-(\d+)")
 CLASS_IMAGE = Output("a class image", lambda file: _CLASS_STEM.fullmatch(file.stem))

@@ -4,10 +4,10 @@ import dataclasses
 import json
 from typing import Any
 
-from latentloom.errors import UserError, listing
-from latentloom.job import Job
 from latentloom.launch.peers import Peers
 from latentloom.runs import identity
+from latentloom.runs.job import Job
+from latentloom.system.errors import UserError, listing
 
 # Besides a run's identity, all that decides when its ranks wait for each other.
 _OF_THE_PLAN = (

@@ -4,15 +4,14 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
-from latentloom.engines.interface import FastPathFailed
-from latentloom.errors import UserError
-from latentloom.job import Job
 from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemory
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.peers import PeerGone
-from latentloom.launch.stopping import Stopped
-from latentloom.observing.observer import lacks_last_look
-from latentloom.plan import with_less_memory, with_smaller_micro_batch, without
+from latentloom.runs.job import Job
+from latentloom.runs.plan import with_less_memory, with_smaller_micro_batch, without
+from latentloom.system.errors import FastPathFailed, UserError
+from latentloom.system.stopping import Stopped
+from latentloom.training.evaluator import lacks_last_look
 
 log = logging.getLogger(__name__)
 

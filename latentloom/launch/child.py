@@ -13,11 +13,10 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 
-from latentloom import console
-from latentloom.engines.interface import FastPathFailed
-from latentloom.errors import UserError, explain_full_disk
 from latentloom.launch.failures import ChildFailed, as_record
-from latentloom.launch.stopping import StopRequest
+from latentloom.system import console
+from latentloom.system.errors import FastPathFailed, UserError, explain_full_disk
+from latentloom.system.stopping import StopRequest
 
 
 def main(folder: str) -> None:

@@ -5,12 +5,12 @@ from functools import partial
 from pathlib import Path
 
 from latentloom import demo
-from latentloom.data.datasets import DreamBoothDataset
+from latentloom.config.datasets import DreamBoothDataset
 from latentloom.data.sources.listing import list_images
 from latentloom.inference.saving import CLASS_IMAGE, top_up
-from latentloom.job import Job
 from latentloom.launch.peers import Peers
 from latentloom.launch.processes import run_alone
+from latentloom.runs.job import Job
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ import os
 import socket
 from dataclasses import dataclass
 
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 LIBAI_PORT = 12345
 _MOST = 2**16 - 1

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from latentloom.engines.interface import FastPathFailed
-from latentloom.errors import UserError
-from latentloom.launch.stopping import Stopped
+from latentloom.system.errors import FastPathFailed, UserError
+from latentloom.system.stopping import Stopped
 
 
 class ChildFailed(Exception):

@@ -7,19 +7,20 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from latentloom import console, engines
-from latentloom.cache import sharing
-from latentloom.engines.interface import FastPathFailed, Hardware
-from latentloom.errors import UserError
-from latentloom.job import Job
+from latentloom import engines
 from latentloom.launch import failures
 from latentloom.launch.cluster import Cluster, free_port
 from latentloom.launch.peers import PeerGone, Peers
 from latentloom.launch.processes import run_together
-from latentloom.launch.rank import run_rank
-from latentloom.launch.stopping import Stopped, StopRequest
 from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.job import Job
 from latentloom.runs.outputs import CHECKPOINT
+from latentloom.system import console
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import FastPathFailed, UserError
+from latentloom.system.stopping import Stopped, StopRequest
+from latentloom.training import cache_sharing
+from latentloom.training.rank import run_rank
 
 
 class _Alarm(Exception):
@@ -92,12 +93,12 @@ class Launcher:
             "port": self.is_first and free_port(cluster.port if cluster.launchers == 1 else 0),
             "machine": [socket.gethostname(), cluster.index - cluster.first_device],
             "interface": self.peers.interface,
-            "cache": sharing.cache_id(),
+            "cache": cache_sharing.cache_id(),
         }
         everyone = self.peers.exchange(own)
         neighbours = sum(other["machine"] == own["machine"] for other in everyone) - 1
         caches = [other["cache"] for other in everyone for _ in range(cluster.ranks_here)]
-        shared = {sharing.VARIABLE: sharing.ranks_with(str(own["cache"]), caches)}
+        shared = {cache_sharing.VARIABLE: cache_sharing.ranks_with(str(own["cache"]), caches)}
         # Gloo would go by the host's name, which many systems resolve to the loopback.
         if interface := own["interface"] or everyone[0]["interface"]:
             shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or str(interface)

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, BinaryIO
 
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 _LENGTH = struct.Struct("!I")
 _LONGEST, _BLOCK = 1 << 26, 1 << 20

@@ -5,11 +5,11 @@ import socket
 import time
 from contextlib import suppress
 
-import latentloom
 from latentloom import engines
-from latentloom.errors import UserError
 from latentloom.launch.cluster import Cluster, listen
 from latentloom.launch.link import Link, Lost
+from latentloom.system.errors import UserError
+from latentloom.system.version import __version__
 
 PATIENCE_SECONDS = 30 * 60  # as long as PyTorch's ranks wait for each other
 _GREETING_SECONDS = 10
@@ -27,7 +27,7 @@ def meet(cluster: Cluster) -> dict[int, Link]:
 
 def _terms(cluster: Cluster) -> dict[str, object]:
     return {
-        "latentloom's version": latentloom.__version__,
+        "latentloom's version": __version__,
         "the number of machines": cluster.launchers,
         "--nproc": cluster.ranks_here,
     }

@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from latentloom.atomic import written_aside
-from latentloom.errors import UserError
 from latentloom.launch import failures
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.link import Link, Lost
 from latentloom.launch.meeting import meet
-from latentloom.launch.stopping import Stopped
-from latentloom.ownership import Output
+from latentloom.system.atomic import written_aside
+from latentloom.system.errors import UserError
+from latentloom.system.ownership import Output
+from latentloom.system.stopping import Stopped
 
 _MESSAGE, _ALARM, _FAREWELL = "message", "alarm", "farewell"
 

@@ -15,9 +15,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
-from latentloom.errors import UserError, is_out_of_memory
 from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemory, likeliest_cause
-from latentloom.launch.stopping import Stopped, StopRequest, on_signal
+from latentloom.system.errors import UserError, is_out_of_memory
+from latentloom.system.stopping import Stopped, StopRequest, on_signal
 
 Task = Callable[[StopRequest], None]
 Children = dict[str, "subprocess.Popen[bytes]"]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from latentloom.method import StableDiffusion
+from latentloom.config.model import StableDiffusion
 from latentloom.weights.files import Shape
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from latentloom.adapters.layers import chosen_layers, trained_parts
 from latentloom.adapters.start import first_lora, random_weight
-from latentloom.job import Job
 from latentloom.model import peft_adapters
 from latentloom.model.boft import BoftLinear, Rotations
 from latentloom.model.diffusion import LatentDiffusion
@@ -12,6 +11,7 @@ from latentloom.model.encoders import load_encoder
 from latentloom.model.lora import Lora
 from latentloom.model.parts import fill, load_part, replace_layers
 from latentloom.model.tokens import add_copies
+from latentloom.runs.job import Job
 
 
 def build_model(job: Job) -> LatentDiffusion:

@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from latentloom.data.batches import Batch
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion.names import qualified_name
 from latentloom.model.boft import Rotations
 from latentloom.model.encoders import conditions, embedding, posterior
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.names import qualified_name
 
 # By class name: their modules moved between the two stacks' releases.
 _BLOCKS = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from latentloom.families.pretrained import BaseModel
 from latentloom.model.parts import load_part
 from latentloom.model.tokens import text_model
-from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
 
 

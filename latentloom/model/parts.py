@@ -11,13 +11,13 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
-from latentloom.data.tokenizer import TokenizerFiles
-from latentloom.errors import UserError, listing
+from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion.names import published_name
 from latentloom.model.tokens import add_rows, text_model
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Array
-from latentloom.weights.names import published_name
-from latentloom.weights.parts import Overlay, PartWeights
 
 _CLASSES: dict[str, Any] = {
     "unet": UNet2DConditionModel,

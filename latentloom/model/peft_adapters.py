@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from latentloom.adapters.writing import peft_config
-from latentloom.method import StableDiffusion
-from latentloom.weights.names import published_name
+from latentloom.config.model import StableDiffusion
+from latentloom.families.stable_diffusion.names import published_name
 
 
 def inject(

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.families.pretrained import BaseModel
 from latentloom.model.parts import parameters_of
 from latentloom.model.tokens import ExtendedEmbedding, text_model
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.parts import Overlay, PartWeights
 
 
 class Wardrobe:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from latentloom.engines.interface import TrainedState
-from latentloom.errors import UserError
-from latentloom.json_files import read_json, write_json
+from latentloom.runs.state import TrainedState
+from latentloom.system.errors import UserError
+from latentloom.system.json_files import read_json, write_json
 from latentloom.weights.files import Array, WeightFile
 from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
 

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from latentloom.atomic import written_aside
-from latentloom.cache.store import key_of
-from latentloom.job import Job
-from latentloom.json_files import read_json, write_json
+from latentloom.runs.job import Job
+from latentloom.system.atomic import written_aside
+from latentloom.system.cache_store import key_of
+from latentloom.system.json_files import read_json, write_json
 
 _OF_THE_PLAN = "economies", "cuda_graphs", "zero_stage", "micro_batch", "accumulation", "recomputed"
 

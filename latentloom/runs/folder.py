@@ -9,11 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from latentloom.atomic import PARTIAL, remove_abandoned, sync, write_text
-from latentloom.errors import UserError, listing
-from latentloom.json_files import read_json
 from latentloom.runs.checkpoint import STATE, Checkpoint, Damaged
 from latentloom.runs.outputs import CHECKPOINT
+from latentloom.system.atomic import PARTIAL, remove_abandoned, sync, write_text
+from latentloom.system.errors import UserError, listing
+from latentloom.system.json_files import read_json
 
 FINAL = "model_final"
 

@@ -9,20 +9,20 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from latentloom.cache.digests import part_digest
-from latentloom.cache.store import key_of
+from latentloom.config.datasets import DreamBoothDataset, TrainLoader, TXTDataset
+from latentloom.config.model import LOW_RANK, ORTHOGONAL, StableDiffusion
+from latentloom.config.optimizer import AdamW, OptimizerParams
 from latentloom.config.python_files import get_config
 from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus
-from latentloom.data.datasets import DreamBoothDataset, TrainLoader, TXTDataset
 from latentloom.data.masks import is_a_folder
-from latentloom.data.tokenizer import TokenizerFiles
-from latentloom.errors import UserError, blaming, listing
-from latentloom.method import LOW_RANK, ORTHOGONAL, StableDiffusion
-from latentloom.optimizer import AdamW, OptimizerParams
-from latentloom.plan import Plan
-from latentloom.pretrained.base_model import BaseModel
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.digests import part_digest
+from latentloom.families.pretrained import BaseModel
 from latentloom.runs.checkpoint import STATE, Checkpoint
+from latentloom.runs.plan import Plan
+from latentloom.system.cache_store import key_of
+from latentloom.system.errors import UserError, blaming, listing
 
 # What the stored tensors are. No flag can allow these to change.
 METHOD = tuple(

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from latentloom.ownership import Output, starts_with
-from latentloom.pretrained import layout
+from latentloom.families import layout
+from latentloom.system.ownership import Output, starts_with
 
 _PARTS = "|".join((*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS))
 

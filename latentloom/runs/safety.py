@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from latentloom.data.datasets import DreamBoothDataset
+from latentloom.config.datasets import DreamBoothDataset
 from latentloom.data.sources.storage import before_pattern
-from latentloom.errors import UserError, listing
-from latentloom.job import Job
 from latentloom.runs import outputs
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
+from latentloom.runs.job import Job
+from latentloom.system.errors import UserError, listing
 
 _REMEDY = "Move it away, or pass --out another folder"
 # Beside the records and the config, what a run or its launcher may replace.

@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 
 from latentloom.adapters.layers import chosen_layers, trained_parts
-from latentloom.disk import free_bytes
-from latentloom.errors import UserError
-from latentloom.job import Job
-from latentloom.method import ORTHOGONAL
-from latentloom.pretrained.layout import WEIGHTED_PARTS
+from latentloom.config.model import ORTHOGONAL
+from latentloom.families.layout import WEIGHTED_PARTS
 from latentloom.runs.folder import is_finished
+from latentloom.runs.job import Job
+from latentloom.system.disk import free_bytes
+from latentloom.system.errors import UserError
 
 _FP32 = 4
 

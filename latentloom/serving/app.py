@@ -16,14 +16,14 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
-import latentloom
-from latentloom.errors import UserError, is_out_of_memory
 from latentloom.inference.painter import ChangingPainter, Sampling, Subject
 from latentloom.serving import messages
 from latentloom.serving.batcher import Batcher, Drawn
 from latentloom.serving.gate import Gate
 from latentloom.serving.offer import Offer
 from latentloom.serving.refusals import Error, Refusal
+from latentloom.system.errors import UserError, is_out_of_memory
+from latentloom.system.version import __version__
 
 T = TypeVar("T")
 _PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
@@ -38,7 +38,7 @@ def create_app(offer: Offer) -> FastAPI:
     batcher, started = Batcher(painter, offer.limits), int(time.time())
     app = FastAPI(
         title="latentloom",
-        version=latentloom.__version__,
+        version=__version__,
         docs_url=None,  # Both of FastAPI's own pages load their scripts from another site.
         redoc_url=None,
         responses={status: {"model": Error} for status in ("4XX", "5XX")},

@@ -7,11 +7,11 @@ import time
 
 import uvicorn
 
-from latentloom import console
-from latentloom.launch.stopping import Stopped, on_signal
 from latentloom.serving.app import create_app
 from latentloom.serving.batcher import Batcher
 from latentloom.serving.offer import Offer
+from latentloom.system import console
+from latentloom.system.stopping import Stopped, on_signal
 
 STALLED_SECONDS = 5
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from latentloom.adapters.patch import Overlay
 from latentloom.adapters.reading import read_adapter
-from latentloom.pretrained.base_model import BaseModel
-from latentloom.weights.parts import Overlay
+from latentloom.families.pretrained import BaseModel
 
 BASE = "base"  # the name of the model without an adapter
 

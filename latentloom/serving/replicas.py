@@ -5,11 +5,12 @@ import logging
 from queue import SimpleQueue
 from typing import Any
 
-from latentloom import console, engines
-from latentloom.errors import UserError
+from latentloom import engines
 from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
-from latentloom.launch.stopping import Stopped, on_signal
 from latentloom.serving.offer import Offer
+from latentloom.system import console
+from latentloom.system.errors import UserError
+from latentloom.system.stopping import Stopped, on_signal
 
 _NAME = "latentloom"
 # A replica is sent more than its queue holds, so that it refuses them itself and answers /health.

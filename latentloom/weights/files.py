@@ -14,8 +14,8 @@ import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from latentloom.errors import UserError, blaming
-from latentloom.json_files import read_object
+from latentloom.system.errors import UserError, blaming
+from latentloom.system.json_files import read_object
 from latentloom.weights.torch_zip import TorchZip, teach_numpy_bfloat16, write_torch_zip
 
 Array = NDArray[Any]

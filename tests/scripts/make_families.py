@@ -10,7 +10,7 @@ import diffusers
 import torch
 import transformers
 
-from latentloom.shipped import DEMO_MODEL
+from latentloom.system.shipped import DEMO_MODEL
 
 torch.manual_seed(0)
 BETAS = dict(beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", steps_offset=1)

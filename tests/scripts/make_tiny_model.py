@@ -7,7 +7,7 @@ import torch
 import transformers
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
 
-from latentloom.shipped import DEMO_MODEL
+from latentloom.system.shipped import DEMO_MODEL
 
 torch.manual_seed(0)
 tokenizer = transformers.CLIPTokenizer.from_pretrained(DEMO_MODEL / "tokenizer")

@@ -13,8 +13,8 @@ import pytest
 from harness import SHARDS, batches_of, captions_of, corpus_of, job_for, numbered_tar, put
 
 from latentloom import UserError
-from latentloom.cache.store import Store
 from latentloom.data.prefetch import load_updates
+from latentloom.system.cache_store import Store
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
 PORT = 9000

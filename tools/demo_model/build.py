@@ -18,7 +18,8 @@ from autoencoder import normalise_latents, train_autoencoder
 from diffusers import AutoencoderKL
 from untrained import write_untrained
 
-from latentloom import cli, shipped
+from latentloom import cli
+from latentloom.system import shipped
 
 RECIPE = (
     "model.train_text_encoder=True",

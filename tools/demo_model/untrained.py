@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import CLIPTextConfig, CLIPTextModel
 
-from latentloom.weights.names import published_name
+from latentloom.families.stable_diffusion.names import published_name
 
 MAX_TOKENS = 24
 START, END = "<|startoftext|>", "<|endoftext|>"

@@ -11,7 +11,7 @@ from latentloom.data.sources.interface import Reading, Source
 from latentloom.data.sources.listing import in_split, is_picture, list_files
 from latentloom.data.sources.shards import ShardSet
 from latentloom.data.sources.storage import File, find_files, is_remote, local_file
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 _LAYOUTS = "pictures, or tar, MDS, Parquet or Arrow shards"
 _DESCRIBES_SHARDS = re.compile(r"(_stats|/index|/state|/dataset_(info|dict))\.json$")

@@ -21,7 +21,7 @@ from latentloom.data.sources.interface import (
 from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet
 from latentloom.data.sources.storage import File, is_remote, peek
 from latentloom.data.text import as_captions
-from latentloom.errors import BadSample, UserError
+from latentloom.system.errors import BadSample, UserError
 
 
 class ArrowShards(ShardSet):

@@ -12,7 +12,7 @@ from latentloom.data.sources.interface import Reading
 from latentloom.data.sources.listing import CAPTION_SUFFIXES
 from latentloom.data.sources.tables import TABLE_NAMES, read_table
 from latentloom.data.text import NotText, as_captions
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 
 class Found(NamedTuple):

@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import utils as hub_errors
 
-from latentloom.cache.store import indexes, key_of
 from latentloom.data.sources.listing import in_split
-from latentloom.errors import UserError
-from latentloom.pretrained.hub import LOG_IN, is_offline
-from latentloom.pretrained.transfers import Repository, reason_for
+from latentloom.families.hub import LOG_IN, is_offline
+from latentloom.families.transfers import Repository, reason_for
+from latentloom.system.cache_store import indexes, key_of
+from latentloom.system.errors import UserError
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>[^/]+))?(/(?P<folder>.+))?")
 _SHARDS = (".parquet", ".arrow", ".tar", ".tar.gz", ".tgz")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from latentloom.data.order import Indices
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 
 CAPTION_COLUMNS = ("text", "caption", "txt", "prompt", "captions", "description")
 IMAGE_COLUMNS = ("image", "jpg", "jpeg", "png", "webp", "img")

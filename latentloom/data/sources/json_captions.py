@@ -7,7 +7,7 @@ from typing import Any
 
 from latentloom.data.sources.interface import CAPTION_COLUMNS, find_column
 from latentloom.data.text import NotText, as_captions, decode_text
-from latentloom.nesting import parse_json
+from latentloom.system.nesting import parse_json
 
 
 def own_captions(file: Path, column: str | None) -> tuple[str, ...]:

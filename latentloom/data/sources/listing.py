@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from latentloom import limits
 from latentloom.data.images import looks_like_picture
-from latentloom.errors import UserError
+from latentloom.system import limits
+from latentloom.system.errors import UserError
 
 # These count even where they cannot be decoded: they are then named, not passed over.
 IMAGE_SUFFIXES = (

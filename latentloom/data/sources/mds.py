@@ -20,8 +20,8 @@ from latentloom.data.sources.interface import (
 from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet
 from latentloom.data.sources.storage import File, decompress, peek
 from latentloom.data.text import as_captions
-from latentloom.errors import BadSample, UserError, listing
-from latentloom.nesting import parse_json
+from latentloom.system.errors import BadSample, UserError, listing
+from latentloom.system.nesting import parse_json
 
 INDEX = "index.json"
 _CODECS = {"zstd": "zstd", "gz": "gzip", "bz2": "bz2", "br": "brotli", "snappy": "snappy"}

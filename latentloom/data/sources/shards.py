@@ -10,11 +10,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
-from latentloom.cache.store import GB, Store
 from latentloom.data.sources.interface import Reading, Record, Source
 from latentloom.data.sources.storage import File, Unpack, fetch, is_remote
 from latentloom.data.text import NotText, on_one_line
-from latentloom.errors import BadSample, UserError
+from latentloom.system.cache_store import GB, Store
+from latentloom.system.errors import BadSample, UserError
 
 Reader = Callable[[int], Record]  # of one open shard
 

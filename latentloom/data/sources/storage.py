@@ -12,9 +12,9 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 from braceexpand import braceexpand
 
-from latentloom.cache.store import Store, key_of
 from latentloom.data.sources.listing import is_litter
-from latentloom.errors import UserError, listing
+from latentloom.system.cache_store import Store, key_of
+from latentloom.system.errors import UserError, listing
 
 T = TypeVar("T")
 Unpack = Callable[[Path, Path], None]  # from a file, to a form with random access

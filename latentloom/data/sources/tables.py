@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from latentloom.data.sources.interface import CAPTION_COLUMNS, Reading, find_column, no_column
 from latentloom.data.text import NotText, as_captions, decode_text
-from latentloom.errors import UserError
-from latentloom.nesting import TooDeep, parse_json
+from latentloom.system.errors import UserError
+from latentloom.system.nesting import TooDeep, parse_json
 
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 _FILE_COLUMNS = ("file_name", "image_file_name", "image", "image_path", "file", "path")

@@ -12,15 +12,15 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from latentloom.cache.store import indexes, key_of
-from latentloom.console import counted
 from latentloom.data.sources.interface import CAPTION_COLUMNS, Reading, Record, find_column
 from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES, is_label, is_litter
 from latentloom.data.sources.shards import Bytes, Reader, Shard, ShardSet, shard_store
 from latentloom.data.sources.storage import File, Unpack, decompress, fetch, is_remote, peek
 from latentloom.data.text import as_captions, decode_text
-from latentloom.errors import BadSample, UserError
-from latentloom.nesting import parse_json
+from latentloom.system.cache_store import indexes, key_of
+from latentloom.system.console import counted
+from latentloom.system.errors import BadSample, UserError
+from latentloom.system.nesting import parse_json
 
 SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|zst))$", re.IGNORECASE)
 _CODECS = {"tgz": "gzip", "gz": "gzip", "bz2": "bz2", "zst": "zstd"}

@@ -5,12 +5,13 @@ from typing import Any, cast
 
 import oneflow as flow
 
+from latentloom.config.optimizer import AdamW
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, Outcome, Pending, TrainedState
+from latentloom.engines.interface import Outcome, Pending
 from latentloom.engines.oneflow.average import Average
 from latentloom.engines.oneflow.placement import Placement
-from latentloom.job import Job
-from latentloom.optimizer import AdamW
+from latentloom.runs.job import Job
+from latentloom.runs.state import MOMENTS, TrainedState
 from latentloom.weights.files import Array
 
 

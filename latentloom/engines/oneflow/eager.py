@@ -10,10 +10,11 @@ import oneflow as flow
 from oneflow.utils.checkpoint import checkpoint
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, Outcome, TrainedState
+from latentloom.engines.interface import Outcome
 from latentloom.engines.oneflow.base import OneFlowEngine, adamw_of
 from latentloom.engines.oneflow.placement import Placement
-from latentloom.job import Job
+from latentloom.runs.job import Job
+from latentloom.runs.state import MOMENTS, TrainedState
 
 
 class EagerEngine(OneFlowEngine):

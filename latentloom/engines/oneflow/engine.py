@@ -2,13 +2,13 @@
 
 import oneflow as flow
 
-from latentloom.cache.encodings import Encode
+from latentloom.data.encodings import Encode
 from latentloom.engines.interface import Engine
 from latentloom.engines.oneflow import mock
 from latentloom.engines.oneflow.eager import EagerEngine
 from latentloom.engines.oneflow.graph import GraphEngine
 from latentloom.engines.oneflow.placement import Placement
-from latentloom.job import Job
+from latentloom.runs.job import Job
 
 
 def create(job: Job, rank: int) -> Engine:

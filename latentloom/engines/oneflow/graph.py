@@ -11,11 +11,12 @@ from oneflow.nn.graph import GraphModule
 from oneflow.nn.optimizer.lr_scheduler import LRScheduler
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import MOMENTS, FastPathFailed, Outcome, TrainedState
+from latentloom.engines.interface import Outcome
 from latentloom.engines.oneflow.base import OneFlowEngine, adamw_of
 from latentloom.engines.oneflow.placement import Placement
-from latentloom.errors import is_out_of_memory
-from latentloom.job import Job
+from latentloom.runs.job import Job
+from latentloom.runs.state import MOMENTS, TrainedState
+from latentloom.system.errors import FastPathFailed, is_out_of_memory
 
 # What a graph calls the state that it adds to the model's.
 _MOMENT_SUFFIXES = dict(zip(MOMENTS, ("-m", "-v"), strict=True))

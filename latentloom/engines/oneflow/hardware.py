@@ -3,8 +3,8 @@
 import oneflow as flow
 
 from latentloom.engines import nvidia
-from latentloom.engines.interface import Hardware
-from latentloom.errors import UserError
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import UserError
 
 # What OneFlow 0.9's wheel was built with. It holds no PTX, from which a newer GPU could compile.
 _CUDA, _ARCHITECTURES = "11.7", ("sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "sm_86")

@@ -5,7 +5,7 @@ from typing import Any
 import oneflow as flow
 
 from latentloom.engines.oneflow import mock
-from latentloom.job import Job
+from latentloom.runs.job import Job
 
 mock.enable()
 

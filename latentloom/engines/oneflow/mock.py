@@ -9,8 +9,8 @@ from typing import Any
 
 import oneflow as flow
 
-from latentloom.errors import UserError
-from latentloom.weights import old_stack
+from latentloom.families.stable_diffusion import old_stack
+from latentloom.system.errors import UserError
 from latentloom.weights.files import WeightFile
 
 

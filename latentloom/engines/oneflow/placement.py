@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import oneflow as flow
 
-from latentloom.plan import Plan
+from latentloom.runs.plan import Plan
 from latentloom.weights.files import Array
 
 

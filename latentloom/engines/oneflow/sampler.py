@@ -8,15 +8,15 @@ from typing import Any
 
 import oneflow as flow
 
-from latentloom.data.noise import NoiseSchedule
-from latentloom.data.tokenizer import TokenizerFiles
+from latentloom.adapters.patch import Overlay
 from latentloom.engines.interface import Prompt
 from latentloom.engines.oneflow import mock
-from latentloom.environment import variables
-from latentloom.errors import UserError
-from latentloom.pretrained.base_model import USUAL_LATENT_SCALE, BaseModel
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.ddpm import NoiseSchedule
+from latentloom.families.pretrained import USUAL_LATENT_SCALE, BaseModel
+from latentloom.system.environment import variables
+from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
-from latentloom.weights.parts import Overlay
 
 
 class Sampler:

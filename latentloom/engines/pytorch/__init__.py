@@ -1,5 +1,5 @@
 """The PyTorch engine: torch.compile by block, CUDA graphs, DDP and FSDP2."""
 
-from latentloom.cache.compiled import keep_compiled_code
+from latentloom.system.compiled_code import keep_compiled_code
 
 keep_compiled_code()  # The compiler fixes its folder as soon as it is imported.

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.optim.sgd import sgd
 
-from latentloom.devices import Kind
 from latentloom.engines.pytorch import sharding
+from latentloom.system.devices import Kind
 from latentloom.weights.files import Array
 
 

@@ -13,12 +13,11 @@ from torch._inductor import config as inductor
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch.nn import functional
 
-from latentloom.devices import DEVICES
-from latentloom.engines.interface import FastPathFailed
-from latentloom.errors import is_out_of_memory
-from latentloom.job import Job
-from latentloom.method import THROUGH_PEFT
+from latentloom.config.model import THROUGH_PEFT
 from latentloom.model.diffusion import LatentDiffusion
+from latentloom.runs.job import Job
+from latentloom.system.devices import DEVICES
+from latentloom.system.errors import FastPathFailed, is_out_of_memory
 
 
 def compile_model(model: LatentDiffusion, job: Job, backend: Any = None) -> None:

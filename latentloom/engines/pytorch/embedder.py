@@ -8,7 +8,7 @@ import torch
 import transformers
 from PIL.Image import Image
 
-from latentloom.errors import UserError
+from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import Outcome, Pending, TrainedState
+from latentloom.engines.interface import Outcome, Pending
 from latentloom.engines.pytorch import compiling, ranks, sharding, tuning
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.onnx_runtime import route_through_onnx_runtime
@@ -16,9 +16,10 @@ from latentloom.engines.pytorch.recomputing import checkpoint_blocks
 from latentloom.engines.pytorch.replay import Replay
 from latentloom.engines.pytorch.runtime import CudaRuntime, Runtime, claim
 from latentloom.engines.pytorch.stepper import Stepper
-from latentloom.job import Job
 from latentloom.model.building import build_model
 from latentloom.model.encoders import FrozenEncoders
+from latentloom.runs.job import Job
+from latentloom.runs.state import TrainedState
 from latentloom.weights.files import Array
 from latentloom.weights.streaming import LazyArrays
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 from latentloom.engines import nvidia
-from latentloom.engines.interface import Hardware
-from latentloom.errors import UserError
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HABANA = "habana_frameworks"

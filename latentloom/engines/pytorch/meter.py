@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from latentloom.job import Job
 from latentloom.model.measures import host_peak_bytes, matrix_rate, shapes
 from latentloom.model.parts import empty_part
+from latentloom.runs.job import Job
 
 __all__ = ["flops_per_image", "matrix_rate", "peak_bytes", "shapes"]
 

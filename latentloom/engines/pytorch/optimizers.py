@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch.optim.adamw import adamw
 
-from latentloom.devices import DEVICES, Kind
-from latentloom.engines.interface import MOMENTS, TrainedState
 from latentloom.engines.pytorch.sharding import local, placed_like
-from latentloom.errors import UserError
+from latentloom.runs.state import MOMENTS, TrainedState
+from latentloom.system.devices import DEVICES, Kind
+from latentloom.system.errors import UserError
 
 Rates = tuple[torch.Tensor, torch.Tensor]  # the usual one, and the text encoder's own
 OUTLINE = "outline.json"  # another optimiser's `state_dict`, with its tensors replaced by names

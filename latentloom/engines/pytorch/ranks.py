@@ -5,8 +5,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from latentloom.devices import DEVICES
-from latentloom.plan import Plan
+from latentloom.runs.plan import Plan
+from latentloom.system.devices import DEVICES
 
 # One host can take hours longer than another to fill its cache or to draw samples. A rank that
 # dies is noticed by its launcher, and not by this.

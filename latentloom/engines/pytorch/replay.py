@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import FastPathFailed
 from latentloom.engines.pytorch.runtime import CudaRuntime
+from latentloom.system.errors import FastPathFailed
 
 # Another bucket's step can be somewhat larger than those that have been recorded.
 _MARGIN = 1.25

@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
-from latentloom.devices import Kind
 from latentloom.engines.pytorch.hardware import HABANA
+from latentloom.system.devices import Kind
 
 # What Windows' driver needs beside the allocator: cuDNN's and cuBLAS's handles, and kernels.
 _DRIVER_BYTES = 2**29

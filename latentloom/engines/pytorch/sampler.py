@@ -6,15 +6,15 @@ from typing import Any
 import diffusers
 import torch
 
+from latentloom.adapters.patch import Overlay
 from latentloom.engines.interface import Prompt
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import keep_to_vram
+from latentloom.families.pretrained import BaseModel
 from latentloom.model.encoders import conditions, embedding
 from latentloom.model.parts import load_parts, scheduler_class
 from latentloom.model.wardrobe import Wardrobe
-from latentloom.pretrained.base_model import BaseModel
 from latentloom.weights.files import Array
-from latentloom.weights.parts import Overlay
 
 
 class Sampler:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from latentloom.model.diffusion import LatentDiffusion
-from latentloom.plan import Plan
+from latentloom.runs.plan import Plan
 
 
 def distribute(model: LatentDiffusion, plan: Plan, device: torch.device) -> nn.Module:

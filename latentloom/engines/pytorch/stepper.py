@@ -6,11 +6,11 @@ All of it is decided in tensors, so that a GPU needs no host and a CUDA graph ca
 import numpy as np
 import torch
 
+from latentloom.config.optimizer import AdamW
 from latentloom.engines.pytorch import sharding
 from latentloom.engines.pytorch.average import Average
 from latentloom.engines.pytorch.optimizers import Foreign, FusedAdamW
-from latentloom.job import Job
-from latentloom.optimizer import AdamW
+from latentloom.runs.job import Job
 
 FIRST_SCALE, GROWTH_PERIOD = 2.0**16, 2000  # as in torch.GradScaler
 

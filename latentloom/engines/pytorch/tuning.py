@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from latentloom.devices import DEVICES
+from latentloom.config.optimizer import AdamW
 from latentloom.engines.pytorch.attention import never_mask_text, tune_attention
 from latentloom.engines.pytorch.frozen import choose_kernels
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import Runtime
-from latentloom.job import Job
 from latentloom.model.diffusion import LatentDiffusion
-from latentloom.optimizer import AdamW
+from latentloom.runs.job import Job
+from latentloom.system.devices import DEVICES
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 

@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from latentloom.devices import DEVICES, Kind
-from latentloom.environment import variables
-from latentloom.errors import UserError
+from latentloom.system.devices import DEVICES, Kind
+from latentloom.system.environment import variables
+from latentloom.system.errors import UserError
 
 # Ray reads these as it is imported. The second keeps its daemons on the loopback, on Linux too.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -9,15 +9,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentloom import console
-from latentloom.devices import DEVICES
-from latentloom.errors import UserError
-from latentloom.job import Job
 from latentloom.launch.failures import ChildFailed, ChildKilled
 from latentloom.launch.processes import failure_of
 from latentloom.launch.ray.connection import RayChoice, connected, device_of, resources_of
 from latentloom.launch.ray.mailbox import Mailbox
-from latentloom.launch.stopping import StopRequest
+from latentloom.runs.job import Job
+from latentloom.system import console
+from latentloom.system.devices import DEVICES
+from latentloom.system.errors import UserError
+from latentloom.system.stopping import StopRequest
 
 _RAY_S_INDEX, _MAILBOX = "checkpoint_manager_snapshot.json", ".ray-"
 

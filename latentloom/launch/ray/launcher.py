@@ -5,16 +5,16 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
-from latentloom import console, engines
-from latentloom.devices import DEVICES
-from latentloom.engines.interface import Hardware
-from latentloom.errors import UserError
-from latentloom.job import Job
+from latentloom import engines
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import run_alone, run_together
 from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
 from latentloom.launch.ray.driver import drive
+from latentloom.runs.job import Job
+from latentloom.system import console
+from latentloom.system.devices import DEVICES, Hardware
+from latentloom.system.errors import UserError
 
 RESTARTS = 3
 

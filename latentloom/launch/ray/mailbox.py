@@ -5,9 +5,9 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from latentloom.atomic import write_text
 from latentloom.launch import failures
-from latentloom.launch.stopping import StopRequest
+from latentloom.system.atomic import write_text
+from latentloom.system.stopping import StopRequest
 
 
 @dataclass(frozen=True)

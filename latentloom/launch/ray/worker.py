@@ -11,17 +11,17 @@ from PIL.Image import Image
 from ray.train.collective import broadcast_from_rank_zero
 from ray.util.metrics import Gauge
 
-from latentloom import console, engines
-from latentloom.cache import sharing
+from latentloom import engines
 from latentloom.data.sources import is_on_disk
 from latentloom.data.sources.storage import before_pattern
-from latentloom.engines.interface import FastPathFailed
-from latentloom.errors import UserError, explain_full_disk, is_out_of_memory
-from latentloom.job import Job
 from latentloom.launch.processes import failure_of
-from latentloom.launch.rank import run_rank
 from latentloom.launch.ray.mailbox import Mailbox
-from latentloom.observing.observer import lacks_last_look
+from latentloom.runs.job import Job
+from latentloom.system import console
+from latentloom.system.errors import FastPathFailed, UserError, explain_full_disk, is_out_of_memory
+from latentloom.training import cache_sharing
+from latentloom.training.evaluator import lacks_last_look
+from latentloom.training.rank import run_rank
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,10 @@ def work(job: Job, mailbox: Mailbox) -> None:
         with explain_full_disk():
             _check_paths(job)
             job = _resumed(job, mailbox, rank)
-            own = sharing.cache_id()
-            os.environ[sharing.VARIABLE] = sharing.ranks_with(own, engines.from_all_ranks(own))
+            own = cache_sharing.cache_id()
+            os.environ[cache_sharing.VARIABLE] = cache_sharing.ranks_with(
+                own, engines.from_all_ranks(own)
+            )
             if job.first_update < job.plan.updates or broadcast_from_rank_zero(
                 lacks_last_look(job)
             ):

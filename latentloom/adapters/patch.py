@@ -1,0 +1,77 @@
+"""One part of a pipeline, read from its base with trained tensors or adapters laid over it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from latentloom.adapters.changes import Adapter
+from latentloom.families.stable_diffusion.names import published_name
+from latentloom.system.errors import UserError, listing
+from latentloom.weights.files import Array, StoredWeights
+
+
+@dataclass(frozen=True)
+class Overlay:
+    """All that makes a model differ from its base."""
+
+    trained: Mapping[str, Array] = field(default_factory=dict)
+    adapters: Sequence[Adapter] = ()
+
+    @property
+    def tokens(self) -> dict[str, Mapping[str, Array]]:
+        tokens: dict[str, Mapping[str, Array]] = {}
+        for adapter in self.adapters:
+            if twice := tokens.keys() & adapter.tokens.keys():
+                raise UserError(f"Two embeddings define {twice.pop()}. Leave one out.")
+            tokens |= adapter.tokens
+        return tokens
+
+
+class PartWeights(Mapping[str, Array]):
+    """Tensors by published name. `overlay` may cover other parts too."""
+
+    def __init__(self, part: str, base: StoredWeights, overlay: Overlay) -> None:
+        self.part, self.base, self._overlay = part, base, overlay
+        self.base_names = {published_name(part, name): name for name in base}
+        self._shapes = base.shapes() if overlay.trained else {}
+        self._changed = {name for name in overlay.trained if name.startswith(f"{part}.")}
+        self._changed |= {f"{m}.weight" for a in overlay.adapters for m in a.modules_of(part)}
+        if strays := sorted(self._changed - {f"{part}.{name}" for name in self.base_names}):
+            raise UserError(
+                f"These weights match nothing in {base.path}. Use the model that they were "
+                f"trained on:{listing(strays)}"
+            )
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self._changed)
+
+    @property
+    def changed(self) -> list[str]:
+        return [name.removeprefix(f"{self.part}.") for name in self._changed]
+
+    def __getitem__(self, name: str) -> Array:
+        qualified, stored = f"{self.part}.{name}", self.base_names[name]
+        if qualified in self._overlay.trained:
+            trained = self._overlay.trained[qualified]
+            if trained.shape != self._shapes[stored]:
+                raise UserError(f"The run trained another architecture: {qualified} does not fit.")
+            return trained
+        weight, module = self.base[stored], qualified.removesuffix(".weight")
+        for adapter in self._overlay.adapters:
+            if module in adapter.changes:
+                try:
+                    weight = adapter.merged(module, weight)
+                except ValueError:
+                    raise UserError(
+                        f"The adapter was trained on another architecture: {module} does not fit."
+                    ) from None
+        return weight
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.base_names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.base_names)
+
+    def __len__(self) -> int:
+        return len(self.base_names)

@@ -1,1 +1,0 @@
-"""What is costly to work out and safe to lose: encodings, shards and indexes."""

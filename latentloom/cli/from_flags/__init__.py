@@ -1,0 +1,22 @@
+"""Print the config that does what another trainer's command line does."""
+
+import argparse
+import sys
+
+from latentloom.cli.from_flags import parsing, rules
+from latentloom.cli.from_flags.table import SCRIPTS
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("script", metavar="SCRIPT", help=f"one of {', '.join(SCRIPTS)}")
+    parser.add_argument("words", nargs=argparse.REMAINDER, metavar="FLAGS", help="its own flags")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    name = parsing.identify(arguments.script, arguments.words)
+    given = parsing.parse(name, arguments.words)
+    # diffusers keeps copies of its scripts that always use it, in a folder of that name.
+    draft = rules.convert(given, on_onnx_runtime="onnxruntime" in arguments.script)
+    sys.stdout.buffer.write(draft.as_python(name).encode())  # UTF-8, whatever the locale
+    for note in draft.notes:
+        print(f"warning: {note}", file=sys.stderr)

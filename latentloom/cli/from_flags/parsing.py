@@ -1,0 +1,80 @@
+"""Read a script's command line as the script itself would."""
+
+import argparse
+from pathlib import PurePath
+from typing import Any, NoReturn
+
+from latentloom.cli.from_flags.table import ADAPTERS, FLAGS, REQUIRED, SCRIPTS, Flag, Script
+from latentloom.system.errors import UserError
+
+_HABANA = "optimum-habana/"
+
+
+class Arguments:
+    """It notes which flags are read, so that one that nothing reads can be named."""
+
+    def __init__(self, script: Script, flags: dict[str, Flag], given: dict[str, Any]) -> None:
+        self.script, self.flags, self._given = script, flags, given
+        self._read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        """None for a flag of another script."""
+        self._read.add(name)
+        flag = self.flags.get(name)
+        return self._given.get(name, flag.default_in(self.script) if flag else None)
+
+    def is_given(self, name: str) -> bool:
+        return name in self._given
+
+    def unread(self) -> list[str]:
+        return [name for name in self._given if name not in self._read and name in self.flags]
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{self.prog}: {message}.")
+
+
+def identify(path: str, words: list[str]) -> str:
+    """Two of optimum-habana's scripts are named as diffusers', and differ in their flags."""
+    name = PurePath(path).name
+    own = {f"--{x}" for x, flag in FLAGS.items() if set(flag.scripts) <= set("TDI")}
+    has_own_flag = any(word.partition("=")[0] in own for word in words)
+    # Such a word is a flag's value if it comes right after one that takes a value.
+    valued = {f"--{x}" for x, flag in FLAGS.items() if flag.kind is not bool}
+    has_adapter = any(
+        b in ADAPTERS and a not in valued for a, b in zip(["", *words], words, strict=False)
+    )
+    is_habana = "habana" in path or has_own_flag or has_adapter or name not in SCRIPTS
+    if is_habana and _HABANA + name in SCRIPTS:
+        return _HABANA + name
+    if name not in SCRIPTS:
+        raise UserError(f"{path} is not a script that can be converted: {', '.join(SCRIPTS)}.")
+    return name
+
+
+def parse(name: str, words: list[str]) -> Arguments:
+    script = SCRIPTS[name]
+    flags = {x: flag for x, flag in FLAGS.items() if script.letter in flag.scripts}
+    _add(parser := _Parser(name, add_help=False), flags, script)
+    if script.letter == "D":
+        commands = parser.add_subparsers(dest="adapter")
+        for adapter, own in ADAPTERS.items():
+            _add(commands.add_parser(adapter, add_help=False), own, script)
+    parsed, unknown = parser.parse_known_args(words)
+    if unknown:  # Without their values, which may be secrets.
+        names = [word.partition("=")[0] for word in unknown if word.startswith("-")] or unknown
+        raise UserError(f"{name} has no {', '.join(names)}. Check the spelling.")
+    given = vars(parsed)
+    return Arguments(script, flags | ADAPTERS[given.get("adapter") or "full"], given)
+
+
+def _add(parser: argparse.ArgumentParser, flags: dict[str, Flag], script: Script) -> None:
+    for name, flag in flags.items():
+        forms: dict[type, Any] = {bool: {"action": "store_true"}, list: {"nargs": "+"}}
+        parser.add_argument(
+            f"--{name}",
+            default=argparse.SUPPRESS,
+            required=flag.default_in(script) is REQUIRED,
+            **forms.get(flag.kind, {"type": flag.kind}),
+        )

@@ -1,0 +1,62 @@
+"""The commands that `train` suggests when it is done."""
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from latentloom import demo
+from latentloom.data.corpus import Part
+from latentloom.runs.job import Job
+from latentloom.system.console import short_path
+from latentloom.system.errors import BadSample
+
+log = logging.getLogger(__name__)
+
+
+def show_next_steps(job: Job) -> None:
+    loader, export = job.settings.dataloader.train, short_path(job.folder.export)
+    method = job.settings.model
+    options: dict[str, object] = {"model": export}
+    if method.kind != "full":
+        options = {"model": job.base.name, "revision": method.revision, "adapter": export}
+        options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
+        options["vae-path"] = method.vae_path
+    options["clip-skip"] = method.clip_skip
+    options["prompt"] = _a_prompt(job.corpus.parts[0])
+    options |= demo.sampling_for(job.base.name)
+    options |= {
+        "size": str(loader.size),
+        "num": "4",
+        "out": short_path(job.folder.path / "samples"),
+    }
+    flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
+    flags += ["--zero-terminal-snr"] * (method.zero_terminal_snr and method.kind != "full")
+    if job.settings.train.ema.enabled:
+        run, out = (shlex.quote(short_path(job.folder.path / name)) for name in ("", "ema"))
+        log.info(
+            "To export the averaged weights:\n  %s export %s --ema --out=%s", _command(), run, out
+        )
+    log.info("Done. To generate from the result:\n  %s generate %s", _command(), " ".join(flags))
+
+
+def _a_prompt(part: Part) -> str:
+    with suppress(BadSample, IndexError):
+        return part.dataset.prompts[0] or part.pictures.source.read(0).captions[0]
+    return "a photo"
+
+
+def _command() -> str:
+    """How to call this installation, whose environment may not be the active one."""
+    script = Path(sys.executable).with_name("latentloom")
+    if not script.exists():
+        return f"{shlex.quote(sys.executable)} -m latentloom"
+    on_path = shutil.which("latentloom")
+    return (
+        "latentloom"
+        if on_path and os.path.samefile(on_path, script)
+        else shlex.quote(short_path(script))
+    )

@@ -1,0 +1,80 @@
+"""The frozen VAE's and text encoder's outputs, keyed by everything that went into them."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import numpy as np
+
+from latentloom.families.digests import encoder_digest
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.cache_store import GB, Store, key_of
+from latentloom.system.errors import UserError
+from latentloom.weights.files import Array
+
+# From one picture's pixels or one caption's tokens, by part, to what the loss takes.
+Encode = Callable[[str, Array], Array]
+IDLE_UPDATES = 100
+
+
+class Unencoded(NamedTuple):
+    """What a loader's thread hands over where the cache has no entry."""
+
+    part: str
+    key: str
+    input: Array
+    name: str
+
+
+class Encodings:
+    """`load_encoder` is called at the first miss, so a run that has none never loads one."""
+
+    def __init__(
+        self,
+        base: BaseModel,
+        parts: Collection[str],
+        cap_gb: float,
+        load_encoder: Callable[[], Encode],
+    ) -> None:
+        self.store = Store("encodings", cap_gb * GB)
+        self.encoded = dict.fromkeys(parts, 0)
+        self._digests = {part: encoder_digest(base, part) for part in parts}
+        self._load_encoder = load_encoder
+        self._encode: Encode | None = None
+        self._idle = 0
+
+    def covers(self, part: str) -> bool:
+        return part in self._digests
+
+    def key(self, part: str, *content: object) -> str:
+        return key_of(self._digests[part], *content)
+
+    def get(self, key: str) -> Array | None:
+        return (self.store.load(key) or {}).get("value")
+
+    def complete(self, item: Array | Unencoded) -> Array:
+        """Only the main thread may call this: it uses the device."""
+        if not isinstance(item, Unencoded):
+            return item
+        # An earlier update may have stored it since the loader looked.
+        if (value := self.get(item.key)) is not None:
+            return value
+        self._encode, self._idle = self._encode or self._load_encoder(), 0
+        # One at a time, so that no value depends on what it was batched with.
+        value = np.ascontiguousarray(self._encode(item.part, item.input))
+        if not np.isfinite(value).all():
+            raise UserError(
+                f"The model's {item.part} gives numbers that are not finite for {item.name}. "
+                "Its weights are damaged."
+            )
+        self.store.save(item.key, {"value": value})
+        self.encoded[item.part] += 1
+        return value
+
+    def tick(self) -> None:
+        """Count an update. Encoders that are no longer needed give their memory back."""
+        self._idle += 1
+        if self._idle >= IDLE_UPDATES:
+            self.release()
+
+    def release(self) -> None:
+        self._encode = None

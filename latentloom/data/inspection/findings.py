@@ -1,0 +1,111 @@
+"""Counts, buckets and problems of a source."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from latentloom.data import buckets
+from latentloom.data.images import Size
+from latentloom.data.sources.folder import Folder
+from latentloom.data.sources.interface import Source
+from latentloom.data.survey import Survey
+from latentloom.data.views import View
+from latentloom.system.errors import BadSample, listing
+
+LISTED = 10
+
+
+@dataclass(frozen=True)
+class Findings:
+    source: Source
+    survey: Survey
+    size: int
+    most_buckets: int | None
+    background: str
+
+    @cached_property
+    def good(self) -> list[int]:
+        return [i for i in range(len(self.survey.sizes)) if i not in self.survey.problems]
+
+    @property
+    def problems(self) -> list[str]:
+        return [*self.source.problems, *self.survey.problems.values()]
+
+    @cached_property
+    def shapes(self) -> Sequence[Size]:
+        if self.most_buckets and self.good:
+            return buckets.choose_shapes(self.survey.sizes[self.good], self.size, self.most_buckets)
+        return [Size(self.size, self.size)]
+
+    @cached_property
+    def _bucket(self) -> list[int]:
+        return list(buckets.nearest(self.survey.sizes, self.shapes))
+
+    def view(self, index: int) -> View:
+        size, shape = self.survey.facts(index).size, self.shapes[self._bucket[index]]
+        return View.of(size, shape, background=self.background)
+
+    def captions(self, index: int) -> tuple[str, ...]:
+        if isinstance(self.source, Folder):
+            return self.source.entries[index].captions
+        with suppress(BadSample):
+            return self.source.read(index).captions
+        return ()
+
+    def lines(self, count_tokens: Callable[[str], int], limit: int, is_exact: bool) -> list[str]:
+        name, source = self.source.name, self.source
+        lengths = {i: max(map(count_tokens, self.captions(i)), default=-1) for i in self.good}
+        uncaptioned = [name(i) for i, length in lengths.items() if length < 0]
+        copies = defaultdict(list)
+        for index in self.good:
+            copies[self.survey.digests[index].tobytes()].append(index)
+        views = ((i, self.survey.facts(i).size, self.view(i)) for i in self.good)
+        tiny = [f"{name(i)} is {size}" for i, size, v in views if 2 * size.width < v.scaled.width]
+        long = [f"{name(i)} has {length}" for i, length in lengths.items() if length > limit]
+        epoch = sum(map(len, source.shards()))
+        in_bucket = Counter(self._bucket[index] for index in self.good)
+
+        rows = {
+            "source": source.kind,
+            "samples": f"{len(self.good)} usable"
+            + (f" of the first {len(self.survey.sizes)}" * (len(self.survey.sizes) < len(source)))
+            + (f", {epoch} an epoch with repeats" * (epoch > len(source))),
+            "sizes": self._size_range(),
+            "buckets": ", ".join(f"{s}: {in_bucket[b]}" for b, s in enumerate(self.shapes)),
+            "no caption": (
+                "all, which suits the recipes that take --prompt"
+                if uncaptioned and len(uncaptioned) == len(self.good)
+                else _counted(uncaptioned, "; text_to_image needs them")
+            ),
+            "long captions": ("" if is_exact else "at least ")
+            + _counted(long, f" over {limit} tokens, read in chunks"),
+            "several lines": _counted(
+                source.of_several_lines if isinstance(source, Folder) else (),
+                " joined; caption_per_line=True takes one line at a time",
+            ),
+            "duplicates": _counted(
+                [" = ".join(map(name, same)) for same in copies.values() if len(same) > 1]
+            ),
+            "tiny": _counted(tiny, " enlarged more than twice"),
+            "passed over": _counted(source.passed_over),
+            "problems": str(len(self.problems)),
+        }
+        return [f"  {label:<14} {value}" for label, value in rows.items()]
+
+    def _size_range(self) -> str:
+        if not self.good:
+            return "none"
+        areas = self.survey.sizes[self.good].prod(axis=1, dtype=np.int64)
+        least, most = (
+            self.survey.facts(self.good[i]).size for i in (areas.argmin(), areas.argmax())
+        )
+        return str(least) if least == most else f"{least} to {most}"
+
+
+def _counted(items: Sequence[str], meaning: str = "") -> str:
+    details = meaning + listing(items, LISTED).replace("\n", "\n" + " " * 17)
+    return f"{len(items)}{details if items else ''}"

@@ -1,0 +1,65 @@
+"""Samples as the model sees them: on one contact sheet, or each in a file."""
+
+import json
+import math
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from PIL import Image, ImageColor, ImageDraw, ImageFont
+
+from latentloom.data.inspection.findings import Findings
+from latentloom.data.prefetch import ahead
+from latentloom.system.ownership import Output
+
+SHOWN, COLUMNS, TILE, GAP, LINE = 48, 6, 224, 8, 16
+
+
+def _has_a_sheet_s_layout(file: Path) -> bool:
+    with Image.open(file, formats=["PNG"]) as sheet:
+        spare = (sheet.width - GAP) % (TILE + GAP), (sheet.height - GAP) % (TILE + 2 * LINE + GAP)
+        return spare == (0, 0) and sheet.getpixel((0, 0)) == ImageColor.getrgb("gainsboro")
+
+
+SHEET = Output("a contact sheet", _has_a_sheet_s_layout)
+_DUMP = Output("an empty folder", members="(?!)")
+
+
+def write_sheet(findings: Findings, out: Path) -> None:
+    """Up to SHOWN samples, spread evenly over the source."""
+    shown = findings.good[:: math.ceil(len(findings.good) / SHOWN)]
+    width, height = TILE + GAP, TILE + 2 * LINE + GAP
+    columns, rows = min(COLUMNS, len(shown)), math.ceil(len(shown) / COLUMNS)
+    sheet = Image.new("RGB", (GAP + columns * width, GAP + rows * height), "gainsboro")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
+    for place, (index, picture) in enumerate(_seen(findings, shown)):
+        left, top = GAP + place % COLUMNS * width, GAP + place // COLUMNS * height
+        scale = TILE / max(picture.size)
+        tile = picture.resize((round(picture.width * scale), round(picture.height * scale)))
+        sheet.paste(tile, (left + (TILE - tile.width) // 2, top + (TILE - tile.height) // 2))
+        file = findings.source.name(index).rpartition("/")[2]
+        for line, text in enumerate((file, *findings.captions(index)[:1])):
+            text = text.encode(errors="replace").decode()[:80]
+            while pen.textlength(text, font) > TILE:
+                text = text[:-4] + "..."
+            pen.text((left, top + TILE + line * LINE), text, "black" if line else "dimgray", font)
+    with SHEET.replacing(out, "Pass --sheet another name") as draft:
+        sheet.save(draft, "PNG")
+
+
+def dump(findings: Findings, folder: Path) -> None:
+    with _DUMP.replacing(folder, "Pass --dump a new or empty folder") as draft:
+        draft.mkdir()
+        with (draft / "samples.jsonl").open("w", encoding="utf-8") as table:
+            for index, picture in _seen(findings, findings.good):
+                picture.info.clear()  # It is upright and in sRGB now, whatever its file said.
+                picture.save(draft / (image := f"{index:06d}.png"), compress_level=1)
+                caption = next(iter(findings.captions(index)), None)
+                row = {"source": findings.source.name(index), "caption": caption, "image": image}
+                print(json.dumps(row), file=table)
+
+
+def _seen(findings: Findings, indices: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+    def see(index: int) -> tuple[int, Image.Image]:
+        return index, findings.view(index).picture(findings.source.read(index).image)
+
+    return ahead(see, indices, workers=4)

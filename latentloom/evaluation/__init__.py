@@ -1,0 +1,1 @@
+"""Scores and the report for a run that has already been trained."""

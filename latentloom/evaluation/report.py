@@ -1,0 +1,117 @@
+"""Put the page together from what is in the run's folder. All of the user's text is escaped."""
+
+import base64
+import io
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+from PIL import Image
+
+from latentloom.evaluation.charts import Line, binned, chart
+from latentloom.evaluation.scores import COLUMNS
+from latentloom.runs.folder import RunFolder
+from latentloom.system.json_files import read_json, read_records
+from latentloom.system.ownership import Output, starts_with
+
+MOST_GRIDS, WIDEST_GRID, TREND_POINTS = 24, 1536, 30
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_STYLE = """
+:root { color-scheme: light dark; --line: light-dark(#1f5fbf, #7fb2ff); --faint: #8884 }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
+h1, li { overflow-wrap: anywhere }
+section { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr));
+  gap: 1.5em }
+figure { margin: 0 } figcaption { font-weight: 600 } svg, img { width: 100% }
+img.small { image-rendering: pixelated }
+text { font-size: 12px; fill: currentColor } circle { fill: var(--line) }
+polyline { fill: none; stroke: var(--line); stroke-width: 2; stroke-linejoin: round }
+.raw { stroke-width: 1; opacity: .3 } .grid { stroke: var(--faint) }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { padding: .3em 1em; text-align: right; border-bottom: 1px solid var(--faint) }
+td:first-child, th:first-child { text-align: left } .best { font-weight: 700 }
+pre { overflow-x: auto; padding: 1em; background: #8881 }
+"""
+
+REPORT = Output(
+    "a report", starts_with(rb"<!doctype html>.*</title><style>.*</h1>\s+<p>\d+ updates in ")
+)
+
+Record = Mapping[str, Any]
+
+
+def page(folder: RunFolder) -> str:
+    metrics, title = read_records(folder.metrics), escape(folder.path.resolve().name)
+    config = folder.config.read_text(encoding="utf-8")
+    seconds = sum(record["step_time"] for record in metrics)
+    skipped = metrics[-1]["skipped_updates"] if metrics else 0
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width">',
+            f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+            f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
+            f"<p>{len(metrics)} updates in {seconds / 60:.1f} minutes, {skipped} skipped.</p>",
+            f"<section>{_curves(metrics, read_records(folder.validation))}</section>",
+            _scores(read_json(folder.scores)) if folder.scores.exists() else "",
+            _samples(folder.grids(), config),
+            f"<h2>Config</h2><pre>{escape(config)}</pre></html>\n",
+        ]
+    )
+
+
+def _curves(metrics: Sequence[Record], validation: Sequence[Record]) -> str:
+    def points(key: str) -> list[tuple[float, float]]:
+        return [(r["iteration"] + 1, r[key]) for r in metrics if r[key] is not None]
+
+    losses = points("loss")
+    held = [(r["updates"], r["loss"]) for r in validation if r["loss"] is not None]
+    return (
+        chart("Loss, and its trend", [Line(losses, "raw"), Line(binned(losses, TREND_POINTS))])
+        + chart("Validation loss", [Line(held, has_dots=True)], from_zero=False)
+        + chart("Learning rate", [Line(points("lr"))])
+        + chart("Images a second", [Line(points("images_per_second"))])
+    )
+
+
+def _scores(content: Record) -> str:
+    keys = [key for key in COLUMNS if key in content["scores"][0]]
+    rows = [f"<tr>{_each('th', ['Checkpoint', 'Updates', *map(COLUMNS.get, keys)])}</tr>"]
+    for row in content["scores"]:
+        is_best = row["checkpoint"] == content["best"]
+        name = row["checkpoint"] + " (best)" * is_best
+        cells = _each("td", [name, row["updates"], *(f"{row[key]:.4f}" for key in keys)])
+        rows.append(f'<tr class="{"best" * is_best}">{cells}</tr>')
+    settings = content["settings"]
+    models = escape(" and ".join(filter(None, (settings["dino"], settings["clip"]))))
+    about = f"<p>By {models}, for these prompts:</p><ul>{_each('li', settings['prompts'])}</ul>"
+    return f"<h2>Scores</h2><table>{''.join(rows)}</table>{about}"
+
+
+def _samples(grids: Mapping[int, Path], config: str) -> str:
+    if not grids:
+        return ""
+    prompts = OmegaConf.select(OmegaConf.create(config), "train.samples.prompts", default=[])
+    # Counted back from the last, which is the one that matters most.
+    shown = list(grids.items())[:: -math.ceil(len(grids) / MOST_GRIDS)][::-1]
+    figures = "".join(_figure(f"After {updates} updates", file) for updates, file in shown)
+    rows = _each("li", [prompts] if isinstance(prompts, str) else prompts)
+    about = f"<p>A column for each seed, and a row for each prompt:</p><ol>{rows}</ol>"
+    return f"<h2>Samples</h2>{about}<section>{figures}</section>"
+
+
+def _figure(caption: str, file: Path) -> str:
+    with Image.open(file) as grid:
+        is_small = grid.width < 512
+        grid.thumbnail((WIDEST_GRID, 16 * WIDEST_GRID))
+        grid.save(content := io.BytesIO(), "WEBP", lossless=is_small, quality=85)
+    source = f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
+    image = f'<img class="{"small" * is_small}" alt="{caption}" src="{source}">'
+    return f"<figure><figcaption>{caption}</figcaption>{image}</figure>"
+
+
+def _each(tag: str, texts: Iterable[object]) -> str:
+    return "".join(f"<{tag}>{escape(str(text))}</{tag}>" for text in texts)

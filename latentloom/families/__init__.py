@@ -1,0 +1,1 @@
+"""Pretrained models: finding them, and what each family knows without a framework."""

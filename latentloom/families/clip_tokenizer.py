@@ -1,0 +1,176 @@
+"""CLIP's tokenizer, built straight on `tokenizers`.
+
+The two engines' releases of transformers split apostrophes, accents and digits differently,
+which would give one caption two losses.
+"""
+
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from latentloom.families.pretrained import BaseModel
+from latentloom.system.cache_store import key_of
+from latentloom.system.errors import UserError, blaming
+from latentloom.system.json_files import read_object, write_json
+
+_WORDS = r"'(?:s|t|re|ve|m|ll|d)|\p{L}+|\p{N}|[^\s\p{L}\p{N}]+"
+_DEFAULT_SPECIALS = {"bos": "<|startoftext|>", "eos": "<|endoftext|>", "pad": "<|endoftext|>"}
+
+
+class TokenizerFiles:
+    """A tokenizer folder, whether it has vocab.json and merges.txt or only tokenizer.json."""
+
+    NAMES = (
+        *("vocab.json", "merges.txt", "tokenizer.json"),
+        *("added_tokens.json", "tokenizer_config.json", "special_tokens_map.json"),
+    )
+
+    def __init__(self, folder: Path) -> None:
+        with blaming(f"The tokenizer in {folder}"):
+            self._read(folder)
+            self.start_of_text, self.end_of_text, self.padding = (
+                int(self.vocabulary[token]) for token in self.specials.values()
+            )
+
+    @property
+    def digest(self) -> str:
+        """Of all that decides the tokens, whichever files hold it."""
+        tables = (sorted(table.items()) for table in (self.vocabulary, self.added, self.specials))
+        return key_of(*tables, self.merges)[:16]
+
+    def _read(self, folder: Path) -> None:
+        whole = _read_json(folder / "tokenizer.json")
+        if (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+            self.vocabulary: dict[str, int] = _read_json(folder / "vocab.json")
+            lines = (folder / "merges.txt").read_text(encoding="utf-8").splitlines()
+            merges = [line for line in lines if line and not line.startswith("#version")]
+        elif whole:
+            self.vocabulary, merges = whole["model"]["vocab"], whole["model"]["merges"]
+        else:
+            raise UserError(f"{folder} has neither vocab.json with merges.txt nor tokenizer.json.")
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in merges)
+        self.merges = [(first, second) for first, second in pairs]
+
+        added = {token["content"]: token["id"] for token in whole.get("added_tokens", [])}
+        added |= _read_json(folder / "added_tokens.json")
+        self.added = {
+            token: index for token, index in added.items() if token not in self.vocabulary
+        }
+
+        # The map wins: Stable Diffusion 2 pads with "!" there and says otherwise in its config.
+        settings = _read_json(folder / "tokenizer_config.json")
+        settings |= _read_json(folder / "special_tokens_map.json")
+        self.specials = {
+            role: _text_of(settings.get(f"{role}_token") or default)
+            for role, default in _DEFAULT_SPECIALS.items()
+        }
+
+    def write_plain(self, folder: Path, length: int) -> None:
+        """As transformers 4.26 needs it. transformers 5 saves only tokenizer.json."""
+        specials = {f"{role}_token": token for role, token in self.specials.items()}
+        settings = {"tokenizer_class": "CLIPTokenizer", "model_max_length": length}
+        write_json(folder / "vocab.json", self.vocabulary)
+        write_json(folder / "added_tokens.json", self.added)
+        write_json(folder / "tokenizer_config.json", settings | specials)
+        merges = ["#version: 0.2", *map(" ".join, self.merges)]
+        (folder / "merges.txt").write_text("\n".join(merges) + "\n", encoding="utf-8")
+        (folder / "tokenizer.json").unlink(missing_ok=True)
+
+
+class ClipTokenizer:
+    def __init__(self, folder: Path, length: int) -> None:
+        files = TokenizerFiles(folder)
+        self.length = length
+        self._bos, self._eos, self._pad = files.start_of_text, files.end_of_text, files.padding
+        try:
+            bpe = models.BPE(
+                files.vocabulary | files.added,
+                files.merges,
+                unk_token=files.specials["eos"],
+                end_of_word_suffix="</w>",
+            )
+        except Exception as error:  # The library has no narrower class.
+            raise UserError(f"The tokenizer in {folder} is damaged ({error}).") from None
+        self._tokenizer = Tokenizer(bpe)
+        self._tokenizer.normalizer = normalizers.Sequence(
+            [normalizers.NFC(), normalizers.Lowercase()]
+        )
+        self._tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+            [_split_words(), pre_tokenizers.ByteLevel(add_prefix_space=False)]
+        )
+        self._tokenizer.add_special_tokens(list(files.specials.values()))
+        self._tokenizer.add_tokens(list(files.added))
+        self._vectors: dict[int, range] = {}
+
+    def add(self, token: str, ids: range) -> None:
+        """Make `token` stand for new rows of the text encoder."""
+        if self._tokenizer.token_to_id(token) is not None:
+            raise UserError(
+                f"{token!r} is already in the model's vocabulary. Choose another name for the new "
+                f"token, such as <{token}>."
+            )
+        self._tokenizer.add_tokens([token])
+        self._vectors[self._tokenizer.encode(token).ids[0]] = ids
+
+    def ids(self, text: str) -> list[int]:
+        pieces = self._tokenizer.encode(text).ids
+        return [row for piece in pieces for row in self._vectors.get(piece, [piece])]
+
+    def __call__(self, text: str) -> NDArray[np.int64]:
+        """[chunks, length] token ids. Empty chunks make the count a power of two: see `tiled`."""
+        ids, room = self.ids(text), self.length - 2
+        chunks = 1 << (max(0, len(ids) - 1) // room).bit_length()
+        tokens = np.full((chunks, self.length), self._pad, np.int64)
+        for number, row in enumerate(tokens):
+            piece = [self._bos, *ids[number * room : (number + 1) * room], self._eos]
+            row[: len(piece)] = piece
+        return tokens
+
+    def count(self, text: str) -> int:
+        return len(self.ids(text))
+
+
+class Tokenizers:
+    """A model's tokenizer, or SDXL's two. `new_tokens` says how many vectors each has."""
+
+    def __init__(self, base: BaseModel, new_tokens: Mapping[str, int]) -> None:
+        folders = map(base.folder_of, ("tokenizer", "tokenizer_2"))
+        self.each = []
+        for part, own in zip(base.text_parts, folders, strict=False):
+            self.each.append(tokenizer := ClipTokenizer(own, base.token_limit))
+            first = base.config(part).get("vocab_size", 49408)
+            for token, vectors in new_tokens.items():
+                tokenizer.add(token, range(first, first := first + vectors))
+
+    def __call__(self, text: str) -> NDArray[np.int64]:
+        """[chunks, length], where SDXL's two lie end to end."""
+        tokens = [tokenizer(text) for tokenizer in self.each]
+        return np.concatenate([tiled(x, max(map(len, tokens))) for x in tokens], axis=1)
+
+
+def tiled(text: NDArray[Any], chunks: int) -> NDArray[Any]:
+    """Lengthen tokens or their encodings. Attention is unchanged when all its keys are repeated."""
+    return text if len(text) == chunks else np.concatenate([text] * (chunks // len(text)))
+
+
+def count_words(text: str) -> int:
+    """What no CLIP vocabulary can undercut, as each word takes at least one token."""
+    return len(_split_words().pre_tokenize_str(text.lower()))
+
+
+@functools.cache
+def _split_words() -> Any:
+    return pre_tokenizers.Split(Regex(_WORDS), behavior="removed", invert=True)
+
+
+def _text_of(token: str | dict[str, str]) -> str:
+    return token if isinstance(token, str) else token["content"]
+
+
+def _read_json(file: Path) -> Any:
+    return read_object(file) if file.is_file() else {}

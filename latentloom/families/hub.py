@@ -1,0 +1,118 @@
+"""Turn a model's name into a folder on this machine, downloading no more than is needed."""
+
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub import utils as hub_errors
+
+from latentloom.families import layout
+from latentloom.families.transfers import Repository, reason_for
+from latentloom.system import shipped
+from latentloom.system.errors import UserError
+from latentloom.weights.files import shards_of
+
+_REPOSITORY = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+LOG_IN = "log in with a Hugging Face token (`hf auth login`, or `huggingface-cli login`)"
+
+
+def is_local(name: str) -> bool:
+    return name == shipped.DEMO_MODEL_NAME or os.path.exists(os.path.expanduser(name))
+
+
+def is_offline() -> bool:
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
+
+
+def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
+    """A model's folder or single file. From the hub it has its configs, and weights if asked."""
+    return _locate(name, revision, layout.WEIGHTED_PARTS if weights else (), layout.INDEX)
+
+
+def locate_vae(name: str) -> Path:
+    """A file, or a folder that holds a VAE at its top or as a model's `vae`."""
+    return _locate(name, None, ("", "vae"), "config.json", "vae/config.json")
+
+
+def cached(name: str, revision: str | None = None, mark: str = layout.INDEX) -> Path | None:
+    """The snapshot in the Hugging Face cache that has the file `mark`."""
+    file = huggingface_hub.try_to_load_from_cache(name, mark, revision=revision)
+    return Path(file).parents[mark.count("/")] if isinstance(file, str) else None
+
+
+def _locate(name: str, revision: str | None, weighted: Sequence[str], *marks: str) -> Path:
+    """`weighted` are the folders whose weights are wanted."""
+    if is_local(name):
+        if revision:
+            raise UserError(
+                f"{name} is on this machine, so it has no revision {revision!r}. Leave it out."
+            )
+        is_demo = name == shipped.DEMO_MODEL_NAME
+        path = shipped.DEMO_MODEL if is_demo else Path(name).expanduser()
+        # A file's link is not followed: in the hub's cache, its target has no suffix.
+        return path.resolve() if path.is_dir() else Path(os.path.abspath(path))
+    if not _REPOSITORY.fullmatch(name):
+        raise UserError(f"There is no model {name!r}. Give a folder, a file or a hub name.")
+    try:
+        if not is_offline():
+            return _download(Repository(name, revision), weighted)
+        refusal = _unavailable(name, "HF_HUB_OFFLINE is set")
+    except UserError:
+        raise
+    except hub_errors.GatedRepoError:
+        refusal = (
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name} and {LOG_IN}."
+        )
+    except hub_errors.RevisionNotFoundError:
+        refusal = f"{name} has no revision {revision!r}."
+    except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
+        refusal = (
+            f"{name} is neither a folder nor a model on the hub. Check the name; if it is private, "
+            f"{LOG_IN}."
+        )
+    except Exception as error:  # Each release of the client raises its own HTTP library's errors.
+        refusal = _unavailable(name, f"it could not be downloaded ({reason_for(error)})")
+    # What has been downloaded keeps working, even if its repository is gone.
+    for mark in marks:
+        if (folder := cached(name, revision, mark)) and _is_whole(folder, weighted):
+            return folder
+    raise UserError(refusal)
+
+
+def _unavailable(name: str, reason: str) -> str:
+    return (
+        f"{name} is not a folder, it is not whole in the Hugging Face cache, and {reason}. "
+        "Check the name and the connection, pass --model FOLDER, or try --demo."
+    )
+
+
+def _download(repository: Repository, weighted: Sequence[str]) -> Path:
+    files = repository.files()
+    wanted = set(filter(layout.is_description, files))
+    for part in weighted:
+        names = {posixpath.basename(f): f for f in files if posixpath.dirname(f) == part}
+        if best := layout.best_weight_file(part or "vae", names):
+            wanted.add(names[best])
+    if not weighted:
+        hub_errors.disable_progress_bars()
+    try:
+        folder = repository.download(wanted)
+    finally:
+        if not weighted:
+            hub_errors.enable_progress_bars()
+    indexes = [folder / file for file in wanted if ".index." in file]
+    shards = [x.relative_to(folder).as_posix() for index in indexes for x in shards_of(index)]
+    return repository.download(shards) if shards else folder
+
+
+def _is_whole(folder: Path, weighted: Sequence[str]) -> bool:
+    """But for the safety checker, without which a model can still be trained."""
+    for part in weighted:
+        is_needed = part != "safety_checker" and (folder / part / "config.json").exists()
+        file = layout.weight_file_in(folder / part, part or "vae")
+        if is_needed and not (file and all(shard.exists() for shard in shards_of(file))):
+            return False
+    return True

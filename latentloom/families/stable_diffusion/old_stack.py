@@ -1,0 +1,23 @@
+"""What diffusers 0.15 and transformers 4.26 need of files that newer releases wrote."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from latentloom.families.stable_diffusion.names import published_name
+from latentloom.weights.files import Array, Weights
+
+IMAGE_PROCESSOR = "CLIPImageProcessor"
+NEWER_IMAGE_PROCESSORS = (f"{IMAGE_PROCESSOR}Pil", f"{IMAGE_PROCESSOR}Fast")
+
+
+def for_old_stack(part: str, weights: Mapping[str, Array]) -> Weights:
+    """Published names, CLIP's position ids, and fp32: OneFlow takes no bf16 from NumPy."""
+    arrays = {}
+    for spelt, array in weights.items():
+        name = published_name(part, spelt)
+        arrays[name] = array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False)
+        if name.endswith(".position_embedding.weight"):
+            ids = np.arange(len(array), dtype=np.int64)[None]
+            arrays[name.replace("position_embedding.weight", "position_ids")] = ids
+    return arrays

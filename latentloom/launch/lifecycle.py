@@ -1,0 +1,193 @@
+"""A run from its config to its export. The command line and Python both start runs here."""
+
+import dataclasses
+import logging
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from omegaconf import DictConfig
+
+from latentloom import engines
+from latentloom.config.files import as_yaml, resolve
+from latentloom.config.settings import check
+from latentloom.export import Export
+from latentloom.launch import summary
+from latentloom.launch.agreement import agree
+from latentloom.launch.attempts import run_job
+from latentloom.launch.class_images import draw_class_images
+from latentloom.launch.cluster import Cluster, is_one_of_several_ranks
+from latentloom.launch.launcher import Launcher
+from latentloom.launch.options import RunOptions
+from latentloom.launch.peers import Peers
+from latentloom.launch.ray.launcher import RayLauncher
+from latentloom.runs import fitted, identity, outputs, safety
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.job import Job
+from latentloom.runs.space import check_space
+from latentloom.system import console
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import UserError
+from latentloom.training.preflight import check_layers, prepare, with_absolute_paths, with_start
+from latentloom.training.rank import validate_rank
+
+log = logging.getLogger(__name__)
+
+
+def run_training(
+    config: DictConfig,
+    *,
+    resume: bool = False,
+    overwrite: bool = False,
+    nproc: int | None = 1,
+    device: str = "auto",
+    max_restarts: int = 0,
+    allow_change: Sequence[str] = (),
+) -> Path:
+    """Do what `latentloom train` does with a config from `load_config`, and return the export.
+
+    `nproc=None` starts a rank on each GPU. On several machines, only the first writes the export.
+    """
+    options = RunOptions(
+        device=device,
+        nproc=nproc,
+        resume=resume,
+        overwrite=overwrite,
+        allow_change=allow_change,
+        max_restarts=max_restarts,
+    )
+    with _connected(config, options) as start:
+        return _train(start, options).folder.export
+
+
+def train(config: DictConfig, options: RunOptions) -> Job | None:
+    """Returns the job on the machine that has exported it, and None on the others."""
+    with _connected(config, options) as start:
+        job = _train(start, options)
+    return job if start.launcher.is_first and job.folder.export.exists() else None
+
+
+def dry_run(config: DictConfig, options: RunOptions, is_validation: bool = False) -> None:
+    """Make all of `train`'s checks that need no download, and write nothing."""
+    with _connected(config, options, alone=True) as start:
+        job, is_first = start.job(), start.launcher.is_first
+    if is_first:
+        safety.check_owner(job.folder)
+    with job.folder.locked() if is_first and job.folder.lock.exists() else nullcontext():
+        job = with_start(job, options.resume, options.allow_change)
+        if keeps_folder := is_first and not is_validation:
+            safety.check_nothing_is_lost(job, options.resume, options.overwrite)
+        summary.show_plan(job)
+        if keeps_folder and job.base.revision is None:
+            check_space(job)
+    log.info("The config and the data are in order. Nothing was loaded or trained.")
+
+
+def validate(config: DictConfig, options: RunOptions) -> None:
+    """Print the validation loss of the run's last checkpoint, or else of the base model."""
+    with _connected(config, options) as start:
+        launcher = start.launcher
+        job = agree(start.job(), launcher.peers, {})
+        if checkpoint := launcher.follow(job, job.folder.latest() if launcher.is_first else None):
+            identity.check_method(checkpoint, job.identity, "Use the run's config.yaml")
+            job = dataclasses.replace(job, first_weights=checkpoint)
+        else:
+            job = with_start(job, resume=False)
+        job.base.download()
+        weights = job.first_weights.folder if job.first_weights else "the base model"
+        log.info("Evaluating %s.", weights)
+        with tempfile.TemporaryDirectory() as logs:
+            launcher.run(partial(validate_rank, job.replanned(compiled=False)), Path(logs).joinpath)
+        launcher.finish(job)
+
+
+class _Start(NamedTuple):
+    """A launcher that has met the other machines, and what its job is made from."""
+
+    launcher: Launcher
+    resolved: dict[str, Any]
+    engine: str
+    hardware: Hardware
+
+    def job(self) -> Job:
+        return prepare(self.resolved, self.engine, self.hardware, self.launcher.cluster.ranks)
+
+
+@contextmanager
+def _connected(config: DictConfig, options: RunOptions, alone: bool = False) -> Iterator[_Start]:
+    engine = engines.choose(options.engine)
+    resolved = dict(with_absolute_paths(resolve(config)))
+    check(resolved)  # A mistyped key should not wait for a framework to load.
+    cluster = Cluster.from_environment(_ranks_here(options, engine))
+    if options.ray and cluster.launchers > 1:
+        raise UserError("With --launcher ray, run one command, without NODE or torchrun.")
+    with nullcontext(Peers()) if alone else Peers.meet(cluster) as peers:
+        launcher = Launcher(cluster, peers, options.max_restarts or 0)
+        if options.ray:
+            launcher = RayLauncher(cluster, options.ray, options.max_restarts)
+        yield _Start(launcher, resolved, engine, launcher.probe(engine, options.device))
+
+
+def _ranks_here(options: RunOptions, engine: str) -> int:
+    if options.nproc is not None:
+        return options.nproc
+    if is_one_of_several_ranks():  # torchrun has counted the GPUs already.
+        return 1
+    with console.silenced():
+        return engines.probe(engine, options.device).gpus or 1
+
+
+def _train(start: _Start, options: RunOptions) -> Job:
+    """The first launcher keeps the folder and decides where the run starts. The others follow."""
+    launcher, is_first = start.launcher, start.launcher.is_first
+    resume = options.resume and is_first
+    started = partial(with_start, resume=resume, allowed=options.allow_change)
+    job = start.job()
+    if not resume:
+        job = started(job)  # before the folder is made, which an error should not leave behind
+    if is_first:
+        safety.check_owner(job.folder)
+
+    with job.folder.locked() if is_first else nullcontext():
+        if resume:
+            job = started(job)
+        if is_first:
+            safety.check_nothing_is_lost(job, resume, options.overwrite)
+            summary.show_plan(job)
+        job.base.download()
+        check_layers(job)
+        if is_first:
+            job.folder.tidy()
+            check_space(job)
+        if draw_class_images(job, launcher.peers):
+            job = started(start.job())
+        job = job.replanned(**launcher.peers.exchange(fitted.recall(job))[0])
+        job = agree(job, launcher.peers, {"--max-restarts": launcher.max_restarts})
+        if is_first:
+            job = _open_folder(job, start.resolved)
+        if job.first_update == job.plan.updates:
+            log.info("This run has already made its %d updates.", job.first_update)
+        run_job(job, launcher)
+        if is_first and (checkpoint := job.folder.latest()):
+            Export(checkpoint).write(job.folder.export, job.base)
+        launcher.finish(job)
+    return job
+
+
+def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
+    folder, checkpoint = job.folder, job.resume_from
+    if checkpoint is None:
+        folder.forget_training()
+    elif checkpoint.updates < job.plan.updates:
+        job = dataclasses.replace(job, resume_from=Checkpoint.open(folder.reopen(checkpoint)))
+    with outputs.CONFIG.replacing(folder.config, "Move it away") as draft:
+        draft.write_text(as_yaml(resolved), encoding="utf-8")
+    folder.note(
+        *summary.plan_lines(job),
+        *(f"Skipped: {line}" for line in job.corpus.skipped),
+        *(f"Passed over: {line}" for line in job.corpus.passed_over),
+    )
+    return job

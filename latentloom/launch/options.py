@@ -1,0 +1,33 @@
+"""How a run is started, as opposed to what it trains, which is its config."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from latentloom.launch.ray.connection import RayChoice
+from latentloom.system.errors import UserError
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Each field has the meaning of the `latentloom train` flag of the same name."""
+
+    engine: str = "auto"
+    device: str = "auto"
+    nproc: int | None = 1  # None for one rank on each GPU
+    ray: RayChoice | None = None
+    resume: bool = False
+    overwrite: bool = False
+    allow_change: Collection[str] = ()
+    max_restarts: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.resume and self.overwrite:
+            raise UserError("A run cannot be both resumed and overwritten. Choose one.")
+        if self.allow_change and not self.resume:
+            raise UserError(
+                "--allow-change applies to a resumed run. Add --resume, or leave it out."
+            )
+        if (self.max_restarts or 0) < 0:
+            raise UserError(f"--max-restarts must be at least 0, not {self.max_restarts}.")
+        if self.ray and self.nproc is None:
+            raise UserError("--nproc auto counts this machine's GPUs. For Ray, give a number.")

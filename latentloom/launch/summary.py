@@ -1,0 +1,119 @@
+"""The plan that a run prints before it starts."""
+
+import logging
+
+from latentloom.config.model import LOW_RANK, NAMES, ORTHOGONAL
+from latentloom.data.caching import NOUNS
+from latentloom.data.corpus import Part
+from latentloom.runs.job import Job
+from latentloom.runs.plan import obstacle_to_cuda_graphs
+from latentloom.system.console import short_path
+from latentloom.system.devices import DEVICES
+from latentloom.system.errors import listing
+
+log = logging.getLogger(__name__)
+
+
+def show_plan(job: Job) -> None:
+    log.info("\n".join(plan_lines(job)))
+
+
+def plan_lines(job: Job) -> list[str]:
+    plan, settings = job.plan, job.settings
+    unsharded = "replicated" if plan.ranks > 1 else "none"
+    if plan.spare_zero_stage:
+        unsharded += f", or ZeRO stage {plan.spare_zero_stage} if memory runs out"
+    lr = settings.optim.lr * plan.rate_gain
+    resumed = f", resuming after {job.first_update}" if job.resume_from else ""
+    rows = {
+        "engine": f"{plan.engine}, {_compiler(job)}{_cuda_graphs(job)}{_recomputed(job)}",
+        "devices": f"{plan.ranks} x {plan.hardware.name}",
+        "precision": plan.precision,
+        "sharding": f"ZeRO stage {plan.zero_stage}" if plan.zero_stage else unsharded,
+        "model": job.base.name,
+        "training": _trained(job),
+        "data": "; ".join(map(_data, job.corpus.parts)),
+        "size": ", ".join(map(str, job.corpus.shapes)),
+        "cache": _cache(job),
+        "batch": f"{plan.global_batch} = micro batch {plan.micro_batch} x ranks {plan.ranks} "
+        f"x accumulation {plan.accumulation}",
+        "steps": f"{plan.updates}, with {plan.warmup} of warm-up, at lr {lr:g}" + resumed,
+        "output": short_path(job.folder.path),
+    }
+    lines = [f"  {name:<10} {value}" for name, value in rows.items()]
+    return ["Plan", *lines, *_warnings(job)]
+
+
+def _trained(job: Job) -> str:
+    method, ema = job.settings.model, job.settings.train.ema
+    text = "text encoders" if job.base.is_xl else "text encoder"
+    parts = {"UNet": True, text: method.train_text_encoder, "VAE encoder": method.train_vae}
+    words = f"the {' and '.join(noun for noun, is_trained in parts.items() if is_trained)}"
+    if method.kind in LOW_RANK:
+        words = f"{NAMES[method.kind]} of rank {method.rank}, alpha {method.alpha:g}, on {words}"
+    elif method.kind in ORTHOGONAL:
+        count = method.boft_block_num
+        blocks = f"{count} blocks" if count else f"blocks of {method.block_size(0)}"
+        factors = f" in {method.factors} factors" if method.factors > 1 else ""
+        words = f"{NAMES[method.kind]} with {blocks}{factors}, on {words}"
+    elif method.placeholder_token:
+        vectors = f"{method.num_vectors} vectors for " if (method.num_vectors or 1) > 1 else ""
+        words = f"{vectors}the token {method.placeholder_token}, from {method.initializer_token!r}"
+    if method.from_scratch or method.lora_weights:
+        words += f", from {method.lora_weights or 'random weights'}"
+    return words + (f", with an EMA of decay {ema.decay:g}" if ema.enabled else "")
+
+
+def _compiler(job: Job) -> str:
+    plan = job.plan
+    if not plan.compiled:
+        return "eager"
+    if plan.engine == "oneflow":
+        return "one nn.Graph"
+    if plan.uses_onnx_runtime:
+        return "the UNet in ONNX Runtime"
+    by_block = DEVICES[plan.hardware.device].compiles_blocks
+    return "torch.compile by block" if by_block else "torch.compile on the feed-forward gates"
+
+
+def _cuda_graphs(job: Job) -> str:
+    plan = job.plan
+    if plan.engine != "torch" or plan.hardware.device != "cuda":
+        return ""
+    obstacle = obstacle_to_cuda_graphs(job.settings, plan.ranks)
+    return ", CUDA graphs" if plan.cuda_graphs else f", no CUDA graphs {obstacle}".rstrip()
+
+
+def _recomputed(job: Job) -> str:
+    if share := job.plan.recomputed:
+        return ", activation checkpointing" + (f" on {share:.0%} of blocks" if share < 1 else "")
+    is_auto = job.settings.train.activation_checkpoint.enabled and not job.plan.uses_onnx_runtime
+    return ", activation checkpointing if memory runs out" if is_auto else ""
+
+
+def _data(part: Part) -> str:
+    count, epoch = len(part.pictures.source), part.pictures.length
+    words = f"{count} pictures in {part.pictures.source.kind}"
+    if epoch > count:
+        words += f", {epoch} with repeats"
+    if part.class_count:
+        words += f", each paired with one of {part.class_count} class images"
+    if part.missing_class_images:
+        words += f" ({part.missing_class_images} still to draw)"
+    return words + (f", at weight {part.dataset.weight:g}" if part.dataset.weight else "")
+
+
+def _cache(job: Job) -> str:
+    cached = " and ".join(NOUNS[part] for part in job.caching.parts)
+    return "; ".join(filter(None, (cached, *job.caching.reasons))) or "off"
+
+
+def _warnings(job: Job) -> list[str]:
+    skipped = job.corpus.skipped
+    own = [f"Leaving out {len(skipped)} bad samples:{listing(skipped)}"] if skipped else []
+    if economies := job.plan.economies:
+        own.append(
+            f"Memory ran out before, so this starts with {economies[-1]}. To try the faster "
+            f"settings again, delete {short_path(job.folder.fitted)}."
+        )
+    return [f"warning: {warning}" for warning in (*job.plan.warnings, *own)]

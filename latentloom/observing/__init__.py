@@ -1,1 +1,0 @@
-"""Ways to see how a run is doing. None of them changes it."""

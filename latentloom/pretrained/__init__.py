@@ -1,1 +1,0 @@
-"""Base models: finding them, and reading what their configs say."""

@@ -1,0 +1,106 @@
+"""What each engine can do. The table in docs/engines.md is checked against this one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from latentloom.config.model import THROUGH_PEFT
+from latentloom.config.optimizer import AdamW
+from latentloom.config.settings import Settings
+from latentloom.families.pretrained import BaseModel
+from latentloom.system import extras
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import UserError
+
+
+class Limit(NamedTuple):
+    setting: str
+    engines: tuple[str, ...]  # those that honour it
+    is_set: Callable[[Settings], bool]
+
+
+def _own_decay(settings: Settings, decay: float | None) -> bool:
+    return decay not in (None, 0, settings.optim.weight_decay)
+
+
+SDXL = Limit("an SDXL model", ("torch",), lambda _: False)  # The model shows it, not the config.
+LIMITS = (
+    SDXL,
+    Limit(
+        "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: s.model.kind in THROUGH_PEFT
+    ),
+    Limit("an optimiser other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
+    Limit("graph.backend=onnxruntime", ("torch",), lambda s: s.graph.backend == "onnxruntime"),
+    Limit("train.deterministic=True", ("torch",), lambda s: s.train.deterministic),
+    Limit(
+        "train.amp.dtype=bf16",
+        ("torch",),
+        lambda s: s.train.amp.enabled and s.train.amp.dtype == "bf16",
+    ),
+    # An nn.Graph clips each parameter group alone, and a group has one rate, and one decay or none.
+    Limit(
+        "optim.params.text_encoder_lr",
+        ("torch",),
+        lambda s: s.optim.params.text_encoder_lr is not None,
+    ),
+    Limit(
+        "optim.params.weight_decay_norm other than 0 or optim.weight_decay",
+        ("torch",),
+        lambda s: _own_decay(s, s.optim.params.weight_decay_norm),
+    ),
+    Limit(
+        "optim.params.weight_decay_bias other than 0 or optim.weight_decay",
+        ("torch",),
+        lambda s: _own_decay(s, s.optim.params.weight_decay_bias),
+    ),
+    Limit(
+        "train.train_micro_batch_size=auto",
+        ("torch",),
+        lambda s: s.train.train_micro_batch_size == "auto",
+    ),
+    Limit(
+        "optim.do_bias_correction=False",
+        ("oneflow",),
+        lambda s: isinstance(s.optim, AdamW) and not s.optim.do_bias_correction,
+    ),
+    Limit(
+        "train.dist.tensor_parallel_size above 1",
+        (),
+        lambda s: s.train.dist.tensor_parallel_size > 1,
+    ),
+    Limit(
+        "train.dist.pipeline_parallel_size above 1",
+        (),
+        lambda s: s.train.dist.pipeline_parallel_size > 1,
+    ),
+    Limit("graph.auto_parallel.enabled=True", (), lambda s: s.graph.auto_parallel.enabled),
+)
+
+
+def enforce(settings: Settings, engine: str) -> None:
+    for limit in LIMITS:
+        if limit.is_set(settings):
+            _require(limit, engine)
+
+
+def enforce_model(base: BaseModel, engine: str) -> None:
+    if base.is_xl:
+        _require(SDXL, engine)
+
+
+def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
+    obstacles = {
+        f"on {hardware.name}: only on a CPU, with --device cpu": hardware.device != "cpu",
+        f"model.adapter={settings.model.kind}": settings.model.kind in ("boft", *THROUGH_PEFT),
+        "with train.activation_checkpoint.enabled=True": (
+            settings.train.activation_checkpoint.enabled is True
+        ),
+    }
+    if found := next((words for words, holds in obstacles.items() if holds), None):
+        raise UserError(f"ONNX Runtime cannot train {found}. Use graph.backend=inductor.")
+    extras.require("onnxruntime", "graph.backend=onnxruntime")
+
+
+def _require(limit: Limit, engine: str) -> None:
+    if engine not in limit.engines:
+        other = f", or use --engine {limit.engines[0]}" if limit.engines else ""
+        raise UserError(f"The {engine} engine does not support {limit.setting}. Change it{other}.")

@@ -1,0 +1,106 @@
+"""A run that has been checked and is ready to start: all that a rank needs to know."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from latentloom.adapters.dropout import BlockDropout
+from latentloom.adapters.layers import chosen_layers
+from latentloom.config.settings import Settings
+from latentloom.data.batches import Batches
+from latentloom.data.caching import Caching
+from latentloom.data.corpus import Corpus
+from latentloom.data.encodings import Encode, Encodings
+from latentloom.data.rows import Rows
+from latentloom.families.clip_tokenizer import Tokenizers
+from latentloom.families.ddpm import NoiseSchedule
+from latentloom.families.pretrained import BaseModel
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.folder import RunFolder
+from latentloom.runs.plan import Plan
+from latentloom.runs.state import TrainedState
+from latentloom.system.errors import UserError
+
+VALIDATION_SEED = 0  # Not the run's, so that runs of different seeds can be compared.
+
+
+@dataclass(frozen=True)
+class Job:
+    settings: Settings
+    plan: Plan
+    base: BaseModel
+    corpus: Corpus
+    caching: Caching
+    identity: dict[str, Any]  # See runs/identity.py.
+    validation_corpus: Corpus | None = None
+    resume_from: Checkpoint | None = None
+    first_weights: Checkpoint | None = None  # train.load_weight
+    saves: bool = True  # False in a benchmark
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(self.settings.train.output_dir))
+
+    @property
+    def first_update(self) -> int:
+        return self.resume_from.updates if self.resume_from else 0
+
+    def replanned(self, **changes: Any) -> "Job":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
+
+    def saved_state(self) -> TrainedState | None:
+        return self.resume_from.state() if self.resume_from else None
+
+    def rates(self, for_text: bool = False) -> NDArray[np.float64]:
+        """By optimiser step. A skipped update takes none."""
+        optim, plan = self.settings.optim, self.plan
+        peak = (optim.params.text_encoder_lr or 0.0) if for_text else optim.lr
+        return self.settings.train.scheduler.rates(peak * plan.rate_gain, plan.updates, plan.warmup)
+
+    def tokenizers(self) -> Tokenizers:
+        return Tokenizers(self.base, self.settings.model.new_tokens)
+
+    def initial_tokens(self) -> list[int]:
+        """For each new vector, the known token that it starts as. Several take turns."""
+        method = self.settings.model
+        ids = Tokenizers(self.base, {}).each[0].ids(method.initializer_token or "")
+        vectors = method.num_vectors or 1
+        if not 0 < len(ids) <= vectors:
+            raise UserError(
+                f"model.initializer_token {method.initializer_token!r} is {len(ids)} tokens, and "
+                f"model.num_vectors is {vectors}. Choose a commoner word, or more vectors."
+            )
+        return [ids[vector % len(ids)] for vector in range(vectors)]
+
+    def batches(self, load_encoder: Callable[[], Encode]) -> Batches:
+        base, train = self.base, self.settings.train
+        return Batches(
+            Rows(self.corpus, self.plan.global_batch, train.seed),
+            self.tokenizers(),
+            NoiseSchedule(base.config("scheduler")),
+            base.latent_shape(self.corpus.loader.size)[0],
+            base.vae_factor,
+            Encodings(base, self.caching.parts, train.cache.max_gb, load_encoder),
+            tells_sizes=base.is_xl,
+            is_masked=any(part.pictures.masks for part in self.corpus.parts),
+            min_snr_gamma=train.min_snr_gamma,
+            noise_offset=train.noise_offset,
+            dropout=self._dropout(),
+        )
+
+    def validation_batches(self, training: Batches, corpus: Corpus) -> Batches:
+        rows = Rows(corpus, self.plan.global_batch, VALIDATION_SEED)
+        return dataclasses.replace(training, rows=rows, dropout=None, spreads_timesteps=True)
+
+    def _dropout(self) -> BlockDropout | None:
+        method = self.settings.model
+        if not method.boft_dropout:
+            return None
+        widths = (width for _, width in chosen_layers(method, self.base).values())
+        blocks = tuple(width // method.block_size(width) for width in widths)
+        return BlockDropout(blocks, method.factors, method.boft_dropout, self.settings.train.seed)

@@ -1,0 +1,241 @@
+"""Settings, hardware and the dataset's size, resolved into the numbers that a run follows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Literal
+
+from latentloom.config.optimizer import AdamW
+from latentloom.config.settings import Settings, Train
+from latentloom.runs import capabilities
+from latentloom.system import limits
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import FastPathFailed, UserError
+
+Precision = Literal["fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True)
+class Plan:
+    engine: str
+    hardware: Hardware
+    ranks: int
+    compiled: bool
+    backend: str
+    cuda_graphs: bool
+    precision: Precision
+    zero_stage: int  # 0 where every rank holds everything
+    recomputed: float  # the share of blocks under activation checkpointing
+    micro_batch: int
+    accumulation: int
+    samples: int
+    updates: int
+    warmup: int
+    save_period: int
+    rate_gain: int  # what the config's rates are multiplied by
+    spare_zero_stage: int  # what "auto" turns to if memory runs out
+    warnings: tuple[str, ...]  # where the run departs from what the config asked for
+    economies: Sequence[str] = ()  # what it has turned to, since memory ran out
+
+    @property
+    def uses_onnx_runtime(self) -> bool:
+        return self.compiled and self.backend == "onnxruntime"
+
+    @property
+    def global_batch(self) -> int:
+        return self.micro_batch * self.ranks * self.accumulation
+
+
+def make_plan(
+    settings: Settings, engine: str, hardware: Hardware, ranks: int, samples: int
+) -> Plan:
+    capabilities.enforce(settings, engine)
+    train = settings.train
+    micro_batch, accumulation = batch_sizes(train, ranks)
+    epoch = Fraction(samples, micro_batch * ranks * accumulation)
+    updates = max(train.train_iter, updates_by_epochs(train, epoch))
+    if not updates:
+        raise UserError("train.train_iter and train.train_epoch are both 0. Set one.")
+    if updates > limits.STEPS:
+        raise UserError(f"A run can have {limits.STEPS:,} steps at most. Lower train.train_epoch.")
+    if micro_batch * ranks * accumulation > limits.GLOBAL_BATCH:
+        raise UserError(f"The global batch can have {limits.GLOBAL_BATCH:,} images at most.")
+    epochs_between_saves = train.checkpointer.save_model_after_n_epoch
+
+    warnings = [f"Training on the CPU: {hardware.unused_gpu}."] if hardware.unused_gpu else []
+    if settings.model.train_vae:
+        warnings.append(
+            "model.train_vae trains the VAE's encoder with no reconstruction loss, "
+            "so its latents drift away from the decoder."
+        )
+    compiled = settings.graph.enabled
+    if on_ort := compiled and settings.graph.backend == "onnxruntime":
+        capabilities.enforce_onnx_runtime(settings, hardware)
+    elif compiled and hardware.cannot_compile:
+        warnings.append(f"Running eagerly: {hardware.cannot_compile}.")
+        compiled = False
+    obstacle = _obstacle_to_zero(settings, engine, hardware, compiled)
+    if on_ort and train.amp.enabled:
+        warnings.append("AMP stays in fp32: ONNX Runtime has none on a CPU.")
+    zero, recompute = train.zero_optimization, train.activation_checkpoint
+    stage = zero.stage if zero.enabled and ranks > 1 and not obstacle else 0
+    if zero.enabled is True and ranks > 1 and obstacle:
+        warnings.append(f"Training replicated, without ZeRO: {obstacle}.")
+    # Stages 1 and 2 shard only what is trained, and an adapter is a small part of the memory.
+    zero_helps = zero.enabled is True or stage == 3 or settings.model.kind == "full"
+    can_record = engine == "torch" and hardware.device == "cuda" and settings.graph.cuda_graphs
+    return Plan(
+        engine=engine,
+        hardware=hardware,
+        ranks=ranks,
+        compiled=compiled,
+        backend=settings.graph.backend,
+        cuda_graphs=can_record and not obstacle_to_cuda_graphs(settings, ranks),
+        precision="fp32" if on_ort else _precision(train, engine, hardware, compiled, warnings),
+        zero_stage=stage if zero.enabled is True else 0,
+        recomputed=recompute.share if recompute.enabled is True else 0.0,
+        micro_batch=micro_batch,
+        accumulation=accumulation,
+        samples=samples,
+        updates=updates,
+        warmup=_warmup(train, updates),
+        save_period=(
+            math.ceil(epoch * epochs_between_saves)
+            if epochs_between_saves
+            else train.checkpointer.period
+        ),
+        rate_gain=micro_batch * ranks * accumulation if train.scale_lr else 1,
+        spare_zero_stage=stage if zero_helps else 0,
+        warnings=tuple(warnings),
+    )
+
+
+def updates_by_epochs(train: Train, updates_in_an_epoch: Fraction) -> int:
+    return math.ceil(updates_in_an_epoch * _exact(train.train_epoch))
+
+
+def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
+    """The micro batch and the accumulation, from global = micro x ranks x accumulation."""
+    micro, total = train.train_micro_batch_size, train.global_batch_size
+    steps = train.num_accumulation_steps
+    if micro == "auto":
+        if total is None or steps:
+            raise UserError(
+                "train.train_micro_batch_size=auto divides up train.global_batch_size. "
+                "Set that, and leave train.num_accumulation_steps as None."
+            )
+        micro = None  # The largest comes first: see `with_smaller_micro_batch`.
+    if total is None:
+        if micro is None:
+            raise UserError("Set train.train_micro_batch_size or train.global_batch_size.")
+        return micro, steps or 1
+    found_micro = micro or total // (ranks * (steps or 1))
+    found_steps = steps or total // (ranks * (found_micro or 1))
+    if found_micro * ranks * found_steps != total:
+        raise UserError(
+            f"The batch sizes conflict: train.global_batch_size ({total}) must equal "
+            f"train.train_micro_batch_size ({micro or 'unset'}) x ranks ({ranks}) x "
+            f"train.num_accumulation_steps ({steps or 'unset'}). Change one, or set it to None."
+        )
+    return found_micro, found_steps
+
+
+def with_smaller_micro_batch(plan: Plan) -> Plan:
+    """The next size down that keeps the global batch, or 1."""
+    share = plan.micro_batch * plan.accumulation
+    micro = max((size for size in range(1, plan.micro_batch) if share % size == 0), default=1)
+    return replace(plan, micro_batch=micro, accumulation=share // micro)
+
+
+def without(plan: Plan, failure: FastPathFailed) -> tuple[Plan, str]:
+    """The plan to go on with, and the line that says so."""
+    if failure.path == "cuda_graphs":
+        line = f"Recording a CUDA graph failed ({failure.reason}). Going on without CUDA graphs."
+        return replace(plan, cuda_graphs=False), line
+    plan, line = (
+        replace(plan, compiled=False),
+        f"Compiling failed ({failure.reason}). Going on eagerly",
+    )
+    if plan.engine == "oneflow" and (plan.precision != "fp32" or plan.spare_zero_stage):
+        plan = replace(plan, precision="fp32", zero_stage=0, spare_zero_stage=0)
+        line += ", in fp32 and without ZeRO"  # Both are passes over the graph.
+    return plan, f"{line}."
+
+
+def with_less_memory(
+    plan: Plan, train: Train, had_recorded: bool = False
+) -> tuple[Plan, str] | None:
+    """The cheapest step that an "auto" setting has left, and its name."""
+    step = _next_auto_setting(plan, train)
+    if had_recorded and plan.cuda_graphs:  # The first update, which is not recorded, has fitted.
+        step = replace(plan, cuda_graphs=False), "no CUDA graphs"
+    return step and (replace(step[0], economies=(*plan.economies, step[1])), step[1])
+
+
+def obstacle_to_cuda_graphs(settings: Settings, ranks: int) -> str:
+    ema = settings.train.ema
+    obstacles = {
+        "on several ranks": ranks > 1,
+        "with this optimiser": not isinstance(settings.optim, AdamW),
+        "with an EMA on the CPU": ema.enabled and ema.on_cpu,
+    }
+    return next((words for words, holds in obstacles.items() if holds), "")
+
+
+def _next_auto_setting(plan: Plan, train: Train) -> tuple[Plan, str] | None:
+    if plan.zero_stage < plan.spare_zero_stage:
+        return replace(
+            plan, zero_stage=plan.spare_zero_stage
+        ), f"ZeRO stage {plan.spare_zero_stage}"
+    if train.train_micro_batch_size == "auto" and plan.micro_batch > 1:
+        plan = with_smaller_micro_batch(plan)
+        return plan, f"micro batch {plan.micro_batch} x accumulation {plan.accumulation}"
+    recompute = train.activation_checkpoint
+    if recompute.enabled and plan.recomputed < recompute.share and not plan.uses_onnx_runtime:
+        share = recompute.share if plan.recomputed else recompute.share / 2
+        return replace(plan, recomputed=share), f"activation checkpointing on {share:.0%} of blocks"
+    return None
+
+
+def _warmup(train: Train, updates: int) -> int:
+    if train.warmup_iter is None:
+        return math.ceil(updates * _exact(train.warmup_ratio))
+    return train.warmup_iter
+
+
+def _exact(number: float) -> Fraction:
+    """The decimal that was typed: in floats, 100 x 0.07 is above 7 and would round up to 8."""
+    return Fraction(str(number))
+
+
+def _precision(
+    train: Train, engine: str, hardware: Hardware, compiled: bool, warnings: list[str]
+) -> Precision:
+    if not train.amp.enabled:
+        return "fp32"
+    wanted = train.amp.dtype
+    if hardware.device == "cpu":
+        if hardware.has_bf16 and wanted != "fp16":
+            return "bf16"
+        reason = "this CPU has no native bf16" if wanted != "fp16" else "fp16 needs a GPU"
+        warnings.append(
+            f"AMP stays in fp32: {'OneFlow has none on a CPU' if engine == 'oneflow' else reason}."
+        )
+        return "fp32"
+    if engine == "oneflow" and not compiled:
+        warnings.append("AMP stays in fp32: OneFlow applies it only with graph.enabled=True.")
+        return "fp32"
+    if wanted == "fp16" and hardware.device == "hpu":
+        raise UserError("On Gaudi, train.amp.dtype must be auto or bf16.")
+    if wanted == "bf16" and not hardware.has_bf16:
+        raise UserError(f"train.amp.dtype is bf16, which {hardware.name} lacks. Use auto or fp16.")
+    return "bf16" if hardware.has_bf16 and wanted != "fp16" else "fp16"
+
+
+def _obstacle_to_zero(settings: Settings, engine: str, hardware: Hardware, compiled: bool) -> str:
+    if engine == "oneflow" and not (compiled and hardware.device == "cuda"):
+        return f"OneFlow's ZeRO {'aborts on CPU ranks' if compiled else 'needs graph.enabled=True'}"
+    if compiled and settings.graph.backend == "onnxruntime":
+        return "ONNX Runtime needs whole weights"
+    return "" if isinstance(settings.optim, AdamW) else "only latentloom's AdamW can be sharded"

@@ -1,1 +1,0 @@
-"""Other trainers' command lines, as configs."""

@@ -1,0 +1,1 @@
+"""What every layer may use: files, the console, errors, devices and random streams."""

@@ -1,0 +1,140 @@
+"""Files by key, which several ranks and runs share. docs/files.md has the layout."""
+
+import fcntl
+import functools
+import hashlib
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import safetensors
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from latentloom.system.atomic import remove_abandoned, written_aside
+
+FORMAT = 1
+KINDS = ("encodings", "shards", "indexes")
+GB = 10**9
+INDEX_CAP = 5 * GB
+# Counting a store is slow, so each process does it after writing this share of the cap.
+_SLACK = 0.02
+_KEY = re.compile(r"[0-9a-f]{32}")
+
+log = logging.getLogger(__name__)
+
+
+class Entry(NamedTuple):
+    used: float
+    size: int
+    path: str
+
+
+def root() -> Path:
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "latentloom")
+    return Path(os.environ.get("LATENTLOOM_CACHE") or usual).expanduser().absolute()
+
+
+def key_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+class Store:
+    """When it outgrows `cap` bytes, the entries that were used longest ago go first."""
+
+    def __init__(self, kind: str, cap: float = INDEX_CAP) -> None:
+        self.folder, self.cap = root() / f"v{FORMAT}" / kind, cap
+        self._uncounted = cap  # so that the first write trims
+        self._has_warned = False
+
+    def __contains__(self, key: str) -> bool:
+        return os.path.exists(self._path(key))
+
+    def open(self, key: str) -> BinaryIO | None:
+        """The entry, which stays readable even if another process then evicts it."""
+        try:
+            file = open(self._path(key), "rb")  # noqa: SIM115
+        except OSError:
+            return None
+        with suppress(OSError):  # A read-only cache still serves.
+            os.utime(file.fileno())
+        return file
+
+    def add(self, key: str, write: Callable[[Path], object]) -> BinaryIO:
+        with written_aside(Path(self._path(key))) as draft:
+            write(draft)
+            file = draft.open("rb")
+        self._uncounted += os.fstat(file.fileno()).st_size
+        if self._uncounted >= self.cap * _SLACK:
+            self.trim(self.cap * (1 - _SLACK))
+        return file
+
+    def load(self, key: str) -> dict[str, NDArray[Any]] | None:
+        """The arrays under `key`. A damaged entry counts as a missing one."""
+        if file := self.open(key):
+            with file, suppress(safetensors.SafetensorError):
+                return safetensors.numpy.load(file.read())
+        return None
+
+    def save(self, key: str, arrays: Mapping[str, NDArray[Any]]) -> None:
+        """Failure costs only time, so it is no reason to end a run."""
+        content = safetensors.numpy.save(dict(arrays))
+        try:
+            self.add(key, lambda draft: draft.write_bytes(content)).close()
+        except OSError as error:
+            if not self._has_warned:
+                log.warning(
+                    "Cannot write to the cache in %s (%s). Set LATENTLOOM_CACHE to another folder.",
+                    root(),
+                    error.strerror,
+                )
+            self._has_warned = True
+
+    @contextmanager
+    def lock(self, key: str) -> Iterator[None]:
+        """Lets one process make an entry while the others wait for it."""
+        folder = Path(self._path(key)).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        with (folder / ".lock").open("a") as file:
+            with suppress(OSError):  # Without locks the work is merely done twice.
+                fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def entries(self) -> list[Entry]:
+        """Only files that are named as entries are ours to count and to evict."""
+        found = []
+        for folder in self.folder.glob("??"):
+            with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as files:
+                for file in files:
+                    if _KEY.fullmatch(file.name) and file.name.startswith(folder.name):
+                        with suppress(FileNotFoundError):
+                            status = file.stat()
+                            found.append(Entry(status.st_mtime, status.st_size, file.path))
+        return found
+
+    def trim(self, size: float) -> None:
+        self._uncounted = 0
+        for folder in self.folder.glob("??"):
+            remove_abandoned(folder, older_than=24 * 3600)
+        for entry in sorted(self.entries(), reverse=True):
+            size -= entry.size
+            if size < 0:
+                with suppress(FileNotFoundError):
+                    os.unlink(entry.path)
+
+    def _path(self, key: str) -> str:
+        return f"{self.folder}/{key[:2]}/{key}"
+
+
+def indexes() -> Store:
+    """One for the process, since each `Store` counts all its entries at its first write."""
+    return _indexes_under(root())
+
+
+@functools.cache
+def _indexes_under(_: Path) -> Store:
+    return Store("indexes")

@@ -1,0 +1,86 @@
+"""The screen is for latentloom's own words. Frameworks print from C++, so they are moved by fd."""
+
+import io
+import logging
+import os
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TextIO, TypeVar
+
+from tqdm import tqdm
+
+T = TypeVar("T")
+FIRST_LINE_SECONDS, PLAIN_LINE_SECONDS = 3, 30
+
+log = logging.getLogger("latentloom")
+_STDOUT, _STDERR = 1, 2
+
+
+class _Plain(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        return prefix + record.getMessage()
+
+
+def show_log(stream: TextIO) -> None:
+    if isinstance(stream, io.TextIOWrapper):  # A file's name need not fit the locale.
+        stream.reconfigure(errors="backslashreplace")
+    handler = logging.StreamHandler(stream)
+    handler.setFormatter(_Plain())
+    log.handlers[:] = [handler]
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def screen() -> TextIO:
+    """Where `show_log` sends the log."""
+    handler = next(iter(log.handlers), None)
+    return handler.stream if isinstance(handler, logging.StreamHandler) else sys.stdout
+
+
+def take_screen() -> None:
+    """Keep standard output for the log, and send all other printing to standard error."""
+    show_log(os.fdopen(os.dup(_STDOUT), "w"))
+    os.dup2(_STDERR, _STDOUT)
+
+
+def short_path(path: Path) -> str:
+    """Relative to the working folder, if it is inside it."""
+    return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+
+
+def counted(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
+    """Show progress through `items`, once it has taken long enough to wonder."""
+    if screen().isatty():
+        yield from tqdm(items, doing, total, leave=False, file=screen(), delay=2)
+        return
+    due = time.monotonic() + FIRST_LINE_SECONDS
+    for done, item in enumerate(items):
+        if time.monotonic() > due:
+            log.info("%s: %d of %d", doing, done, total)
+            due = time.monotonic() + PLAIN_LINE_SECONDS
+        yield item
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    saved = {descriptor: os.dup(descriptor) for descriptor in (_STDOUT, _STDERR)}
+    _flush()
+    try:
+        with open(os.devnull, "w") as void:
+            for descriptor in saved:
+                os.dup2(void.fileno(), descriptor)
+        yield
+    finally:
+        _flush()
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def _flush() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()

@@ -1,0 +1,84 @@
+"""Mistakes that the user can put right."""
+
+import difflib
+import errno
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+LISTED_AT_MOST = 20
+_NO_MEMORY = re.compile(
+    r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|memory allocation of"
+    # oneDNN; then cuBLAS, cuDNN and cuSOLVER; then PyTorch, when no workspace of cuDNN's fits.
+    r"|could not create a primitive|_STATUS_\w*ALLOC(ATION)?_FAILED|unable to find an engine"
+    r"|unable to find a valid cuDNN algorithm",
+    re.IGNORECASE,
+)
+
+
+class UserError(Exception):
+    """Names the file or key at fault and the remedy. Commands print it and exit with status 2."""
+
+
+class BadSample(Exception):
+    """A picture or caption that cannot be used. The message continues the sample's name."""
+
+
+class FastPathFailed(Exception):
+    """The run can start again without it. `path` is the field of the plan that turns it off."""
+
+    def __init__(self, path: str, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    @classmethod
+    def of(cls, path: Literal["compiled", "cuda_graphs"], error: BaseException) -> "FastPathFailed":
+        first_line = str(error).strip().partition("\n")[0]
+        return cls(path, f"{type(error).__name__}: {first_line[:200]}")
+
+
+@contextmanager
+def explain_full_disk() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        where = f" while writing {error.filename}" if error.filename else ""
+        raise UserError(
+            f"The disk filled up{where}. Earlier checkpoints and exports are whole. "
+            "Free some room and run the command again; to train, add --resume."
+        ) from None
+
+
+@contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Around code that does nothing but interpret `source`, which may hold anything."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(
+            f"{source} is damaged, or was written for another program "
+            f"({type(error).__name__}: {str(error)[:200]})."
+        ) from None
+
+
+def is_out_of_memory(message: str) -> bool:
+    """Each framework and allocator says it in its own words."""
+    return bool(_NO_MEMORY.search(message))
+
+
+def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
+    prefix = f"{parent}." if parent else ""
+    nearest = difflib.get_close_matches(str(key), list(valid), n=1, cutoff=0)
+    remedy = f"Did you mean {prefix}{nearest[0]}?" if nearest else "Remove it."
+    return UserError(f"Unknown config key {prefix}{key}. {remedy}")
+
+
+def listing(items: Sequence[object], most: int | None = LISTED_AT_MOST) -> str:
+    """Indented lines that continue a message."""
+    lines = [f"\n  {item}" for item in items[:most]]
+    if most and len(items) > most:
+        lines.append(f"\n  ... and {len(items) - most} more")
+    return "".join(lines)

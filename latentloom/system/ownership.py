@@ -1,0 +1,82 @@
+"""The one rule for deleting or replacing a path: latentloom must have made all of it.
+
+Each kind of output is recognised by its content, and so needs no mark that older outputs lack.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from latentloom.system.atomic import PARTIAL, written_aside
+from latentloom.system.errors import UserError
+
+# File managers leave these in any folder that they show.
+_LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini")
+
+
+@dataclass(frozen=True)
+class Output:
+    noun: str  # such as "a checkpoint"
+    recognises: Callable[[Path], object] = Path.is_dir
+    members: str | None = None  # for a folder: a pattern for the relative path of each file
+
+    def stranger(self, path: Path) -> Path | None:
+        """What would be lost with `path` that latentloom did not make, if there is anything."""
+        if not os.path.lexists(path):
+            return None
+        if path.is_symlink():
+            return path
+        if self.members and path.is_dir():
+            files = [x for x in sorted(path.rglob("*")) if x.is_symlink() or not x.is_dir()]
+            files = [file for file in files if not _LITTER.fullmatch(file.name)]
+            for file in files:
+                if not re.fullmatch(self.members, file.relative_to(path).as_posix()):
+                    return file
+            if not files:
+                return None
+        with suppress(OSError, ValueError):
+            if self.recognises(path):
+                return None
+        return path
+
+    def require_own(self, path: Path, remedy: str) -> None:
+        if (stranger := self.stranger(path)) == path:
+            raise UserError(
+                f"{path} is in the way, and it is not {self.noun} that latentloom made. {remedy}."
+            )
+        if stranger:
+            raise UserError(
+                f"{stranger} would be deleted with {path.name}, and latentloom did not make it. "
+                f"{remedy}."
+            )
+
+    @contextmanager
+    def replacing(self, path: Path, remedy: str) -> Iterator[Path]:
+        """`written_aside`. It checks twice, since writing a model takes minutes."""
+        self.require_own(path, remedy)
+        with written_aside(path) as draft:
+            yield draft
+            self.require_own(path, remedy)
+
+    def remove(self, folder: Path) -> None:
+        """Renamed first, so that a kill leaves no half of it under its name."""
+        self.require_own(folder, "Move it away")
+        if folder.exists():
+            shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}{folder.name}")))
+
+
+def starts_with(pattern: bytes) -> Callable[[Path], object]:
+    def recognises(file: Path) -> object:
+        with file.open("rb") as stream:
+            return re.match(pattern, stream.read(4096), re.DOTALL)
+
+    return recognises
+
+
+def expanded(text: str) -> Path:
+    """A path from the command line. No shell expands the ~ of --out=~/x."""
+    return Path(os.path.expanduser(text))

@@ -1,0 +1,51 @@
+"""SIGTERM and Ctrl-C: end at once if there is nothing to save, and otherwise after saving."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Stopped(Exception):
+    def __init__(self, number: int, message: str = "Stopped.") -> None:
+        super().__init__(message)
+        self.number = number
+
+
+class StopRequest:
+    """Shared by a launcher and its children through files, which need no handler to be ready."""
+
+    def __init__(self, folder: Path) -> None:
+        self._asked, self._worth_saving = folder / "stop", folder / "worth-saving"
+
+    def ask(self, number: int) -> None:
+        self._asked.with_suffix(f".{number}").touch()
+
+    @property
+    def number(self) -> int:
+        """The signal that asked, or 0."""
+        return next((n for n in SIGNALS if self._asked.with_suffix(f".{n}").exists()), 0)
+
+    def announce_progress(self) -> None:
+        self._worth_saving.touch()
+
+    @property
+    def is_worth_waiting(self) -> bool:
+        return self._worth_saving.exists()
+
+
+@contextmanager
+def on_signal(handle: Callable[[int], None]) -> Iterator[None]:
+    """Python gives signals to the main thread, so a run that another thread starts gets none."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = {n: signal.signal(n, lambda number, _: handle(number)) for n in SIGNALS}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)

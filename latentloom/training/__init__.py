@@ -1,0 +1,1 @@
+"""The checks before a run, and what each rank does during it."""

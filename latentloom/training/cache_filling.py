@@ -1,0 +1,96 @@
+"""Encode a run's folders before its model is loaded, so that the two never share the device."""
+
+from collections.abc import Callable
+from functools import cache, partial
+
+from latentloom.data.batches import Batches
+from latentloom.data.corpus import Corpus
+from latentloom.data.encodings import Unencoded
+from latentloom.data.images import Facts
+from latentloom.data.prefetch import ahead
+from latentloom.data.rows import Row
+from latentloom.data.sources.folder import Folder
+from latentloom.data.views import View
+from latentloom.system.errors import BadSample
+from latentloom.training.cache_sharing import Team
+from latentloom.weights.files import Array
+
+# By then every view has all but surely come up. One that has not is encoded when it does.
+EPOCHS_AHEAD = 100
+Load = Callable[[], Array | Unencoded]
+
+
+def fill(batches: Batches, corpus: Corpus, positions: range, team: Team) -> None:
+    """Encode this rank's share of what its team needs at `positions`, and the cache lacks."""
+    encodings, search = batches.encodings, _Search(batches, corpus)
+    if not (encodings.encoded and search.unsettled):
+        return
+    for position in team.counted(positions, len(positions), "Looking through the cache"):
+        if position % team.of_ranks in team.members:
+            for row in batches.rows.at(position):
+                search.see(row)
+        if not search.unsettled:
+            break
+    # By key, because another rank may have begun to fill the cache, and so have found less to do.
+    missing = [load for key, load in sorted(search.wanted.items()) if team.has_turn(key)]
+    items = ahead(_attempt, missing, corpus.loader.num_workers)
+    for item in team.counted(items, len(missing), "Encoding for the cache"):
+        if item is not None:
+            encodings.complete(item)
+    encodings.release()
+
+
+class _Search:
+    """A sample is settled once each of its possible views and captions is cached or wanted.
+
+    Its later rows then cost no random draw, and a full cache is searched in one epoch.
+    """
+
+    def __init__(self, batches: Batches, corpus: Corpus) -> None:
+        self._batches, self.wanted = batches, dict[str, Load]()
+        self._lacking: dict[object, tuple[dict[View, str], set[str]]] = {}
+        self._text_key = cache(lambda caption: batches.text_key(batches.tokenizer(caption)))
+        self.unsettled = sum(
+            len(pictures.source) * shapes
+            for part in corpus.parts
+            for pictures, shapes in ((part.pictures, 1), (part.classes, len(corpus.shapes)))
+            if pictures and isinstance(pictures.source, Folder)
+        )
+
+    def see(self, row: Row) -> None:
+        source, survey, batches = row.pictures.source, row.pictures.survey, self._batches
+        if not (isinstance(source, Folder) and survey):
+            return
+        sample, own = (id(source), row.sample, row.shape), source.entries[row.sample].captions
+        if sample not in self._lacking:
+            self._lacking[sample] = (
+                self._views(row, survey.facts(row.sample)),
+                self._texts(row, own),
+            )
+        elif not any(self._lacking[sample]):
+            return
+        views, texts = self._lacking[sample]
+        if views and (key := views.pop(row.view(survey.facts(row.sample).size), None)):
+            self.wanted.setdefault(key, partial(batches.pixels_or_latent, row))
+        if texts and (caption := row.caption(own)) in texts:
+            texts.remove(caption)
+            self.wanted[self._text_key(caption)] = partial(batches.text, caption)
+        self.unsettled -= not (views or texts)
+
+    def _views(self, row: Row, facts: Facts) -> dict[View, str]:
+        encodings = self._batches.encodings
+        views = row.possible_views(facts.size) if encodings.covers("vae") else ()
+        keys = {view: self._batches.latent_key(facts, view) for view in views}
+        return {view: key for view, key in keys.items() if key not in encodings.store}
+
+    def _texts(self, row: Row, own: tuple[str, ...]) -> set[str]:
+        encodings = self._batches.encodings
+        captions = row.possible_captions(own) if encodings.covers("text_encoder") else ()
+        return {caption for caption in captions if self._text_key(caption) not in encodings.store}
+
+
+def _attempt(load: Load) -> Array | Unencoded | None:
+    try:
+        return load()
+    except BadSample:  # It broke since the check. The update that wants it replaces and logs it.
+        return None

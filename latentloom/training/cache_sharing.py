@@ -1,0 +1,50 @@
+"""Which ranks use one cache, and so can divide the work of filling it."""
+
+import os
+import secrets
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TypeVar
+
+from latentloom.system import console
+from latentloom.system.cache_store import root
+
+T = TypeVar("T")
+VARIABLE = "LATENTLOOM_CACHE_RANKS"  # from a launcher to its ranks
+
+
+def cache_id() -> str:
+    """Equal wherever the folder is the same. A copy passes for it, and then fills later."""
+    mark, fresh = root() / "id", secrets.token_hex(8)
+    with suppress(OSError):
+        mark.parent.mkdir(parents=True, exist_ok=True)
+        mark.symlink_to(fresh)  # It appears with its content, and only the first succeeds.
+    with suppress(OSError):
+        return os.readlink(mark)
+    return fresh
+
+
+def ranks_with(own: str, ids_by_rank: Sequence[str]) -> str:
+    return ",".join(str(rank) for rank, other in enumerate(ids_by_rank) if other == own)
+
+
+@dataclass(frozen=True)
+class Team:
+    """The ranks that share a cache fill it together, with what they themselves will read."""
+
+    rank: int
+    members: Sequence[int]
+    of_ranks: int
+
+    @classmethod
+    def of(cls, rank: int, ranks: int) -> "Team":
+        members = os.environ.get(VARIABLE, str(rank)).split(",") if ranks > 1 else ["0"]
+        return cls(rank, list(map(int, members)), ranks)
+
+    def has_turn(self, key: str) -> bool:
+        return self.members[int(key, 16) % len(self.members)] == self.rank
+
+    def counted(self, items: Iterable[T], total: int, doing: str) -> Iterable[T]:
+        """Only the first member shows its progress."""
+        return console.counted(items, total, doing) if self.rank == self.members[0] else items

@@ -1,0 +1,88 @@
+"""One rank's supply of batches."""
+
+import logging
+import math
+from collections.abc import Iterator
+
+from latentloom import engines
+from latentloom.data.batches import Batch, Loaded
+from latentloom.data.corpus import Corpus
+from latentloom.data.order import positions
+from latentloom.data.prefetch import load_updates
+from latentloom.engines.interface import Engine
+from latentloom.runs.job import Job
+from latentloom.system.errors import UserError
+from latentloom.training.cache_filling import EPOCHS_AHEAD, fill
+from latentloom.training.cache_sharing import Team
+
+# The share of bad samples is judged on at least this many, or the first one would end a run.
+JUDGED_ON = 1000
+
+log = logging.getLogger(__name__)
+
+
+class Feed:
+    def __init__(self, job: Job, rank: int) -> None:
+        self._job, self.rank = job, rank
+        self._batches = job.batches(lambda: engines.encoders(job))
+        self._rows = 0
+        self.bad_samples = 0  # on all ranks, since the run started or resumed
+
+    def fill_cache(self) -> None:
+        job, plan = self._job, self._job.plan
+        span = range(job.first_update * plan.global_batch, plan.updates * plan.global_batch)
+        ahead = span[: EPOCHS_AHEAD * len(job.corpus)]
+        fill(self._batches, job.corpus, ahead, Team.of(self.rank, plan.ranks))
+
+    def batches(self, engine: Engine) -> Iterator[Batch]:
+        self._report_encoded(engine)  # This also waits for the other ranks to fill their share.
+        return self._training_batches(engine)
+
+    def validation_batches(self, engine: Engine, corpus: Corpus) -> Iterator[Batch]:
+        """The same ones every time."""
+        job, evaluation = self._job, self._job.settings.train.evaluation
+        batches = job.validation_batches(self._batches, corpus)
+        count = min(
+            math.ceil(evaluation.samples / job.plan.global_batch), int(evaluation.eval_iter)
+        )
+        for loaded in load_updates(batches, corpus, self._shares(range(count))):
+            yield batches.stack(loaded, max(engine.gather(loaded.chunks)[0]))
+
+    def names(self, update: int) -> list[str]:
+        """The samples of an update, on all ranks."""
+        places = positions(update, self._job.plan.global_batch, 0, 1)
+        rows = (row for position in places for row in self._batches.rows.at(position))
+        return list(dict.fromkeys(row.pictures.source.name(row.sample) for row in rows))
+
+    def _training_batches(self, engine: Engine) -> Iterator[Batch]:
+        job = self._job
+        shares = self._shares(range(job.first_update, job.plan.updates))
+        for loaded in load_updates(self._batches, job.corpus, shares):
+            chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
+            self._count_bad(loaded, sum(faults))
+            yield self._batches.stack(loaded, max(chunks))
+
+    def _shares(self, updates: range) -> Iterator[range]:
+        plan = self._job.plan
+        return (positions(u, plan.global_batch, self.rank, plan.ranks) for u in updates)
+
+    def _report_encoded(self, engine: Engine) -> None:
+        encoded = self._batches.encodings.encoded
+        counts = engine.gather(encoded.get("vae", 0), encoded.get("text_encoder", 0))
+        latents, captions = map(sum, counts)
+        if self.rank == 0 and latents + captions:
+            log.info("New in the cache: latents %d, captions %d.", latents, captions)
+
+    def _count_bad(self, loaded: Loaded, everywhere: int) -> None:
+        job = self._job
+        for fault in loaded.faults:
+            log.warning("Replaced a bad sample: %s", fault)
+            job.folder.note(f"Replaced a bad sample: {fault}")
+        self._rows += len(loaded.rows) * job.plan.ranks
+        self.bad_samples += everywhere
+        share = job.settings.dataloader.train.max_bad_share
+        if self.bad_samples > share * max(self._rows, JUDGED_ON):
+            raise UserError(
+                f"{self.bad_samples} of {self._rows} samples were bad; {job.folder.log} names "
+                f"them. Fix the data, or raise dataloader.train.max_bad_share from {share:g}."
+            )

@@ -1,0 +1,193 @@
+"""From a config to a Job. Every mistake that can be found without weights is found here."""
+
+import dataclasses
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from latentloom.adapters.layers import chosen_layers
+from latentloom.adapters.start import first_lora
+from latentloom.config.datasets import DreamBoothDataset, TrainLoader, held_out
+from latentloom.config.optimizer import ForeignOptimizer
+from latentloom.config.settings import Settings, check
+from latentloom.data.caching import choose
+from latentloom.data.corpus import Corpus
+from latentloom.data.masks import is_a_folder
+from latentloom.data.sources import is_on_disk
+from latentloom.data.sources.folder import Folder
+from latentloom.data.sources.storage import is_remote
+from latentloom.families import hub
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.ddpm import NoiseSchedule
+from latentloom.families.pretrained import BaseModel
+from latentloom.families.stable_diffusion import variants
+from latentloom.inference.painter import check_scheduler
+from latentloom.runs import capabilities, fitted, identity
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.job import Job
+from latentloom.runs.plan import make_plan
+from latentloom.system.devices import Hardware
+from latentloom.system.errors import UserError, blaming
+from latentloom.training.cautions import cautions
+from latentloom.training.samples import sampling_of
+from latentloom.training.writers import check_installed
+
+_DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "data")
+_MODELS = ("model_path", "base_config", "vae_path", "tokenizer_pretrained_folder")
+
+
+def with_absolute_paths(node: Any, key: str = "") -> Any:
+    """The resolved config with its input paths anchored, so that it runs again from anywhere."""
+    if isinstance(node, dict):
+        return {name: with_absolute_paths(value, name) for name, value in node.items()}
+    if isinstance(node, list):
+        # A tokenizer is named by a folder and a subfolder.
+        first = key if key == "tokenizer_pretrained_folder" else ""
+        return [with_absolute_paths(item, "" if n else first) for n, item in enumerate(node)]
+    if not (node and isinstance(node, str)):
+        return node
+    path = os.path.abspath(os.path.expanduser(node))
+    # Class images go to a folder that may not exist yet, and is no name on the hub for that.
+    is_new = key in ("load_weight", "output_dir", "class_data_root") and not is_remote(node)
+    is_local = key == "lora_weights" or (key == "masks" and is_a_folder(node))
+    if is_new or is_local or (key in _DATA_FOLDERS and is_on_disk(node)):
+        return path
+    return path if key in _MODELS and os.path.exists(path) else node
+
+
+def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int) -> Job:
+    settings = check(resolved)
+    loader, train = settings.dataloader.train, settings.train
+    _check_folders(loader, Path(train.output_dir))
+    corpus = Corpus.open(loader)
+    plan = make_plan(settings, engine, hardware, ranks, len(corpus))
+    method = settings.model
+    base = BaseModel.find(method.model_path, method.revision, method.usage, weights=False)
+    capabilities.enforce_model(base, engine)
+    rows = plan.updates * plan.global_batch * loader.rows_per_sample
+    base = dataclasses.replace(base, tokenizer=_other_tokenizer(loader, method.model_path, base))
+    # Each of these refuses what it cannot read.
+    base.latent_shape(loader.size)
+    NoiseSchedule(base.config("scheduler"))
+    variants.check_trainable(base.name, {part: base.config(part) for part in ("unet", "vae")})
+    with blaming(f"A config in {base.folder}"):
+        caching = choose(settings, corpus, base, rows)
+    run = identity.describe(settings, plan, base, corpus)
+    job = Job(settings, plan, base, corpus, caching, run, _validation(settings, corpus))
+    _check_method(job)
+    _check_extras(job)
+    return job.replanned(warnings=(*plan.warnings, *cautions(job)))
+
+
+def check_layers(job: Job) -> None:
+    """Needs the weights' shapes, which a model on the hub has only once it is downloaded."""
+    method = job.settings.model
+    if method.lora_weights:
+        first_lora(method, job.base, seed=0)
+    elif method.has_adapter:
+        chosen_layers(method, job.base)
+
+
+def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
+    """The job with the checkpoint that it starts from, if any."""
+    if resume and (checkpoint := job.folder.latest()):
+        changes = identity.check_resumable(checkpoint, job.identity, allowed)
+        if checkpoint.updates > job.plan.updates:
+            raise UserError(
+                f"{checkpoint.folder} has made {checkpoint.updates} updates, and the config asks "
+                f"for {job.plan.updates}. Raise train.train_iter, or export that checkpoint."
+            )
+        warnings = (*job.plan.warnings, *(f"Resuming although {change}." for change in changes))
+        job = dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
+        return job.replanned(**fitted.recall(job))
+    if path := job.settings.train.load_weight:
+        checkpoint = Checkpoint.open(Path(path))
+        remedy = "Match these keys, or export it and pass that to --model"
+        identity.check_method(checkpoint, job.identity, remedy)
+        return dataclasses.replace(job, first_weights=checkpoint)
+    return job
+
+
+def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
+    evaluation, loader = settings.train.evaluation, corpus.loader
+    if not evaluation.enabled:
+        if evaluation.data:
+            raise UserError("train.evaluation.data needs train.evaluation.enabled=True.")
+        return None
+    if evaluation.eval_iter < 1:
+        raise UserError("train.evaluation.eval_iter must be at least 1 where evaluation is on.")
+    if not evaluation.data:
+        return corpus
+    dataset = held_out(loader.dataset[0], evaluation.data)
+    return Corpus.open(dataclasses.replace(loader, dataset=[dataset]))
+
+
+def _check_method(job: Job) -> None:
+    method, optim = job.settings.model, job.settings.optim
+    tokenizer = job.tokenizers().each[0]
+    if job.base.revision is None:
+        check_layers(job)
+    if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
+        raise UserError("optim.params.text_encoder_lr needs model.train_text_encoder=True.")
+    if isinstance(optim, ForeignOptimizer):
+        optim.locate()
+    if method.placeholder_token:
+        job.initial_tokens()
+        new = tokenizer.ids(method.placeholder_token)[0]
+        for part in job.corpus.parts:
+            source, prompt = part.pictures.source, part.dataset.prompts[0]
+            if prompt or isinstance(source, Folder):  # Shards are not read through for this.
+                entries = source.entries if isinstance(source, Folder) else ()
+                texts = [prompt] if prompt else (c for e in entries for c in e.captions)
+                if not any(new in tokenizer.ids(text) for text in texts):
+                    raise UserError(
+                        f"No prompt for {part.dataset.path} has {method.placeholder_token}, so "
+                        "nothing would be learnt. Add it, or set model.placeholder_token."
+                    )
+
+
+def _check_extras(job: Job) -> None:
+    check_installed(job.settings.train.writers)
+    if job.settings.train.samples.prompts:
+        sampling_of(job).check(job.base)
+    if any(part.missing_class_images for part in job.corpus.parts):
+        check_scheduler(job.base)
+
+
+def _check_folders(loader: TrainLoader, run: Path) -> None:
+    for dataset in loader.dataset:
+        data = Path(dataset.path).resolve()
+        if run.is_relative_to(dataset.path) or run.resolve().is_relative_to(data):
+            raise UserError(
+                f"The run's folder, {run}, is inside the data, and its pictures would be trained "
+                "on. Pass --out a folder outside --data."
+            )
+        if isinstance(dataset, DreamBoothDataset) and dataset.class_data_root:
+            folder = Path(dataset.class_data_root)
+            can_exist = folder.parent.is_dir() or folder.is_relative_to(run)
+            if dataset.num_class_images and (folder.is_file() or not can_exist):
+                raise UserError(
+                    f"class_data_root is {folder}, where no folder can be made. Check it."
+                )
+            if folder.is_relative_to(dataset.path) or folder.resolve().is_relative_to(data):
+                raise UserError(
+                    f"The class images in {folder} would count as pictures of the subject. "
+                    "Keep --class-data outside --data."
+                )
+
+
+def _other_tokenizer(loader: TrainLoader, model_path: str, base: BaseModel) -> Path | None:
+    """None if the datasets' tokenizer is the model's own, or a copy of it."""
+    sources = {
+        tuple(d.tokenizer_pretrained_folder or (model_path, "tokenizer")) for d in loader.dataset
+    }
+    if len(sources) > 1:
+        raise UserError("All datasets need the same tokenizer_pretrained_folder.")
+    name, *subfolder = sources.pop()
+    root = base.folder if name == model_path else hub.locate(name, weights=False)
+    folder, own = root.joinpath(*subfolder), base.folder_of("tokenizer")
+    is_same = folder == own or (
+        own.is_dir() and TokenizerFiles(folder).digest == TokenizerFiles(own).digest
+    )
+    return None if is_same else folder

@@ -1,0 +1,88 @@
+"""Report each update: to metrics.json, to log.txt, and as a bar or plain lines."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TextIO
+
+from tqdm import tqdm
+
+from latentloom.runs.job import Job
+from latentloom.system.json_files import add_record, keep_records
+from latentloom.training.writers import Writer
+
+WINDOW = 20
+PLOTTED = ("loss", "lr", "step_time", "images_per_second")
+
+
+class Update(NamedTuple):
+    iteration: int
+    loss: float
+    lr: float
+    step_time: float
+    data_time: float
+    bad_samples: int
+    skipped_updates: int
+
+
+class Progress:
+    def __init__(self, job: Job, screen: TextIO, writers: Sequence[Writer]) -> None:
+        self._job, self._screen, self._writers = job, screen, writers
+        self._images = job.plan.global_batch * job.settings.dataloader.train.rows_per_sample
+        # The updates after the checkpoint are about to run again.
+        earlier = keep_records(job.folder.metrics, lambda r: r["iteration"] < job.first_update)
+        self._losses = deque((r["loss"] for r in earlier if r["loss"] is not None), WINDOW)
+        self._times: deque[float] = deque(maxlen=WINDOW)
+        self._bar: tqdm[Any] | None = None
+
+    def record(self, update: Update) -> None:
+        done, total = update.iteration + 1, self._job.plan.updates
+        finite = math.isfinite(update.loss)
+        if finite:
+            self._losses.append(update.loss)
+        self._times.append(update.step_time)
+        # The lower median forgets the first update's compilation as soon as there is a second.
+        pace = statistics.median_low(self._times)
+        record = {
+            **update._asdict(),
+            "loss": update.loss if finite else None,
+            "total_loss": statistics.median(self._losses) if self._losses else None,
+            "time": pace,
+            "eta_seconds": pace * (total - done),
+            "images_per_second": self._images / update.step_time,
+        }
+        add_record(self._job.folder.metrics, record)
+        for writer in self._writers:
+            writer.numbers(done, {key: record[key] for key in PLOTTED if record[key] is not None})
+
+        status = (
+            f"loss {update.loss:.4f}  lr {update.lr:.2e}  {self._images / pace:.3g} images/s  "
+            f"{tqdm.format_interval(pace * (total - done))} left"
+        )
+        if self._screen.isatty():
+            self._draw_bar(done, total, status)
+        if done % self._job.settings.train.log_period == 0 or done == total:
+            line = f"update {done}/{total}  {status}"
+            self._job.folder.note(line)
+            if not self._screen.isatty():
+                print(line, file=self._screen, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def _draw_bar(self, done: int, total: int, status: str) -> None:
+        if self._bar is None:
+            layout = "{n}/{total} |{bar}| {desc}"
+            self._bar = tqdm(
+                desc=status,
+                total=total,
+                initial=done,
+                file=self._screen,
+                bar_format=layout,
+                miniters=1,
+                dynamic_ncols=True,
+            )
+        self._bar.set_description_str(status, refresh=False)
+        self._bar.update(done - self._bar.n)

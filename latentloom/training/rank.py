@@ -1,0 +1,59 @@
+"""What one rank of a job does."""
+
+import logging
+import os
+from contextlib import ExitStack, closing, nullcontext
+from typing import Protocol
+
+from latentloom import engines
+from latentloom.runs.job import Job
+from latentloom.system import console
+from latentloom.system.stopping import StopRequest, on_signal
+from latentloom.training.data_loader import Feed
+from latentloom.training.evaluator import Observer, validation_loss
+from latentloom.training.loop import train
+from latentloom.training.progress import Progress
+from latentloom.training.step_tracker import Ledger
+from latentloom.training.writers import Writer, open_writers
+
+log = logging.getLogger(__name__)
+
+
+class Host(Writer, Protocol):
+    """Whoever started the rank, if it wants to hear how the run goes."""
+
+    def saved(self) -> None:
+        """Called on every rank, after each checkpoint."""
+
+
+def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
+    feed = Feed(job, rank := rank_of(job))
+    if job.plan.ranks > 1:
+        engines.connect(job)
+    feed.fill_cache()
+    engine = engines.create(job, rank)
+    # Schedulers signal every process. Only now, since importing OneFlow sets its own handlers.
+    with nullcontext() if host else on_signal(stop.ask):
+        with ExitStack() as stack:
+            writers, progress = [], None
+            if rank == 0:
+                writers = [stack.enter_context(closing(w)) for w in open_writers(job)]
+                writers += [host] if host else []
+                progress = stack.enter_context(closing(Progress(job, console.screen(), writers)))
+            observer = Observer(job, engine, feed, writers)
+            ledger, saved = Ledger(job, feed, progress), host.saved if host else lambda: None
+            train(job, engine, feed, ledger, observer, stop, saved)
+        engine.close()
+
+
+def validate_rank(job: Job, _: StopRequest) -> None:
+    feed = Feed(job, rank := rank_of(job))
+    engine = engines.create(job, rank)
+    loss = validation_loss(engine, feed, job.validation_corpus or job.corpus)
+    if rank == 0:
+        log.info("Validation loss: %.6f", loss)
+    engine.close()
+
+
+def rank_of(job: Job) -> int:
+    return int(os.environ["RANK"]) if job.plan.ranks > 1 else 0

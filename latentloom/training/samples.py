@@ -1,0 +1,30 @@
+"""A grid of pictures from the weights as they stand, drawn by a second copy of the model."""
+
+from collections.abc import Mapping
+
+from PIL import Image
+
+from latentloom.adapters.trained import overlay_of
+from latentloom.inference.painter import Painter, Sampling
+from latentloom.runs.job import Job
+from latentloom.weights.files import Array
+
+
+def sampling_of(job: Job) -> Sampling:
+    samples = job.settings.train.samples
+    return Sampling(
+        samples.steps, job.corpus.loader.size, samples.guidance, samples.negative_prompt
+    )
+
+
+def draw_grid(job: Job, weights: Mapping[str, Array]) -> Image.Image:
+    samples, size = job.settings.train.samples, job.corpus.loader.size
+    overlay = overlay_of(job.settings.model, weights, "The run")
+    device = job.plan.hardware.device
+    painter = Painter(job.base, overlay, safety_checker=False, eager=True, device=device)
+    grid = Image.new("RGB", (samples.num * size, len(samples.prompts) * size))
+    seeds = range(samples.seed, samples.seed + samples.num)
+    for row, prompt in enumerate(samples.prompts):
+        for column, picture in enumerate(painter.draw(prompt, seeds, sampling_of(job))):
+            grid.paste(picture, (column * size, row * size))
+    return grid

@@ -1,0 +1,39 @@
+"""The ranks' parts in writing one checkpoint."""
+
+import os
+import shutil
+
+from latentloom.engines.interface import Engine
+from latentloom.runs import fitted
+from latentloom.runs.checkpoint import write_shard, write_state
+from latentloom.runs.job import Job
+from latentloom.system.atomic import sync
+
+
+def save(job: Job, engine: Engine, rank: int, updates: int) -> None:
+    """Every rank calls it. Where state is sharded, each writes its own and none holds it all."""
+    folder, plan = job.folder, job.plan
+    if rank == 0:
+        folder.draft.mkdir()
+    engine.gather(0)  # The draft is there, and the last one has been published.
+    try:
+        (sees_draft,) = engine.gather(_is_visible(job))
+        in_pieces = plan.engine == "torch" and bool(plan.zero_stage) and all(sees_draft)
+        shards = plan.ranks if in_pieces else 1
+        state = engine.state(whole=not in_pieces)
+        if rank < shards:
+            sync(*write_shard(folder.draft, state, rank, shards))
+        engine.gather(0)
+        if rank == 0:
+            sync(write_state(folder.draft, state, updates, job.identity, shards))
+            fitted.remember(job)
+            keep = job.settings.train.checkpointer.max_to_keep
+            folder.publish(updates, final=updates == plan.updates, keep=keep)
+    except BaseException:
+        shutil.rmtree(folder.draft, ignore_errors=True)  # On a full disk, give the room back.
+        raise
+
+
+def _is_visible(job: Job) -> bool:
+    """False on a machine that does not share the run's folder. Listing refreshes NFS's memory."""
+    return job.folder.path.is_dir() and job.folder.draft.name in os.listdir(job.folder.path)
