@@ -26,7 +26,7 @@ SLOWEST = {f"test_{x}" for x in ("same_losses", "ray", "resume", "runs", "learni
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU's tests, and no others")
-    parser.addoption("--thorough", action="store_true", help="run the slow variants too")
+    parser.addoption("--slow", action="store_true", help="run the slow tests too")
 
 
 def pytest_configure(config):
@@ -39,8 +39,8 @@ def pytest_collection_modifyitems(config, items):
         is_wanted = not item.get_closest_marker("gpu")
         if config.getoption("gpu"):
             is_wanted = bool(item.get_closest_marker("gpu") or item.get_closest_marker("rehearsed"))
-        if any(mark.args == (ENGINE,) for mark in item.iter_markers("thorough")):
-            is_wanted = is_wanted and config.getoption("thorough")
+        if item.get_closest_marker("slow"):
+            is_wanted = is_wanted and config.getoption("slow")
         return is_wanted and all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])

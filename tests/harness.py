@@ -35,6 +35,8 @@ ROOT = Path(__file__).resolve().parent.parent
 ENGINE = engines.choose()
 # Stock diffusers and PEFT are the oracle for both engines, and live in the torch environment.
 STOCK_PYTHON = sys.executable if ENGINE == "torch" else ROOT / ".venvs/torch/bin/python"
+# OneFlow takes several times as long to start a run. On PyTorch this mark does nothing.
+slow_on_oneflow = pytest.mark.slow if ENGINE == "oneflow" else pytest.mark.skipif(False, reason="")
 PROMPT = "a photo of sks circle"
 SHARDS = ROOT / "tests/fixtures/shards"
 EAGER = "graph.enabled=False"
@@ -284,6 +286,6 @@ def zero(stage):
     return "train.zero_optimization.enabled=True", f"train.zero_optimization.stage={stage}"
 
 
-def thorough(engine, *values):
-    """A case that `engine` runs only with --thorough."""
-    return pytest.param(*values, marks=pytest.mark.thorough(engine))
+def slow(*values):
+    """A case that runs only with --slow."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -1,11 +1,10 @@
 import shutil
 import sys
 
-import pytest
-from harness import ROOT, read_pictures, run
+from harness import ROOT, read_pictures, run, slow_on_oneflow
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_the_wheel_trains_and_generates_outside_the_checkout(tmp_path):
     source, site, home = (tmp_path / name for name in ("source", "site", "home"))
     litter = shutil.ignore_patterns(".*", "output", "build", "*.egg-info")

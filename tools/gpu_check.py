@@ -129,7 +129,9 @@ def tests(part: Part) -> None:
     """The GPU's tests. On a CPU, their rehearsal."""
     workers = f"--numprocesses={min(8, os.cpu_count() or 1)}"
     where = ["--gpu"] if part.device == "cuda" else []
-    said = part.python("-m", "pytest", *where, workers, "-q", "--tb=short", "tests/engines/test_gpu.py")
+    said = part.python(
+        "-m", "pytest", *where, workers, "-q", "--tb=short", "tests/engines/test_gpu.py"
+    )
     part.figures["summary"] = said.splitlines()[-1]
 
 

@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from harness import DATASET, EAGER, ENGINE, ROOT, job_for, latentloom, metrics
+from harness import DATASET, EAGER, ENGINE, ROOT, job_for, latentloom, metrics, slow_on_oneflow
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -43,11 +43,9 @@ def settings_of(file):
 def example_case(example):
     name = re.sub(r"\W+", "_", f"{EXAMPLES.index(example)} {example.split()[0]}")
     if re.search("--ort|8bit|sdxl", example):
-        marks = [pytest.mark.engine("torch")] + [pytest.mark.thorough("torch")] * (
-            "--ort" in example
-        )
+        marks = [pytest.mark.engine("torch")] + [pytest.mark.slow] * ("--ort" in example)
     else:
-        marks = [pytest.mark.thorough("oneflow")]
+        marks = [slow_on_oneflow]
     return pytest.param(example, id=name, marks=marks)
 
 

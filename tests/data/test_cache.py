@@ -19,6 +19,7 @@ from harness import (
     metrics,
     numbered_tar,
     put,
+    slow_on_oneflow,
     write_noise_pictures,
 )
 from PIL import Image
@@ -46,7 +47,7 @@ def captioned(tmp_path):
     return put(data, texts | {"tall/0.txt": "a circle " * 15, "tall/1.txt": "a square"})
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_cached_and_uncached_runs_agree_over_three_epochs(tiny, captioned, tmp_path, cache):
     """With buckets and long captions, and on other ranks, which pad captions differently."""
     words = ("train", "text_to_image", f"--model={tiny}", f"--data={captioned}", "--size=32")
@@ -171,13 +172,13 @@ def churn(seed):
     return hits
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_processes_share_a_store_while_it_evicts(cache):
     with ProcessPoolExecutor(3, get_context("spawn")) as pool:
         assert min(pool.map(churn, range(3))) > 10
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_cache_that_cannot_be_written_costs_one_warning(tmp_path, monkeypatch):
     monkeypatch.setenv("LATENTLOOM_CACHE", str(put(tmp_path, {"file": ""}) / "file"))
     said = latentloom("train", "lora", "--demo", EAGER, "train.train_iter=2", cwd=tmp_path).stdout

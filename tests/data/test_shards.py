@@ -21,6 +21,7 @@ from harness import (
     numbered_tar,
     put,
     run,
+    slow_on_oneflow,
     tar_of,
 )
 from networks import loopback_only
@@ -118,7 +119,7 @@ def test_bad_samples_are_replaced_alike_every_time(name, tmp_path):
         np.testing.assert_array_equal(batches.at([position]).text[0], together.rows[position].text)
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_run_counts_and_logs_bad_samples_up_to_the_share(tiny, tmp_path):
     data = put(tmp_path / "data", {"0.tar": numbered_tar(range(4), broken=[2])})
     words = (f"--model={tiny}", f"--data={data}", "--size=8", f"--out={tmp_path / 'run'}", EAGER)
@@ -129,7 +130,7 @@ def test_a_run_counts_and_logs_bad_samples_up_to_the_share(tiny, tmp_path):
     assert "4 of 16 samples were bad" in said.stderr and "max_bad_share" in said.stderr
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_s3():
     """In a network of its own, so that the S3 client can reach nothing but our server."""
     rclone = ROOT / ".venvs/rclone/bin/rclone"

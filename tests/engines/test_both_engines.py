@@ -5,7 +5,17 @@ import sys
 
 import numpy as np
 import pytest
-from harness import DATASET, EAGER, ROOT, STOCK_PYTHON, distance, latentloom, metrics, run
+from harness import (
+    DATASET,
+    EAGER,
+    ROOT,
+    STOCK_PYTHON,
+    distance,
+    latentloom,
+    metrics,
+    run,
+    slow_on_oneflow,
+)
 
 pytestmark = pytest.mark.engine("oneflow")
 TEXT = "model.train_text_encoder=True"
@@ -43,7 +53,7 @@ def test_the_losses_and_weights_agree(case, results):
     assert case != "boft" or distance(weights, expected_weights, ".boft_R") < 1e-3
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_boft_on_two_ranks(results, tiny_flags, tmp_path):
     spread = ("--nproc=2", "train.num_accumulation_steps=1", EAGER, "--prompt=a <subject>")
     latentloom("train", *CASES["boft"], *USUAL, *tiny_flags, *spread, "--out", tmp_path)

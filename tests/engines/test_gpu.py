@@ -24,7 +24,7 @@ from harness import (
     metrics,
     read_pictures,
     run_updates,
-    thorough,
+    slow,
     write_noise_pictures,
 )
 from judge import is_subject
@@ -98,7 +98,7 @@ def test_compiled_and_replayed_steps_match_plain_ones(method, job):
     assert_trains_as_on_a_cpu(job, *words, recordings=1 + (method == "full"))
 
 
-@pytest.mark.parametrize("method", [thorough("torch", "boft")])
+@pytest.mark.parametrize("method", [slow("boft")])
 def test_inductor_s_code_for_whole_blocks_keeps_the_maths(method, job, rehearsal):
     if rehearsal:
         rehearsal.compiler = None

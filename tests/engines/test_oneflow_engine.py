@@ -57,19 +57,19 @@ def graphs(tiny, photos, tmp_path_factory):
     return on_two_ranks(inspect_graphs, jobs, tmp_path_factory.mktemp("graphs"))
 
 
-@pytest.mark.thorough("oneflow")
+@pytest.mark.slow
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_splits_the_graph_s_variables(stage, graphs):
     assert graphs["plain"]["split_share"] == 0
     assert graphs[stage]["split_share"] > 0.7  # OneFlow leaves small variables whole.
 
 
-@pytest.mark.thorough("oneflow")
+@pytest.mark.slow
 def test_activation_checkpointing_adds_recomputation(graphs):
     assert graphs["plain"]["recomputed"] == 0 < graphs["amp"]["recomputed"]
 
 
-@pytest.mark.thorough("oneflow")
+@pytest.mark.slow
 def test_the_loss_scale_is_saved_and_leaves_the_gradient_alone(graphs):
     assert graphs["plain"]["loss_scale"] is None
     assert graphs["amp"]["loss_scale"] == {"scale": 2**16, "good_steps": 1}

@@ -67,7 +67,7 @@ def test_full_and_lora_gradients_are_eager_s_and_ort_computes_them(tiny, photos,
     check_against_eager(jobs, tmp_path)
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_buckets_odd_sizes_text_encoders_and_sdxl(families, tmp_path):
     write_noise_pictures(tmp_path / "data/wide", 2, (64, 40))
     write_noise_pictures(tmp_path / "data/square", 2, (48, 48))
@@ -80,7 +80,7 @@ def test_buckets_odd_sizes_text_encoders_and_sdxl(families, tmp_path):
     check_against_eager(jobs, tmp_path)
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_two_ranks_train_and_validate(tiny_flags, tmp_path):
     words = "train", "lora", *tiny_flags, "train.train_iter=3", "train.global_batch_size=4"
     words += "train.evaluation.enabled=True", "train.evaluation.samples=4"

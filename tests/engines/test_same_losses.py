@@ -13,6 +13,7 @@ from harness import (
     job_for,
     latentloom,
     metrics,
+    slow_on_oneflow,
     stock,
     write_noise_pictures,
     zero,
@@ -43,11 +44,11 @@ RECOMPUTE = "train.activation_checkpoint.enabled=True"
 
 
 def layout(name, ranks, accumulation, *overrides, engine=None, first=None):
-    """For both methods. Where runs are slow, only the `first` is among the usual tests."""
+    """For both methods. Where runs are slow, only the `first` is in the quick suite."""
     flags = [f"--nproc={ranks}", f"train.num_accumulation_steps={accumulation}", *overrides]
     for method in ("full", "lora"):
         marks = [pytest.mark.engine(engine)] if engine else []
-        marks += [pytest.mark.thorough(engine or "oneflow")] * (first not in (None, method))
+        marks += [pytest.mark.slow if engine else slow_on_oneflow] * (first not in (None, method))
         yield pytest.param(method, flags, id=f"{method}-{name}", marks=marks)
 
 
@@ -133,7 +134,7 @@ def test_ten_updates_match_a_plain_loop(method, flags, plain_run, tmp_path):
 
 
 @pytest.mark.engine("torch")  # The target is numbers in the batch, the same for both engines.
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_v_prediction_matches_a_plain_loop(plain_run, tmp_path):
     arguments, expected = plain_run("v_prediction")
     latentloom(*arguments, EAGER, f"--out={tmp_path}")

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks, put, thorough
+from harness import PROMPT, batches_of, job_for, latentloom, on_two_ranks, put, slow
 
 from latentloom import UserError, engines
 
@@ -88,7 +88,7 @@ def measure_shares(job):
 
 @pytest.mark.parametrize(
     ("stage", "shares"),
-    [thorough("torch", 0, [1, 1]), thorough("torch", 2, [0.5, 1]), (3, [0.5, 0.5])],
+    [slow(0, [1, 1]), slow(2, [0.5, 1]), (3, [0.5, 0.5])],
 )
 def test_zero_shards_what_it_says_under_fp16(stage, shares, tiny, photos, tmp_path):
     flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16, ranks=2)

@@ -52,7 +52,7 @@ def test_the_best_checkpoint_balances_likeness_and_the_prompt():
     assert np.argmax(list(map(merit, rows))) == 2
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_with_real_dino_weights_a_trained_model_scores_above_its_base(tmp_path):
     short = ("train.checkpointer.period=140", "--out", tmp_path)
     latentloom("train", "dreambooth", "--demo", EAGER, *short)

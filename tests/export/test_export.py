@@ -6,7 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ENGINE, PROMPT, ROOT, STOCK_PYTHON, latentloom, read_pictures, run, stock
+from harness import (
+    ENGINE,
+    PROMPT,
+    ROOT,
+    STOCK_PYTHON,
+    latentloom,
+    read_pictures,
+    run,
+    slow_on_oneflow,
+    stock,
+)
 
 from latentloom.cli import main
 from latentloom.system.randomness import Stream, generator
@@ -122,7 +132,7 @@ def test_generate_draws_what_stock_diffusers_draws(name, work, drawn, tiny, tmp_
     assert said.stdout.split() == sorted(map(str, tmp_path.iterdir())) and not said.stderr
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_generate_reads_all_of_a_long_prompt(tiny, tmp_path):
     for last in ("red", "blue"):
         prompt = f"--prompt={'a circle ' * 20}{last}"
@@ -142,7 +152,7 @@ def test_export_keeps_the_base_s_names_and_untrained_parts(work, tiny):
             assert (export / file).read_bytes() == (tiny / file).read_bytes()
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_bin_base_trains_to_the_same_weights(work, tiny_flags, tmp_path):
     short = ("train.train_iter=2", "graph.enabled=False", "optim.lr=1e-4", "optim.eps=1e-4")
     bases = {"bin": work / "full-onediff", "safetensors": work / "full" / EXPORT}
@@ -168,7 +178,7 @@ def test_export_refuses_what_it_cannot_honour(work, refusal, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_generate_refuses_an_adapter_that_does_not_fit(work, refusal):
     command = ("generate", "--model=@demo", "--prompt=x", "--out=x", "--adapter")
     assert "another architecture" in refusal(*command, work / "lora")

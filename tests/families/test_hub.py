@@ -117,7 +117,7 @@ def hub(tmp_path):
         server.shutdown()
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_a_hub_model_trains_and_then_works_offline(hub, tmp_path):
     train = ("train", "lora", "--demo", "--model=org/model", "model.revision=v1", "--out=run")
     latentloom(*train, "--dry-run", **hub.variables)

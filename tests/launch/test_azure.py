@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from harness import DATASET, EAGER, FP32, latentloom, metrics, numbered_tar, put, run, thorough
+from harness import DATASET, EAGER, FP32, latentloom, metrics, numbered_tar, put, run, slow
 
 from latentloom.cli import main
 from latentloom.system import shipped
@@ -46,7 +46,7 @@ def overrides_of(job):
 
 
 @pytest.mark.engine("torch")
-@pytest.mark.parametrize("count", [1, thorough("torch", 2)])
+@pytest.mark.parametrize("count", [1, slow(2)])
 def test_the_sdk_loads_the_job_and_its_command_trains(
     count, submit, tiny, photos, sealed, tmp_path
 ):

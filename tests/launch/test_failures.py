@@ -22,7 +22,8 @@ from harness import (
     latentloom,
     metrics,
     put,
-    thorough,
+    slow,
+    slow_on_oneflow,
     write_noise_pictures,
 )
 
@@ -63,7 +64,7 @@ def training(tiny_flags, tmp_path):
 
 @pytest.mark.parametrize(
     ("number", "everyone"),
-    [thorough("torch", signal.SIGTERM, True), pytest.param(signal.SIGINT, False, marks=core)],
+    [slow(signal.SIGTERM, True), pytest.param(signal.SIGINT, False, marks=core)],
 )
 def test_a_signal_saves_and_stops_all_ranks(number, everyone, training, tmp_path):
     job = training(ENDLESS, "--nproc=2", cold=everyone)
@@ -85,7 +86,7 @@ def test_a_signal_before_the_first_update_stops_at_once(tiny_flags, tmp_path):
 
 
 @pytest.mark.parametrize("victim", ["rank", pytest.param("launcher", marks=core)])
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_killed_process_takes_the_others_with_it(victim, training, tmp_path):
     job = training(ENDLESS, "--nproc=2", cold=victim == "launcher")
     ranks = job.ranks
@@ -194,7 +195,7 @@ def test_a_disk_that_fills_during_the_export_keeps_the_old_one(small_disk, tiny_
         pytest.param(
             ("--nproc=2", f"graph.enabled={ENGINE == 'oneflow'}"),
             id="2-ranks",
-            marks=pytest.mark.thorough("oneflow"),
+            marks=slow_on_oneflow,
         ),
     ],
 )

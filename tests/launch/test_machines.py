@@ -19,6 +19,7 @@ from harness import (
     have_ended,
     latentloom,
     metrics,
+    slow_on_oneflow,
     updates_logged,
     write_noise_pictures,
     zero,
@@ -89,7 +90,7 @@ def test_two_machines_stop_and_resume_to_the_losses_of_one_process(start, alone,
     assert [path.name for path in (tmp_path / "1/run").iterdir()] == ["logs"]
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_machines_restart_together_after_one_loses_a_rank(start, alone, tmp_path):
     first, second = (start(n, "--max-restarts=1", cache=tmp_path / "shared") for n in range(2))
     first.wait_until(lambda: updates_logged(tmp_path / "0/run") >= 3)
@@ -101,8 +102,7 @@ def test_machines_restart_together_after_one_loses_a_rank(start, alone, tmp_path
     np.testing.assert_allclose(metrics(tmp_path / "0/run"), alone, atol=1e-4)
 
 
-@pytest.mark.thorough("torch")
-@pytest.mark.thorough("oneflow")
+@pytest.mark.slow
 def test_two_machines_run_the_compiled_graph(start, alone, tmp_path):
     for job in [start(index, "graph.enabled=True") for index in range(2)]:
         job.finish()
@@ -167,7 +167,7 @@ def test_a_machine_that_is_turned_away_can_join_again(start):
     assert "Turned machine 1 away" in first.finish().stdout
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_torchrun_gives_the_losses_of_one_process(tiny, pictures, alone, tmp_path):
     outer = "--nproc_per_node=2", f"--master_port={free_port()}", "-m", "latentloom"
     words = "train", "lora", *SHORT, f"--model={tiny}", f"--data={pictures}", "--out", tmp_path

@@ -21,8 +21,8 @@ from harness import (
     metrics,
     read_pictures,
     run,
+    slow,
     stored,
-    thorough,
     updates_logged,
 )
 from serving_samples import KEY, adapter_files, address_of
@@ -49,7 +49,7 @@ def exposed(sealed):
     return {line.split('"')[1] for line in lines if "127.0.0.1" not in line.split()[3]}
 
 
-@pytest.mark.parametrize("loses_one", [False, thorough("torch", True)])
+@pytest.mark.parametrize("loses_one", [False, slow(True)])
 def test_two_workers_give_an_unbroken_run_s_weights(loses_one, words, sealed, cache, tmp_path):
     out = tmp_path / "ray"
     job = Started(*words, *RAY, "--out", out, **sealed)
@@ -93,7 +93,7 @@ def cluster(sealed):
             head.kill()
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_on_a_cluster_it_stops_and_resumes_sharded(words, sealed, cluster, tmp_path):
     words = *words, "train.train_iter=30", "train.zero_optimization.enabled=True"
     there = *words, *RAY, f"--ray-address={cluster}", "--out", tmp_path / "ray"
@@ -106,7 +106,7 @@ def test_on_a_cluster_it_stops_and_resumes_sharded(words, sealed, cluster, tmp_p
     np.testing.assert_allclose(metrics(tmp_path / "ray"), metrics(tmp_path / "alone"), atol=1e-4)
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_a_worker_s_mistake_is_not_tried_again(words, sealed, tmp_path):
     done = latentloom(
         *words, "optim.lr=1e30", "--launcher=ray", "--out", tmp_path, status=2, **sealed
@@ -114,7 +114,7 @@ def test_a_worker_s_mistake_is_not_tried_again(words, sealed, tmp_path):
     assert "not finite" in done.stderr and "Restart" not in done.stdout
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_replicas_give_each_request_its_own_picture(sealed, tmp_path):
     files = adapter_files(tmp_path)
     named = [f"--adapter={name}={files[name]}" for name in ("red", "blue")]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import EAGER, ENGINE, ROOT, latentloom, metrics, read_pictures, run
+from harness import EAGER, ENGINE, ROOT, latentloom, metrics, read_pictures, run, slow_on_oneflow
 
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.system import shipped
@@ -54,7 +54,7 @@ def test_the_screen_has_the_plan_progress_and_nothing_else(finished):
     assert rest == ["Loading", *["update"] * 6, "Done."]
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_the_printed_command_generates(finished):
     run(*shlex.split(finished[1].stdout.splitlines()[-1]), "--steps=2")
     assert read_pictures(finished[0] / "samples").shape == (4, 16, 16, 3)
@@ -109,7 +109,7 @@ def test_a_run_that_diverges_stops_and_keeps_the_old_export(finished, tmp_path):
     assert (out / unet).read_bytes() == (finished[0] / unet).read_bytes()
 
 
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, tmp_path):
     config, classes = ROOT / "tests/libai_style/paired_config.py", shipped.DEMO_SUBJECT
     words = (*tiny_flags, EAGER, "--class-data", classes, "--class-prompt", "it's a $circle")
@@ -121,7 +121,7 @@ def test_train_sh_runs_a_libai_config_on_more_ranks_than_photos(tiny_flags, tmp_
 
 
 @pytest.mark.parametrize("prefix", ["", "projects/Stable_Diffusion/"])
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_train_sh_finds_the_recipes_and_a_python(prefix):
     paths = (f"{prefix}train_net.py", f"{prefix}configs/lora_config.py")
     words = ("--demo", "--dry-run", "--fast-dev-run", "--engine", ENGINE)
@@ -130,7 +130,7 @@ def test_train_sh_finds_the_recipes_and_a_python(prefix):
     assert f"engine     {ENGINE}" in said and "LoRA of rank 4" in said and "steps      20," in said
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):
     variables = dict(MODEL_NAME="@demo", CLASS_DIR="my class", CLASS_PROMPT="a blue square")
     variables |= dict(PYTHON=sys.executable, cwd=tmp_path)
@@ -143,7 +143,7 @@ def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):
     np.testing.assert_allclose(classes.astype(int), generated, atol=1)
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_train_vae_warns_and_trains_only_the_encoder(tiny_flags, tmp_path):
     words = ("model.train_vae=True", "train.train_iter=1", EAGER, f"--out={tmp_path}")
     assert "no reconstruction loss" in latentloom("train", "dreambooth", *tiny_flags, *words).stdout
@@ -155,7 +155,7 @@ def test_train_vae_warns_and_trains_only_the_encoder(tiny_flags, tmp_path):
     assert moments["vae.encoder.conv_in.weight.exp_avg"].any()
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_terminal_gets_a_progress_bar(tiny_flags, tmp_path):
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "latentloom", "train", "lora", *tiny_flags, EAGER]

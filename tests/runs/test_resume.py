@@ -18,8 +18,9 @@ from harness import (
     metrics,
     put,
     run,
+    slow,
+    slow_on_oneflow,
     stored,
-    thorough,
     updates_logged,
     zero,
 )
@@ -48,7 +49,7 @@ def freeze_in_a_save(job, out):
     return caught
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     words = ("train", *METHODS[method], *tiny_flags, *SAVE_OFTEN, "train.train_iter=40", "--resume")
@@ -72,8 +73,8 @@ def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     assert sorted(os.listdir(out)) == sorted(os.listdir(unbroken))
 
 
-@pytest.mark.thorough("oneflow")
-@pytest.mark.parametrize("layout", [(), thorough("torch", zero(2))], ids=["replicated", "sharded"])
+@slow_on_oneflow
+@pytest.mark.parametrize("layout", [(), slow(zero(2))], ids=["replicated", "sharded"])
 def test_three_ranks_resume_to_the_same_bytes(layout, tiny_flags, tmp_path):
     """Three is the fewest whose sum of gradients depends on its order."""
     words = "train", "dreambooth", *tiny_flags, *SAVE_OFTEN, *layout, EAGER, "optim.lr=1e-3"
@@ -113,7 +114,9 @@ def halfway(layouts, tmp_path):
     return copy
 
 
-@pytest.mark.parametrize(("saved_on", "resumed_on"), [(2, 1), thorough("oneflow", 1, 2)])
+@pytest.mark.parametrize(
+    ("saved_on", "resumed_on"), [(2, 1), pytest.param(1, 2, marks=slow_on_oneflow)]
+)
 def test_a_checkpoint_resumes_on_other_ranks(saved_on, resumed_on, layouts, halfway):
     out, resume = halfway(saved_on)
     assert "resuming after 3" in latentloom(*resume, f"--nproc={resumed_on}").stdout
@@ -152,7 +155,7 @@ def test_the_ema_is_exported(layouts, tmp_path):
         np.testing.assert_array_equal(exported[name.removeprefix("unet.")], average)
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_truncated_checkpoint_is_passed_over(layouts, halfway, refusal):
     out, resume = halfway()
     os.truncate(out / "model_0000002/optimizer.safetensors", 10_000)
@@ -198,7 +201,7 @@ def test_an_edited_picture_is_noticed_and_moved_inputs_are_not(
     assert "--allow-change 'data'" in refusal(*resume)
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_a_finished_run_can_be_made_longer(layouts, tmp_path):
     out = shutil.copytree(layouts[1], tmp_path / "run")
     longer = ("train.train_iter=8", "--resume", "--allow-change=updates", "--out", out)

@@ -15,7 +15,15 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import openai
 import pytest
-from harness import ENGINE, PROMPT, Started, latentloom, read_pictures, resident_bytes, thorough
+from harness import (
+    PROMPT,
+    Started,
+    latentloom,
+    read_pictures,
+    resident_bytes,
+    slow,
+    slow_on_oneflow,
+)
 from PIL import Image
 from serving_samples import KEY, adapter_files, address_of, ask, nearest, references
 
@@ -79,8 +87,8 @@ def test_an_embedding_and_the_base_are_those_of_generate(client, adapters):
         assert np.array_equal(ask(client, model, 0, prompt="a <orb>")[0], wanted)
 
 
-@pytest.mark.thorough("oneflow")
-@pytest.mark.parametrize("count", [48, pytest.param(200, marks=pytest.mark.thorough(ENGINE))])
+@slow_on_oneflow
+@pytest.mark.parametrize("count", [48, pytest.param(200, marks=pytest.mark.slow)])
 def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, count):
     wanted = references(client)
 
@@ -107,7 +115,7 @@ def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, 
 
 
 @pytest.mark.engine("torch")
-@pytest.mark.parametrize("family", [thorough("torch", "sd2"), "sdxl"])
+@pytest.mark.parametrize("family", [slow("sd2"), "sdxl"])
 def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_picture_alone(family, families, tmp_path):
     model = shutil.copytree(families / family, tmp_path / "model")
     index = json.loads((model / "model_index.json").read_text())

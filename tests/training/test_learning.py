@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures, thorough
+from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures, slow, slow_on_oneflow
 from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject, resembles_subject
 
 from latentloom import demo, generate
@@ -66,10 +66,10 @@ def test_the_built_in_model_is_small():
     assert sum(file.stat().st_size for file in shipped.DEMO_MODEL.rglob("*.*")) <= 8e6
 
 
-@pytest.mark.thorough("oneflow")
+@slow_on_oneflow
 def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw, pytestconfig):
     wanted = [f"{colour} {shape}" for colour in CAPTIONED_COLOURS for shape in SHAPES]
-    seeds = 4 if pytestconfig.getoption("thorough") else 1
+    seeds = 4 if pytestconfig.getoption("slow") else 1
     wanted, num = (wanted, seeds) if ENGINE == "torch" else (wanted[::5], 1)
     rows = draw("@demo", [f"a {words}" for words in wanted], num)
     right = [describe(p) == words for words, row in zip(wanted, rows, strict=True) for p in row]
@@ -86,10 +86,10 @@ def test_the_base_model_does_not_know_the_subject(draw):
     "recipe",
     [
         "dreambooth",
-        thorough("torch", "lora"),
-        thorough("torch", "boft"),
-        thorough("torch", "text_to_image"),
-        thorough("torch", "prior_preservation"),
+        slow("lora"),
+        slow("boft"),
+        slow("text_to_image"),
+        slow("prior_preservation"),
     ],
 )
 def test_each_recipe_learns_the_subject(recipe, trained, draw):
@@ -99,7 +99,7 @@ def test_each_recipe_learns_the_subject(recipe, trained, draw):
 
 
 @pytest.mark.engine("torch")
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_draw_it(trained, draw):
     """It has never seen orange or cyan, so the shades are often off."""
     learnt = draw("@demo", ["a photo of <subject>"], 16, trained("textual_inversion"), 5)[0]
@@ -109,7 +109,7 @@ def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_dra
 
 
 @pytest.mark.engine("torch")
-@pytest.mark.thorough("torch")
+@pytest.mark.slow
 def test_prior_preservation_keeps_the_class_closer_to_the_base(trained, draw):
     unweighted = "dataloader.train.dataset[0].prior_loss_weight=0"
     models = ("@demo", trained("prior_preservation"), trained("prior_preservation", unweighted))
