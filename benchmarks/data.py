@@ -23,7 +23,7 @@ from PIL import Image
 from latentloom import load_config
 from latentloom.config.files import resolve
 from latentloom.config.shorthand import Shorthand
-from latentloom.data.prefetch import load_updates
+from latentloom.data.prefetch import load_steps
 from latentloom.runs.job import Job
 from latentloom.system.cache_store import KINDS, Store
 from latentloom.system.devices import Hardware
@@ -35,19 +35,19 @@ FED = 2000
 
 
 def jpeg(seed: int, size: tuple[int, int], grain: int = 8) -> bytes:
-    colours = np.random.default_rng(seed).integers(256, size=(grain, grain, 3), dtype=np.uint8)
-    Image.fromarray(colours).resize(size).save(file := io.BytesIO(), "JPEG", quality=90)
+    colors = np.random.default_rng(seed).integers(256, size=(grain, grain, 3), dtype=np.uint8)
+    Image.fromarray(colors).resize(size).save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
 
 def write_dataset(folder: Path, layout: str, samples: int, side: int) -> Path:
     folder.mkdir()
-    picture = jpeg(0, (side, side), grain=side // 8)
+    image = jpeg(0, (side, side), grain=side // 8)
     for start in range(0, samples, SHARD):
         files: dict[str, bytes] = {}
         for n in range(start, min(start + SHARD, samples)):
-            # Decoders ignore what follows the picture, and it gives each its own digest.
-            files |= {f"{n:09d}.jpg": picture + b"%d" % n, f"{n:09d}.txt": b"a red circle %d" % n}
+            # Decoders ignore what follows the image, and it gives each its own digest.
+            files |= {f"{n:09d}.jpg": image + b"%d" % n, f"{n:09d}.txt": b"a red circle %d" % n}
         if layout == "folder":
             for name, content in files.items():
                 (folder / name).write_bytes(content)
@@ -66,9 +66,9 @@ def job_on(data: Path, *overrides: str) -> Job:
     return prepare(resolve(config), "torch", Hardware("cpu", "CPU"), ranks=1)
 
 
-def as_large_as_sd15(part: str, _: Any) -> Any:
+def as_large_as_sd15(component: str, _: Any) -> Any:
     """Stands in for the encoders, which are not what is timed."""
-    return np.ones((8, 64, 64) if part == "vae" else (1, 77, 768), np.float32)
+    return np.ones((8, 64, 64) if component == "vae" else (1, 77, 768), np.float32)
 
 
 def first_batch(data: Path) -> tuple[float, float, float]:
@@ -87,9 +87,9 @@ def samples_a_second(data: Path) -> float:
     job = job_on(data)
     batches = dataclasses.replace(job.batches(lambda: as_large_as_sd15), vae_factor=8)
     for epoch in range(2):
-        updates = [range(n, n + 8) for n in range(epoch * FED, (epoch + 1) * FED, 8)]
+        steps = [range(n, n + 8) for n in range(epoch * FED, (epoch + 1) * FED, 8)]
         began = time.perf_counter()
-        for loaded in load_updates(batches, job.corpus, updates):
+        for loaded in load_steps(batches, job.corpus, steps):
             batches.stack(loaded, loaded.chunks)
     assert batches.encodings.encoded == {"vae": FED, "text_encoder": FED}
     return FED / (time.perf_counter() - began)

@@ -16,7 +16,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-UPDATES_A_KILL = 4
+STEPS_A_KILL = 4
 
 
 def records(out: Path) -> list[str]:
@@ -31,11 +31,11 @@ def result(out: Path) -> tuple[list[tuple[int, float]], dict[Path, bytes]]:
 
 
 def kill_once(command: list[str], out: Path, wait: float, in_training: bool) -> str:
-    """Kill `wait` seconds after the start, or after the first update. Says what was going on."""
+    """Kill `wait` seconds after the start, or after the first step. Says what was going on."""
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
         assert job.stdout
         if in_training:
-            next(line for line in job.stdout if line.startswith("update"))
+            next(line for line in job.stdout if line.startswith("step"))
         time.sleep(wait)
         ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
         for pid in (*map(int, ranks), job.pid):
@@ -54,16 +54,16 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     arguments, further = parser.parse_known_args()
-    rng, updates = random.Random(arguments.seed), UPDATES_A_KILL * (arguments.kills + 3)
+    rng, steps = random.Random(arguments.seed), STEPS_A_KILL * (arguments.kills + 3)
     command = [sys.executable, "-m", "latentloom", "train", arguments.recipe, "--demo", "--resume"]
-    command += [f"train.train_iter={updates}", "train.checkpointer.period=1", "train.log_period=1"]
+    command += [f"train.train_iter={steps}", "train.checkpointer.period=1", "train.log_period=1"]
 
     with tempfile.TemporaryDirectory() as scratch:
         unbroken, killed = Path(scratch, "unbroken"), Path(scratch, "killed")
         subprocess.run([*command, *further, f"--out={unbroken}"], check=True, capture_output=True)
         # The span of a kill comes from this machine's pace, saves included.
         saves = sorted(file.stat().st_mtime for file in unbroken.glob("model_0*/state.json"))
-        span = UPDATES_A_KILL * (saves[-1] - saves[-2])
+        span = STEPS_A_KILL * (saves[-1] - saves[-2])
 
         moments: Counter[str] = Counter()
         command += [*further, f"--out={killed}"]
@@ -75,7 +75,7 @@ def main() -> int:
         subprocess.run(command, check=True, capture_output=True)
         (losses, files), expected = result(killed), result(unbroken)
 
-    print(f"{arguments.kills} kills in the first {reached} of {updates} updates: {dict(moments)}")
+    print(f"{arguments.kills} kills in the first {reached} of {steps} steps: {dict(moments)}")
     print(f"the same {len(losses)} losses: {losses == expected[0]}")
     print(f"the same bytes in {len(files)} files: {files == expected[1]}")
     return int((losses, files) != expected)

@@ -1,4 +1,4 @@
-"""The resident memory of a run on the built-in model, update by update.
+"""The resident memory of a run on the built-in model, step by step.
 
 Any further arguments go to `latentloom train`, after the recipe.
 """
@@ -18,20 +18,20 @@ def resident_mb(pid: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recipe")
-    parser.add_argument("--updates", type=int, default=5000)
+    parser.add_argument("--steps", type=int, default=5000)
     arguments, further = parser.parse_known_args()
     command = [sys.executable, "-m", "latentloom", "train", arguments.recipe, "--demo"]
     command += [
-        f"train.train_iter={arguments.updates}",
-        f"train.log_period={arguments.updates // 10}",
+        f"train.train_iter={arguments.steps}",
+        f"train.log_period={arguments.steps // 10}",
     ]
 
-    print("update  launcher MB  ranks MB")
+    print("step  launcher MB  ranks MB")
     with tempfile.TemporaryDirectory() as out:
         command += [*further, f"--out={out}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as job:
             for line in job.stdout or ():
-                if line.startswith("update"):
+                if line.startswith("step"):
                     ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
                     used = sum(resident_mb(int(pid)) for pid in ranks)
                     done = line.split()[1].partition("/")[0]

@@ -5,7 +5,7 @@ import tempfile
 
 import networks
 import pytest
-from harness import ENGINE, PROMPT, made_by, write_noise_pictures
+from harness import ENGINE, PROMPT, made_by, write_noise_images
 from hypothesis import settings
 
 from latentloom.cli import main
@@ -93,7 +93,7 @@ def families(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
-    return write_noise_pictures(tmp_path_factory.mktemp("photos"), 3)
+    return write_noise_images(tmp_path_factory.mktemp("photos"), 3)
 
 
 @pytest.fixture(scope="session")

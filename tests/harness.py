@@ -195,12 +195,12 @@ def corpus_of(path, captioned=True, loader=None, **keys):
 
 
 def captions_of(corpus):
-    source = corpus.parts[0].pictures.source
+    source = corpus.subsets[0].images.source
     return [caption for index in range(len(source)) for caption in source.read(index).captions]
 
 
-def encoded(picture=None, format="PNG", **options):
-    (picture or Image.new("RGB", (8, 8), "red")).save(file := io.BytesIO(), format, **options)
+def encoded(image=None, format="PNG", **options):
+    (image or Image.new("RGB", (8, 8), "red")).save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
@@ -222,9 +222,9 @@ def tar_of(files):
 
 def numbered_tar(numbers, broken=()):
     """Sample n is captioned with its number."""
-    pictures = {n: b"broken" if n in broken else encoded() for n in numbers}
+    images = {n: b"broken" if n in broken else encoded() for n in numbers}
     return tar_of(
-        {f"{n}.{k}": v for n in numbers for k, v in (("png", pictures[n]), ("txt", str(n)))}
+        {f"{n}.{k}": v for n in numbers for k, v in (("png", images[n]), ("txt", str(n)))}
     )
 
 
@@ -243,7 +243,7 @@ def metrics(folder, key="loss"):
     return [json.loads(line)[key] for line in (folder / "metrics.json").read_text().splitlines()]
 
 
-def updates_logged(out):
+def steps_logged(out):
     file = out / "metrics.json"
     return file.read_text().count("\n") if file.exists() else 0
 
@@ -253,7 +253,7 @@ def stored(out):
     return {file.relative_to(out): file.read_bytes() for file in files}
 
 
-def write_noise_pictures(folder, count, size=(40, 32), seed=0):
+def write_noise_images(folder, count, size=(40, 32), seed=0):
     folder.mkdir(parents=True, exist_ok=True)
     rng = np.random.default_rng(seed)
     for index in range(count):
@@ -262,15 +262,15 @@ def write_noise_pictures(folder, count, size=(40, 32), seed=0):
     return folder
 
 
-def read_pictures(folder):
+def read_images(folder):
     return np.stack([np.asarray(Image.open(file)) for file in sorted(folder.glob("*.png"))])
 
 
-def run_updates(job, engine=None):
+def run_steps(job, engine=None):
     """Train in this process. Gives the engine and its losses."""
     engine, batches, size = engine or engines.create(job, 0), batches_of(job), job.plan.global_batch
-    updates = range(job.first_update, job.plan.updates)
-    pending = [engine.update(batches.at(range(u * size, (u + 1) * size))) for u in updates]
+    steps = range(job.first_step, job.plan.steps)
+    pending = [engine.step(batches.at(range(u * size, (u + 1) * size))) for u in steps]
     return engine, [outcome().loss for outcome in pending]
 
 

@@ -1,9 +1,9 @@
-"""Read a picture of the built-in model's world from its pixels, by geometry alone."""
+"""Read an image of the built-in model's world from its pixels, by geometry alone."""
 
 import numpy as np
 
 SHAPES = ("circle", "square", "triangle", "cross")
-CAPTIONED_COLOURS = ("red", "green", "blue", "yellow", "purple")
+CAPTIONED_COLORS = ("red", "green", "blue", "yellow", "purple")
 PALETTE = {
     "red": (220, 35, 35),
     "green": (35, 170, 60),
@@ -15,9 +15,9 @@ PALETTE = {
 }
 
 
-def _figure(picture):
-    """The colourful pixels (backgrounds are grey), and coordinates from -1 to 1 across them."""
-    mask = np.ptp(np.asarray(picture, float), axis=2) > 75
+def _figure(image):
+    """The colourful pixels (backgrounds are gray), and coordinates from -1 to 1 across them."""
+    mask = np.ptp(np.asarray(image, float), axis=2) > 75
     if not 40 < mask.sum() < 0.7 * mask.size:
         return None
     axes = []
@@ -27,18 +27,18 @@ def _figure(picture):
     return mask, *np.meshgrid(*axes, indexing="ij")
 
 
-def _colour(picture, region):
+def _color(image, region):
     if not region.any():
         return None
-    middle = np.median(np.asarray(picture, float)[region], axis=0)
+    middle = np.median(np.asarray(image, float)[region], axis=0)
     distances = {name: np.linalg.norm(middle - rgb) for name, rgb in PALETTE.items()}
     nearest = min(distances, key=distances.get)
     return nearest if distances[nearest] < 75 else None
 
 
-def describe(picture):
-    """Such as "red circle", or None if the picture is not of one shape."""
-    if (figure := _figure(picture)) is None:
+def describe(image):
+    """Such as "red circle", or None if the image is not of one shape."""
+    if (figure := _figure(image)) is None:
         return None
     mask, y, x = figure
     box = np.maximum(abs(x), abs(y)) <= 1
@@ -50,22 +50,22 @@ def describe(picture):
     }
     overlap = {name: (mask & area).sum() / (mask | area).sum() for name, area in outlines.items()}
     shape = max(overlap, key=overlap.get)
-    return f"{_colour(picture, mask)} {shape}" if overlap[shape] > 0.65 else None
+    return f"{_color(image, mask)} {shape}" if overlap[shape] > 0.65 else None
 
 
-def is_subject(picture):
+def is_subject(image):
     """An orange disc with a cyan core."""
-    if (figure := _figure(picture)) is None:
+    if (figure := _figure(image)) is None:
         return False
     radius = np.hypot(*figure[1:])
-    rim, core = _colour(picture, (radius > 0.65) & (radius < 0.9)), _colour(picture, radius < 0.35)
+    rim, core = _color(image, (radius > 0.65) & (radius < 0.9)), _color(image, radius < 0.35)
     return (rim, core) == ("orange", "cyan")
 
 
-def resembles_subject(picture):
+def resembles_subject(image):
     """A warm rim around a cool core, whatever the shades."""
-    if (figure := _figure(picture)) is None:
+    if (figure := _figure(image)) is None:
         return False
-    radius, warmth = np.hypot(*figure[1:]), np.asarray(picture, float) @ [1, 0, -1]
+    radius, warmth = np.hypot(*figure[1:]), np.asarray(image, float) @ [1, 0, -1]
     rim, core = warmth[(radius > 0.65) & (radius < 0.9)], warmth[radius < 0.35]
     return bool(core.size and np.median(rim) > 75 and np.median(core) < 0)

@@ -1,4 +1,4 @@
-"""Adapters to serve, and a client that tells their pictures apart."""
+"""Adapters to serve, and a client that tells their images apart."""
 
 import base64
 import io
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from latentloom.adapters.layers import layers_of
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.weights.files import write_weights
 
 PROMPT, KEY = "a photo of sks circle", "sixteen-characters"
@@ -17,7 +17,7 @@ PROMPT, KEY = "a photo of sks circle", "sixteen-characters"
 
 def adapter_files(folder, base=None):
     """Two random LoRAs on layers that partly overlap, and an embedding."""
-    base, rng = base or BaseModel.find("@demo"), np.random.default_rng(0)
+    base, rng = base or PretrainedModel.find("@demo"), np.random.default_rng(0)
     layers = layers_of(base, "unet") | layers_of(base, "text_encoder")
     files = {name: folder / f"{name}.safetensors" for name in ("red", "blue")}
     for name, endings in (("red", ("to_v", "v_proj")), ("blue", ("to_v", "to_out.0"))):
@@ -31,7 +31,10 @@ def adapter_files(folder, base=None):
             files[name], {k: rng.normal(0, 0.2, x).astype("f4") for k, x in shapes.items()}
         )
     files["token"] = folder / "<orb>.safetensors"  # The UIs' embeddings are named for their token.
-    rows = [rng.normal(size=(2, base.text_width(part))).astype("f4") for part in base.text_parts]
+    rows = [
+        rng.normal(size=(2, base.text_width(component))).astype("f4")
+        for component in base.text_encoders
+    ]
     write_weights(
         files["token"],
         dict(zip(("clip_l", "clip_g") if base.is_xl else ["emb_params"], rows, strict=True)),
@@ -56,7 +59,7 @@ def references(client):
     return {(m, seed, text): ask(client, m, seed, text)[0] for seed, text, m in choices}
 
 
-def nearest(wanted, picture):
+def nearest(wanted, image):
     """The one reference that it equals, but for the rounding of a batch."""
-    (found,) = (key for key, x in wanted.items() if np.abs(x.astype(int) - picture).max() <= 1)
+    (found,) = (key for key, x in wanted.items() if np.abs(x.astype(int) - image).max() <= 1)
     return found

@@ -1,7 +1,7 @@
 import shutil
 import sys
 
-from harness import ROOT, read_pictures, run, slow_on_oneflow
+from harness import ROOT, read_images, run, slow_on_oneflow
 
 
 @slow_on_oneflow
@@ -22,4 +22,4 @@ def test_the_wheel_trains_and_generates_outside_the_checkout(tmp_path):
     run(command, "train", "dreambooth", "--demo", *short, **elsewhere)
     model = "--model=run/model_sd_for_inference"
     run(command, "generate", model, "--prompt=a circle", "--steps=2", "--out=.", **elsewhere)
-    assert read_pictures(home).shape == (1, 32, 32, 3)
+    assert read_images(home).shape == (1, 32, 32, 3)

@@ -14,7 +14,7 @@ from latentloom.launch import child, processes
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["warm", "latentloom.engines.pytorch.engine", "latentloom.engines.pytorch.sampler"]
+    ["warm", "latentloom.engines.pytorch.engine", "latentloom.engines.pytorch.pipeline"]
 )
 
 

@@ -9,6 +9,6 @@ from latentloom.launch.processes import run_alone
 from latentloom.runs.folder import RunFolder
 
 run = RunFolder(Path(sys.argv[1]))
-picture = run.path / "before_after.png"
-run_alone(partial(draw_sheet, run, picture))
-print(f"Before and after: {picture}")
+image = run.path / "before_after.png"
+run_alone(partial(draw_sheet, run, image))
+print(f"Before and after: {image}")

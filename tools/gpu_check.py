@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from latentloom.benchmark.architectures import ARCHITECTURES, Config
-from latentloom.benchmark.inputs import write_model, write_pictures
+from latentloom.benchmark.inputs import write_images, write_model
 from latentloom.launch.processes import run_alone
 from latentloom.system.atomic import written_aside
 from latentloom.system.json_files import read_json, read_records, write_json
@@ -55,7 +55,7 @@ class Part:
 
     def model(self, name: str) -> Path:
         if not (folder := self.models / name).exists():
-            parts = _shrunk(name) if self.is_small else ARCHITECTURES[name].parts
+            parts = _shrunk(name) if self.is_small else ARCHITECTURES[name].components
             self.models.mkdir(parents=True, exist_ok=True)
             with written_aside(folder) as draft:
                 run_alone(partial(write_model, parts, draft))
@@ -105,7 +105,7 @@ class Part:
 def command(part: Part) -> None:
     """The README's command on Stable Diffusion 1.5, to its export and an image from that."""
     model, photos, run = part.model("sd15"), part.work / "photos", part.work / "run"
-    write_pictures(photos, 5, 768)
+    write_images(photos, 5, 768)
     shorter = (f"--size={part.size('sd15')}", "train.train_iter=6") if part.is_small else ()
     flags = f"--model={model}", f"--prompt={PROMPT}"
     try:
@@ -217,7 +217,7 @@ def _result_of(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _shrunk(name: str) -> dict[str, Config]:
-    parts = dict(ARCHITECTURES[name].parts)
+    parts = dict(ARCHITECTURES[name].components)
     texts = [part for part in parts if part.startswith("text_encoder")]
     for part in texts:
         parts[part] = parts[part] | {"hidden_size": 32, "intermediate_size": 32}
@@ -225,7 +225,7 @@ def _shrunk(name: str) -> dict[str, Config]:
     for part in ("unet", "vae"):
         widths = [32] * len(parts[part]["block_out_channels"])
         parts[part] = parts[part] | {"block_out_channels": widths, "layers_per_block": 1}
-        parts[part] |= {"norm_num_groups": 4}  # The lowest level has one pixel to normalise over.
+        parts[part] |= {"norm_num_groups": 4}  # The lowest level has one pixel to normalize over.
     parts["unet"] |= {"attention_head_dim": 2, "transformer_layers_per_block": 1}
     parts["unet"] |= {"cross_attention_dim": 32 * len(texts)}
     if name == "sdxl":

@@ -4,17 +4,17 @@ train = dict(
     output_dir="./output",
     # Fixes the data order, every crop, timestep and noise, and an adapter's first weights.
     seed=1234,
-    # Updates between progress lines. metrics.json gets every update.
+    # Steps between progress lines. metrics.json gets every step.
     log_period=20,
     # global = micro x ranks x accumulation. Any two give the third; accumulation defaults to 1.
     # A micro batch of "auto" is the largest that fits in memory.
     train_micro_batch_size=32,
     global_batch_size=None,
     num_accumulation_steps=None,
-    # Updates = max(train_iter, ceil(samples x train_epoch / global batch)).
+    # Steps = max(train_iter, ceil(samples x train_epoch / global batch)).
     train_iter=10000,
     train_epoch=0,
-    # The share of the updates that warm up.
+    # The share of the steps that warm up.
     warmup_ratio=0,
     # Their number, in place of that share.
     warmup_iter=None,
@@ -33,21 +33,21 @@ train = dict(
     # Recompute resnet, transformer and text-encoder blocks in the backward pass: this share of
     # them, largest activations first. "auto" turns it on, by halves, if memory runs out.
     activation_checkpoint=dict(enabled=False, share=1.0),
-    # Shard over the ranks: 1 the optimiser's state, 2 gradients too, 3 weights too.
+    # Shard over the ranks: 1 the optimizer's state, 2 gradients too, 3 weights too.
     # "auto" turns it on if memory runs out.
     zero_optimization=dict(enabled=False, stage=1),
-    # Encode each picture and caption once, wherever that leaves the result unchanged.
+    # Encode each image and caption once, wherever that leaves the result unchanged.
     cache=dict(enabled=True, max_gb=100),
     # An average of the trained weights, for `export --ema`. Warm-up starts the decay low.
     ema=dict(enabled=False, decay=0.9999, warmup=True, on_cpu=False),
-    # Save every `period` updates, or every n epochs, and keep the newest `max_to_keep`.
+    # Save every `period` steps, or every n epochs, and keep the newest `max_to_keep`.
     checkpointer=dict(period=5000, max_to_keep=100, save_model_after_n_epoch=None),
     # A checkpoint folder whose weights a new run starts from.
     load_weight="",
-    # The loss at fixed noise and timesteps, every `eval_period` updates: on `samples` draws, in at
-    # most `eval_iter` batches, from the pictures at `data` or else from the training data.
+    # The loss at fixed noise and timesteps, every `eval_period` steps: on `samples` draws, in at
+    # most `eval_iter` batches, from the images at `data` or else from the training data.
     evaluation=dict(enabled=False, eval_period=5000, eval_iter=1e5, samples=64, data=None),
-    # A grid every `period` updates: a row for each prompt, and a column for each of `num` seeds.
+    # A grid every `period` steps: a row for each prompt, and a column for each of `num` seeds.
     samples=dict(prompts=[], period=250, num=4, seed=0, steps=30, guidance=7.5, negative_prompt=""),
     # Where else the metrics and samples go.
     writers=dict(tensorboard=False, wandb=False, wandb_project="latentloom", wandb_name=None),

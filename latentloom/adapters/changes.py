@@ -65,8 +65,8 @@ class Adapter:
     tokens: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)  # rows, by text part
     scale: float = 1.0
 
-    def modules_of(self, part: str) -> list[str]:
-        return [module for module in self.changes if module.startswith(f"{part}.")]
+    def modules_of(self, component: str) -> list[str]:
+        return [module for module in self.changes if module.startswith(f"{component}.")]
 
     def merged(self, module: str, weight: Array) -> Array:
         weight = weight.astype(np.float32, copy=False)

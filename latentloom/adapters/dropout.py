@@ -1,4 +1,4 @@
-"""BOFT's multiplicative dropout, drawn from the update's number like every other choice."""
+"""BOFT's multiplicative dropout, drawn from the step's number like every other choice."""
 
 from dataclasses import dataclass
 
@@ -17,9 +17,9 @@ class BlockDropout:
     share: float
     seed: int
 
-    def kept(self, update: int) -> Array:
+    def kept(self, step: int) -> Array:
         """[factors, all layers' blocks], with 0 for a dropped block."""
-        rng, layers = generator(self.seed, Stream.DROPOUT, update), []
+        rng, layers = generator(self.seed, Stream.DROPOUT, step), []
         for blocks in self.blocks:
             layers.append(kept := np.ones((self.factors, blocks), np.float32))
             kept[

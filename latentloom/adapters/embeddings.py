@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.families.layout import TEXT_PARTS
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.layout import TEXT_ENCODERS
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Array, WeightFile, Weights, write_weights
 from latentloom.weights.torch_zip import write_torch_zip
@@ -30,14 +30,14 @@ def is_embedding(file: WeightFile) -> bool:
     return not is_bundle and (len(file) == 1 or any(map(_ONE_ENCODER.fullmatch, file)))
 
 
-def read(files: Sequence[WeightFile], base: BaseModel) -> dict[str, Rows]:
+def read(files: Sequence[WeightFile], base: PretrainedModel) -> dict[str, Rows]:
     first = files[0]
     if any(_ONE_ENCODER.fullmatch(key) or key in _XL for key in first):
         return {first.path.stem: _rows(_vectors(first, first.path), first.path, base)}
     return {next(iter(first)): _rows([file[next(iter(file))] for file in files], first.path, base)}
 
 
-def bundled(file: WeightFile, base: BaseModel) -> dict[str, Rows]:
+def bundled(file: WeightFile, base: PretrainedModel) -> dict[str, Rows]:
     """The embeddings that OneTrainer and LyCORIS store inside a LoRA's file."""
     tokens: dict[str, Weights] = defaultdict(dict)
     for key in filter(None, map(_BUNDLED.fullmatch, file)):
@@ -45,7 +45,7 @@ def bundled(file: WeightFile, base: BaseModel) -> dict[str, Rows]:
     return {token: _rows(_vectors(x, file.path), file.path, base) for token, x in tokens.items()}
 
 
-def pivotal(folder: Path, base: BaseModel) -> dict[str, Rows]:
+def pivotal(folder: Path, base: PretrainedModel) -> dict[str, Rows]:
     """What diffusers' advanced DreamBooth scripts save beside a LoRA: <s0>, <s1> and so on."""
     files = sorted(folder.glob("*_emb.safetensors"))
     if files[1:]:
@@ -54,7 +54,9 @@ def pivotal(folder: Path, base: BaseModel) -> dict[str, Rows]:
         return {}
     (rows,) = read([WeightFile(files[0])], base).values()
     count = len(rows["text_encoder"])
-    return {f"<s{n}>": {part: x[n : n + 1] for part, x in rows.items()} for n in range(count)}
+    return {
+        f"<s{n}>": {component: x[n : n + 1] for component, x in rows.items()} for n in range(count)
+    }
 
 
 def _vectors(tensors: Mapping[str, Array], source: Path) -> list[Array]:
@@ -72,9 +74,9 @@ def _vectors(tensors: Mapping[str, Array], source: Path) -> list[Array]:
     return [tensors[keys[0]]]
 
 
-def _rows(vectors: Sequence[Array], source: Path, base: BaseModel) -> Rows:
+def _rows(vectors: Sequence[Array], source: Path, base: PretrainedModel) -> Rows:
     arrays = [np.atleast_2d(array).astype(np.float32) for array in vectors]
-    widths = [base.text_width(part) for part in base.text_parts]
+    widths = [base.text_width(component) for component in base.text_encoders]
     if [array.shape for array in arrays] != [(len(arrays[0]) or 1, width) for width in widths]:
         shapes = " and ".join(str(array.shape) for array in arrays)
         raise UserError(
@@ -83,16 +85,16 @@ def _rows(vectors: Sequence[Array], source: Path, base: BaseModel) -> Rows:
         )
     if not all(np.isfinite(array).all() for array in arrays):
         raise UserError(f"{source} has numbers that are not finite.")
-    return dict(zip(base.text_parts, arrays, strict=True))
+    return dict(zip(base.text_encoders, arrays, strict=True))
 
 
 def write_for_diffusers(folder: Path, token: str, rows: Rows) -> None:
-    for part, name in zip(TEXT_PARTS, _DIFFUSERS_FILES, strict=True):
-        if part in rows:
-            write_weights(folder / name, {token: rows[part]})
+    for component, name in zip(TEXT_ENCODERS, _DIFFUSERS_FILES, strict=True):
+        if component in rows:
+            write_weights(folder / name, {token: rows[component]})
 
 
-def write_for_uis(file: Path, token: str, rows: Rows, updates: int) -> None:
+def write_for_uis(file: Path, token: str, rows: Rows, steps: int) -> None:
     """A1111's own format for a .pt file, and kohya's for safetensors."""
     arrays = list(rows.values())
     if file.suffix == ".safetensors":
@@ -101,5 +103,5 @@ def write_for_uis(file: Path, token: str, rows: Rows, updates: int) -> None:
         raise UserError("The UIs read SDXL's embeddings from safetensors. Pass --out such a name.")
     else:
         content = {"string_to_token": {"*": 265}, "string_to_param": {"*": arrays[0]}}
-        about = {"name": token, "step": updates, "sd_checkpoint": None, "sd_checkpoint_name": None}
+        about = {"name": token, "step": steps, "sd_checkpoint": None, "sd_checkpoint_name": None}
         write_torch_zip(file, content | about)

@@ -4,7 +4,7 @@ import re
 from fnmatch import fnmatchcase
 
 from latentloom.config.model import ORTHOGONAL, StableDiffusion
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion.names import published_name
 from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Shape
@@ -17,32 +17,32 @@ GROUPS = {
 }
 
 
-def trained_parts(method: StableDiffusion, base: BaseModel) -> list[str]:
-    unet, text = ["unet"] * (method.kind != "tokens"), base.text_parts * method.trains_text
+def trained_components(method: StableDiffusion, base: PretrainedModel) -> list[str]:
+    unet, text = ["unet"] * (method.kind != "tokens"), base.text_encoders * method.trains_text
     return [*unet, *text, *["vae"] * method.train_vae]
 
 
-def layers_of(base: BaseModel, part: str) -> dict[str, Shape]:
+def layers_of(base: PretrainedModel, component: str) -> dict[str, Shape]:
     """The weight's shape of each linear layer and convolution, by qualified module name."""
     return {
-        f"{part}.{published_name(part, name).removesuffix('.weight')}": shape
-        for name, shape in base.weights(part).shapes().items()
+        f"{component}.{published_name(component, name).removesuffix('.weight')}": shape
+        for name, shape in base.weights(component).shapes().items()
         if name.endswith(".weight") and len(shape) in (2, 4) and "embeddings." not in name
     }
 
 
-def running_layers(method: StableDiffusion, base: BaseModel) -> dict[str, Shape]:
+def running_layers(method: StableDiffusion, base: PretrainedModel) -> dict[str, Shape]:
     """Those of the trained parts that the loss depends on, in the order of their names."""
     running = {}
-    for part in trained_parts(method, base):
-        depth = base.text_layers(part) if part in base.text_parts else 0
-        for name, shape in layers_of(base, part).items():
+    for component in trained_components(method, base):
+        depth = base.text_layers(component) if component in base.text_encoders else 0
+        for name, shape in layers_of(base, component).items():
             if not (layer := re.search(r"\.layers\.(\d+)\.", name)) or int(layer[1]) < depth:
                 running[name] = shape
     return dict(sorted(running.items()))
 
 
-def chosen_layers(method: StableDiffusion, base: BaseModel) -> dict[str, Shape]:
+def chosen_layers(method: StableDiffusion, base: PretrainedModel) -> dict[str, Shape]:
     running, names = running_layers(method, base), set()
     for entry in method.adapter_layers or ["attention"]:
         patterns = [f"*.{pattern}" for pattern in GROUPS.get(entry, [entry])]
@@ -53,10 +53,10 @@ def chosen_layers(method: StableDiffusion, base: BaseModel) -> dict[str, Shape]:
                 f"of a layer's name, such as attn2.to_k, or one of {', '.join(GROUPS)}."
             )
         names |= found
-    for part in trained_parts(method, base):
-        if not any(name.startswith(f"{part}.") for name in names):
+    for component in trained_components(method, base):
+        if not any(name.startswith(f"{component}.") for name in names):
             raise UserError(
-                f"model.adapter_layers matches nothing in the {part}, which is trained."
+                f"model.adapter_layers matches nothing in the {component}, which is trained."
             )
     chosen = {name: shape for name, shape in running.items() if name in names}
     if method.kind in ORTHOGONAL:

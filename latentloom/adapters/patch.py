@@ -10,7 +10,7 @@ from latentloom.weights.files import Array, StoredWeights
 
 
 @dataclass(frozen=True)
-class Overlay:
+class WeightPatch:
     """All that makes a model differ from its base."""
 
     trained: Mapping[str, Array] = field(default_factory=dict)
@@ -26,16 +26,16 @@ class Overlay:
         return tokens
 
 
-class PartWeights(Mapping[str, Array]):
-    """Tensors by published name. `overlay` may cover other parts too."""
+class PatchedWeights(Mapping[str, Array]):
+    """Tensors by published name. `patch` may cover other parts too."""
 
-    def __init__(self, part: str, base: StoredWeights, overlay: Overlay) -> None:
-        self.part, self.base, self._overlay = part, base, overlay
-        self.base_names = {published_name(part, name): name for name in base}
-        self._shapes = base.shapes() if overlay.trained else {}
-        self._changed = {name for name in overlay.trained if name.startswith(f"{part}.")}
-        self._changed |= {f"{m}.weight" for a in overlay.adapters for m in a.modules_of(part)}
-        if strays := sorted(self._changed - {f"{part}.{name}" for name in self.base_names}):
+    def __init__(self, component: str, base: StoredWeights, patch: WeightPatch) -> None:
+        self.component, self.base, self._patch = component, base, patch
+        self.base_names = {published_name(component, name): name for name in base}
+        self._shapes = base.shapes() if patch.trained else {}
+        self._changed = {name for name in patch.trained if name.startswith(f"{component}.")}
+        self._changed |= {f"{m}.weight" for a in patch.adapters for m in a.modules_of(component)}
+        if strays := sorted(self._changed - {f"{component}.{name}" for name in self.base_names}):
             raise UserError(
                 f"These weights match nothing in {base.path}. Use the model that they were "
                 f"trained on:{listing(strays)}"
@@ -47,17 +47,17 @@ class PartWeights(Mapping[str, Array]):
 
     @property
     def changed(self) -> list[str]:
-        return [name.removeprefix(f"{self.part}.") for name in self._changed]
+        return [name.removeprefix(f"{self.component}.") for name in self._changed]
 
     def __getitem__(self, name: str) -> Array:
-        qualified, stored = f"{self.part}.{name}", self.base_names[name]
-        if qualified in self._overlay.trained:
-            trained = self._overlay.trained[qualified]
+        qualified, stored = f"{self.component}.{name}", self.base_names[name]
+        if qualified in self._patch.trained:
+            trained = self._patch.trained[qualified]
             if trained.shape != self._shapes[stored]:
                 raise UserError(f"The run trained another architecture: {qualified} does not fit.")
             return trained
         weight, module = self.base[stored], qualified.removesuffix(".weight")
-        for adapter in self._overlay.adapters:
+        for adapter in self._patch.adapters:
             if module in adapter.changes:
                 try:
                     weight = adapter.merged(module, weight)

@@ -13,7 +13,7 @@ from latentloom.adapters import embeddings
 from latentloom.adapters.changes import DORA_SCALE, KINDS, Adapter, Change
 from latentloom.adapters.layers import layers_of
 from latentloom.adapters.spellings import Spellings
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.errors import UserError, blaming, listing
 from latentloom.system.json_files import read_object
 from latentloom.system.nesting import parse_json
@@ -45,7 +45,7 @@ _PLAIN = {
 }
 
 
-def read_adapter(path: Path, base: BaseModel, scale: float = 1.0) -> Adapter:
+def read_adapter(path: Path, base: PretrainedModel, scale: float = 1.0) -> Adapter:
     """From a file, an export or a run's folder. Every tensor must find its place in `base`."""
     changes: dict[str, Change] = {}
     files = [WeightFile(file) for file in _files(path)]
@@ -53,8 +53,8 @@ def read_adapter(path: Path, base: BaseModel, scale: float = 1.0) -> Adapter:
         if scale != 1:
             raise UserError(f"{path} is an embedding, which has no strength. Give it a scale of 1.")
         return Adapter(tokens=embeddings.read(files, base))
-    parts = [part for part in base.parts if part != "vae"]
-    modules = [module for part in parts for module in layers_of(base, part)]
+    components = [component for component in base.components if component != "vae"]
+    modules = [module for component in components for module in layers_of(base, component)]
     spellings, tokens = Spellings(base, modules), dict[str, embeddings.Rows]()
     for file in files:
         with blaming(file.path):
@@ -114,16 +114,16 @@ def _files(path: Path) -> list[Path]:
 
 
 def _read_changes(
-    file: WeightFile, weights: Weights, spellings: Spellings, base: BaseModel
+    file: WeightFile, weights: Weights, spellings: Spellings, base: PretrainedModel
 ) -> dict[str, Change]:
     if broken := [name for name, x in weights.items() if not np.isfinite(x.astype("f")).all()]:
         raise UserError(f"{file.path} has numbers that are not finite:{listing(broken, most=3)}")
     settings = parse_json(file.metadata.get("lora_adapter_metadata", "{}"))
     # PEFT's file does not say which part it adapts, so its folder is named for it.
-    peft_part = file.path.parent.name if file.path.parent.name in base.parts else "unet"
+    peft_component = file.path.parent.name if file.path.parent.name in base.components else "unet"
     if any(name.startswith(PEFT_PREFIX) for name in file):
         config = read_object(file.path.with_name(PEFT_CONFIG))
-        settings = {f"{peft_part}.{key}": value for key, value in config.items()}
+        settings = {f"{peft_component}.{key}": value for key, value in config.items()}
     for key, value in settings.items():
         if value is not None and value != _PLAIN.get(key.partition(".")[2], value):
             raise UserError(f"{file.path} sets {key} to {value}, which is not supported.")
@@ -132,7 +132,7 @@ def _read_changes(
         if match := _PROCESSOR_KEY.fullmatch(name):
             attention, layer, half = match.groups()
             return f"unet.{attention}.{layer.replace('to_out', 'to_out.0')}.lora.{half}.weight"
-        return re.sub(f"^{re.escape(PEFT_PREFIX)}", f"{peft_part}.", name)
+        return re.sub(f"^{re.escape(PEFT_PREFIX)}", f"{peft_component}.", name)
 
     changes = changes_in(weights, file.path, qualified)
     known = {name: module for name in changes if (module := spellings.module(name))}
@@ -147,12 +147,12 @@ def _read_changes(
 
 
 def _with_alpha(change: Change, module: str, settings: Mapping[str, Any]) -> Change:
-    part, _, path = module.partition(".")
-    alpha = settings.get(f"{part}.lora_alpha", settings.get(f"{part}.alpha"))
+    component, _, path = module.partition(".")
+    alpha = settings.get(f"{component}.lora_alpha", settings.get(f"{component}.alpha"))
     # As in PEFT, the first pattern that matches the end of the layer's name decides.
-    patterns = settings.get(f"{part}.alpha_pattern") or {}
+    patterns = settings.get(f"{component}.alpha_pattern") or {}
     alpha = next((x for key, x in patterns.items() if _ends_in(key, path)), alpha)
-    rank = rank_of(change.tensors) or settings.get(f"{part}.r")
+    rank = rank_of(change.tensors) or settings.get(f"{component}.r")
     return dataclasses.replace(change, gain=alpha / rank) if alpha and rank else change
 
 

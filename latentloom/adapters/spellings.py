@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion.original_names import Renaming
 
 _COMFY = "text_encoders_{}_transformer_"
@@ -19,13 +19,15 @@ _PREFIXES = {
 class Spellings:
     """Dots and underscores count alike, since kohya's names turn the one into the other."""
 
-    def __init__(self, base: BaseModel, modules: Iterable[str]) -> None:
+    def __init__(self, base: PretrainedModel, modules: Iterable[str]) -> None:
         renaming = Renaming(base.family, "unet", base.config("unet"))
         self._modules: dict[str, str] = {}
         for module in modules:
-            part, _, path = module.partition(".")
-            other = renaming.original(path) if part == "unet" else path.removeprefix("text_model.")
-            for prefix in _PREFIXES[part]:
+            component, _, path = module.partition(".")
+            other = (
+                renaming.original(path) if component == "unet" else path.removeprefix("text_model.")
+            )
+            for prefix in _PREFIXES[component]:
                 self._modules |= {_flat(prefix + own): module for own in (path, other)}
 
     def module(self, name: str) -> str | None:

@@ -9,14 +9,14 @@ import numpy as np
 from latentloom.adapters.layers import chosen_layers, running_layers
 from latentloom.adapters.reading import read_adapter
 from latentloom.config.model import StableDiffusion
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.errors import UserError, listing
 from latentloom.system.randomness import Stream, generator
 from latentloom.weights.files import Array, Shape
 
 
 def first_lora(
-    method: StableDiffusion, base: BaseModel, seed: int
+    method: StableDiffusion, base: PretrainedModel, seed: int
 ) -> dict[str, tuple[Array, Array]]:
     """Each layer's down and up matrix."""
     pairs, rank = {}, method.rank
@@ -34,7 +34,7 @@ def random_weight(name: str, shape: Shape, seed: int) -> Array:
     return (_rng(seed, name).random(shape, np.float32) * 2 - 1) * bound
 
 
-def _earlier_lora(method: StableDiffusion, base: BaseModel) -> dict[str, tuple[Array, Array]]:
+def _earlier_lora(method: StableDiffusion, base: PretrainedModel) -> dict[str, tuple[Array, Array]]:
     source, pairs = Path(str(method.lora_weights)), {}
     adapter, running = read_adapter(source, base), running_layers(method, base)
     if adapter.tokens or any(set(x.tensors) != {"down", "up"} for x in adapter.changes.values()):

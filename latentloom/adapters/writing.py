@@ -11,7 +11,7 @@ from latentloom.adapters import reading
 from latentloom.adapters.changes import Adapter, Change
 from latentloom.adapters.kohya import kohya_names
 from latentloom.config.model import DEFAULT_BLOCK_SIZE, StableDiffusion
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.json_files import write_json
 from latentloom.weights.files import Weights, cast, write_weights
 
@@ -58,19 +58,19 @@ def write_for_peft(
     folder: Path, adapter: Adapter, method: StableDiffusion, dtype: str | None
 ) -> None:
     """A folder for each part, as `PeftModel.from_pretrained` reads it."""
-    for part in sorted({module.partition(".")[0] for module in adapter.changes}):
+    for component in sorted({module.partition(".")[0] for module in adapter.changes}):
         # In memory, transformers 5 has no `text_model` in a text encoder without a projection.
-        start = f"{part}.text_model." if part == "text_encoder" else f"{part}."
-        layers = {m.removeprefix(start): adapter.changes[m] for m in adapter.modules_of(part)}
+        start = f"{component}.text_model." if component == "text_encoder" else f"{component}."
+        layers = {m.removeprefix(start): adapter.changes[m] for m in adapter.modules_of(component)}
         weights = {
             f"{reading.PEFT_PREFIX}{layer}.{_PEFT_NAMES.get(role, role)}": tensor
             for layer, change in layers.items()
             for role, tensor in change.tensors.items()
         }
-        (folder / part).mkdir()
-        write_weights(folder / part / reading.PEFT_FILE, cast(weights, dtype))
+        (folder / component).mkdir()
+        write_weights(folder / component / reading.PEFT_FILE, cast(weights, dtype))
         config = peft_config(method) | {"target_modules": sorted(layers)}
-        write_json(folder / part / reading.PEFT_CONFIG, config)
+        write_json(folder / component / reading.PEFT_CONFIG, config)
 
 
 def peft_config(method: StableDiffusion) -> dict[str, Any]:
@@ -94,7 +94,11 @@ def peft_config(method: StableDiffusion) -> dict[str, Any]:
 
 
 def write_for_kohya(
-    file: Path, adapter: Adapter, base: BaseModel, metadata: Mapping[str, str], dtype: str | None
+    file: Path,
+    adapter: Adapter,
+    base: PretrainedModel,
+    metadata: Mapping[str, str],
+    dtype: str | None,
 ) -> None:
     weights: Weights = {}
     alphas: Weights = {}

@@ -7,7 +7,7 @@ Config = dict[str, Any]
 
 class Architecture(NamedTuple):
     size: int
-    parts: dict[str, Config]
+    components: dict[str, Config]
 
 
 def _text(width: int, layers: int, activation: str) -> Config:

@@ -1,4 +1,4 @@
-"""A model and pictures that need no download."""
+"""A model and images that need no download."""
 
 import shutil
 from collections.abc import Mapping
@@ -24,28 +24,28 @@ _SCHEDULER = {
 }
 
 
-def write_model(parts: Mapping[str, Config], folder: Path) -> None:
+def write_model(components: Mapping[str, Config], folder: Path) -> None:
     """With random weights, and the built-in model's vocabulary. It loads a framework."""
     meter, index = engines.meter(engines.choose()), read_json(shipped.DEMO_MODEL / layout.INDEX)
     index["scheduler"] = ["diffusers", _SCHEDULER["_class_name"]]
-    if "text_encoder_2" in parts:
+    if "text_encoder_2" in components:
         index["text_encoder_2"] = ["transformers", "CLIPTextModelWithProjection"]
         index |= {"_class_name": "StableDiffusionXLPipeline", "tokenizer_2": index["tokenizer"]}
-    for part, config in {**parts, "scheduler": _SCHEDULER}.items():
-        (folder / part).mkdir(parents=True)
-        write_json(folder / part / layout.config_name(part), config)
-    for part, config in parts.items():
-        shapes = meter.shapes(part, config)
+    for component, config in {**components, "scheduler": _SCHEDULER}.items():
+        (folder / component).mkdir(parents=True)
+        write_json(folder / component / layout.config_name(component), config)
+    for component, config in components.items():
+        shapes = meter.shapes(component, config)
         arrays = ahead(lambda item: random_weight(*item, seed=0), shapes.items(), workers=4)
-        file = folder / part / layout.weight_file_name(part, ".safetensors")
+        file = folder / component / layout.weight_file_name(component, ".safetensors")
         write_weights(file, dict(zip(shapes, arrays, strict=True)))
     for tokenizer in filter(index.get, ("tokenizer", "tokenizer_2")):
         shutil.copytree(shipped.DEMO_MODEL / "tokenizer", folder / tokenizer)
     write_json(folder / layout.INDEX, index)
 
 
-def write_pictures(folder: Path, count: int, size: int) -> None:
-    """As files, so that they are encoded before the first update, like a user's."""
+def write_images(folder: Path, count: int, size: int) -> None:
+    """As files, so that they are encoded before the first step, like a user's."""
     folder.mkdir()
     source = Synthetic(count, size)
     for index in range(count):

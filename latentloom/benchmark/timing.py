@@ -17,14 +17,14 @@ from latentloom.system.json_files import read_json, read_records, write_json
 from latentloom.system.stopping import StopRequest
 from latentloom.training.rank import rank_of, run_rank
 
-STARTING = 3  # updates that compile, record and fill the queue, and are not timed as steps
+STARTING = 3  # steps that compile, record and fill the queue, and are not timed as steps
 
 log = logging.getLogger(__name__)
 
 
 class Timing(NamedTuple):
     job: Job
-    seconds: list[float]  # of each update
+    seconds: list[float]  # of each step
     device: dict[str, Any]
 
     @property
@@ -43,8 +43,8 @@ def measure(job: Job, launcher: Launcher, steady_only: bool) -> dict[str, Any]:
         **{compiled_code.VARIABLE: str(empty), "TRITON_CACHE_DIR": str(empty / "triton")}
     ):
         cold = _timed(job, launcher, "cold")
-        warm = _timed(cold.job.replanned(updates=STARTING), launcher, "warm", is_rated=False)
-    eager = _timed(cold.job.replanned(compiled=False), launcher, "eager", is_rated=False)
+        warm = _timed(cold.job.replanned(steps=STARTING), launcher, "warm", measures_mfu=False)
+    eager = _timed(cold.job.replanned(compiled=False), launcher, "eager", measures_mfu=False)
     cost, saving = cold.start_beyond(cold.step), eager.step - cold.step
     extra = max(0, cost - eager.start_beyond(eager.step))
     return _figures(cold) | {
@@ -69,7 +69,7 @@ def _figures(timing: Timing) -> dict[str, Any]:
         "size": loader.size,
         "global_batch": plan.global_batch,
         "micro_batch": plan.micro_batch,
-        "recomputed_share": plan.recomputed,
+        "recomputed_share": plan.checkpointed_share,
         "zero_stage": plan.zero_stage,
         "images_per_second": images,
         "step_seconds": timing.step,
@@ -79,26 +79,26 @@ def _figures(timing: Timing) -> dict[str, Any]:
     }
 
 
-def _timed(job: Job, launcher: Launcher, name: str, is_rated: bool = True) -> Timing:
-    log.info("Timing %d updates, %s.", job.plan.updates, name)
+def _timed(job: Job, launcher: Launcher, name: str, measures_mfu: bool = True) -> Timing:
+    log.info("Timing %d steps, %s.", job.plan.steps, name)
     job.folder.path.mkdir(parents=True, exist_ok=True)
     job.folder.forget_training()
     file = job.folder.path / "device.json"
 
     def attempt(job: Job) -> None:
-        launcher.run(partial(_train_and_rate, file, is_rated, job), job.folder.framework_log)
+        launcher.run(partial(_train_and_measure, file, measures_mfu, job), job.folder.framework_log)
 
     job = run_job(job, launcher, attempt)
     seconds = [record["step_time"] for record in read_records(job.folder.metrics)]
     return Timing(job, seconds, read_json(file))
 
 
-def _train_and_rate(file: Path, is_rated: bool, job: Job, stop: StopRequest) -> None:
+def _train_and_measure(file: Path, measures_mfu: bool, job: Job, stop: StopRequest) -> None:
     run_rank(job, stop)
     if rank_of(job) == 0:
         meter, plan = engines.meter(job.plan.engine), job.plan
         facts: dict[str, Any] = {"peak_bytes": meter.peak_bytes(plan.hardware.device)}
-        if is_rated:
-            facts["matrix_rate"] = meter.matrix_rate(plan.hardware.device, plan.precision)
+        if measures_mfu:
+            facts["matrix_rate"] = meter.matmul_flops(plan.hardware.device, plan.precision)
             facts["flops_per_image"] = meter.flops_per_image(job)
         write_json(file, facts)

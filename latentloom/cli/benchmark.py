@@ -15,8 +15,8 @@ from latentloom.cli import device_flag
 from latentloom.config.files import edit, load_config, resolve
 from latentloom.config.settings import check
 from latentloom.config.shorthand import Shorthand
-from latentloom.families.pretrained import BaseModel
-from latentloom.inference.painter import require_at_least
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.inference.generator import require_at_least
 from latentloom.launch import summary
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.launcher import Launcher
@@ -56,7 +56,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("overrides", nargs="*", metavar="key=value")
     add("--model", default="sd15", help=f"{', '.join(ARCHITECTURES)} (default sd15), or a real one")
-    add("--data", help="real pictures, in place of synthetic ones")
+    add("--data", help="real images, in place of synthetic ones")
     add("--method", choices=list(METHODS), default="lora")
     add("--size", type=int, help="in pixels (default: the model's own)")
     add("--batch", type=int, help="the global batch (default: one micro batch a rank)")
@@ -65,7 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--nproc", type=int, default=1, help="ranks: one a GPU, else on the CPU")
     add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
     device_flag.configure(parser)
-    add("--steps", type=int, default=20, help="updates to time (default 20)")
+    add("--steps", type=int, default=20, help="steps to time (default 20)")
     add("--steady-only", action="store_true", help="one run, without the figures on compiling")
     add("--json", type=expanded, metavar="FILE", help="also write the figures here")
 
@@ -108,22 +108,24 @@ def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
     size = arguments.size
     if size is None:
         size = (
-            architecture.size if architecture else BaseModel.find(model, weights=False).native_size
+            architecture.size
+            if architecture
+            else PretrainedModel.find(model, weights=False).native_size
         )
     prompt = None if config.model.get("placeholder_token") else "a photo"
     Shorthand(model, arguments.data or str(work / "data"), prompt, size, str(work / "run")).apply(
         config
     )
-    updates = timing.STARTING + arguments.steps
-    config.train.update(train_iter=updates, log_period=updates, global_batch_size=arguments.batch)
+    steps = timing.STARTING + arguments.steps
+    config.train.update(train_iter=steps, log_period=steps, global_batch_size=arguments.batch)
     config.train.train_micro_batch_size = arguments.micro_batch or (None if arguments.batch else 1)
     config.train.ema.enabled = arguments.ema
     edit(config, arguments.overrides)
     config.train.output_dir = str(work / "run")  # Each timing empties it.
     check(resolved := resolve(config))
     if not arguments.data:
-        inputs.write_pictures(work / "data", 4, size)
+        inputs.write_images(work / "data", 4, size)
     if architecture:
         log.info("Writing %s with random weights.", arguments.model)
-        run_alone(partial(inputs.write_model, architecture.parts, work / "model"))
+        run_alone(partial(inputs.write_model, architecture.components, work / "model"))
     return dict(with_absolute_paths(resolved))

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         _show(kind, [entry.size for entry in store.entries()])
     sizes = []
     for path in sorted(compiled_code.folder().glob("*")):
-        if compiled_code.CODE.stranger(path):
+        if compiled_code.CODE.foreign_file(path):
             log.warning("%s is not latentloom's, and is left alone.", path)
         elif arguments.clear in ("all", "compiled"):
             shutil.rmtree(path)

@@ -28,15 +28,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a diffusers folder, a single file or a name on the hub; sets the tokenizer too",
     )
     add("--data", help="a folder, shards, a URL or a dataset on the hub")
-    add("--prompt", help="the prompt of the subject's pictures")
+    add("--prompt", help="the prompt of the subject's images")
     add("--class-data", help="the folder of class images, for prior preservation")
     add("--class-prompt", help="the prompt of the class images")
     add("--size", type=int, help="the resolution to train at, in pixels")
     add("--buckets", type=int, help="train on at most this many shapes, not on squares")
-    add("--skip-bad", action="store_true", help="leave out broken or uncaptioned pictures")
+    add("--skip-bad", action="store_true", help="leave out broken or uncaptioned images")
     add("--sample-prompt", action="append", help="draw this as the run goes; may be repeated")
     add("--out", help="the run's folder")
-    add("--demo", action="store_true", help="use the built-in miniature model and its pictures")
+    add("--demo", action="store_true", help="use the built-in miniature model and its images")
     add("--trust-config", action="store_true", help="let a YAML config run any Python code")
 
 

@@ -9,8 +9,8 @@ from latentloom.config.files import load_config, resolve
 from latentloom.config.settings import check
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
-from latentloom.evaluation.scores import Exam, score_run
-from latentloom.inference.painter import Sampling, require_at_least
+from latentloom.evaluation.scores import ScoringConfig, score_run
+from latentloom.inference.generator import Sampling, require_at_least
 from latentloom.launch.processes import run_alone
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.identity import base_of, method_of
@@ -26,8 +26,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run", type=expanded, metavar="RUN_DIR")
     add("--prompt", action="append", help="repeatable (default: the samples', or the subject's)")
-    add("--num", type=int, default=4, help="pictures for each prompt (default 4)")
-    add("--data", help="the pictures to compare with (default: the run's)")
+    add("--num", type=int, default=4, help="images for each prompt (default 4)")
+    add("--data", help="the images to compare with (default: the run's)")
     add("--model", help="where the base model is now, if it has moved since training")
     add("--ema", action="store_true", help="score the averaged weights")
     add("--dino", default=DINO, help=f"a hub name, a folder or none (default {DINO})")
@@ -63,5 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     base = base_of(checkpoint, arguments.model)
     sampling = Sampling(samples.steps, dataset.size, samples.guidance, samples.negative_prompt)
-    exam = Exam(prompts, arguments.num, samples.seed, sampling, arguments.ema, dino, clip)
-    run_alone(partial(score_run, folder, base, method, source, exam, arguments.device))
+    scoring = ScoringConfig(
+        prompts, arguments.num, samples.seed, sampling, arguments.ema, dino, clip
+    )
+    run_alone(partial(score_run, folder, base, method, source, scoring, arguments.device))

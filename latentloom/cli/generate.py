@@ -1,10 +1,10 @@
-"""Generate pictures from a model, with any adapters and embeddings."""
+"""Generate images from a model, with any adapters and embeddings."""
 
 import argparse
 from functools import partial
 
 from latentloom.cli import device_flag, model_flags
-from latentloom.inference.saving import save_pictures
+from latentloom.inference.saving import save_images
 from latentloom.launch.processes import run_alone
 from latentloom.system.ownership import expanded
 
@@ -21,12 +21,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=float, action="append", help="one strength, or one for each (default 1)")
     add("--prompt", required=True)
     add("--negative-prompt", default="")
-    add("--num", type=int, default=1, help="how many pictures (default 1)")
+    add("--num", type=int, default=1, help="how many images (default 1)")
     add(
         "--seed",
         type=int,
         default=0,
-        help="the first picture's seed; the next count up (default 0)",
+        help="the first image's seed; the next count up (default 0)",
     )
     add("--steps", type=int, default=50, help="denoising steps (default 50)")
     add("--guidance", type=float, default=7.5, help="classifier-free guidance (default 7.5)")
@@ -40,4 +40,4 @@ def run(arguments: argparse.Namespace) -> None:
     del options["revision"]
     options |= model_flags.base_of(arguments).as_arguments() | {"scale": arguments.scale or 1.0}
     out.mkdir(parents=True, exist_ok=True)
-    run_alone(partial(save_pictures, out, **options))
+    run_alone(partial(save_images, out, **options))

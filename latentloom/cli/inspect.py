@@ -4,14 +4,14 @@ import argparse
 import logging
 from pathlib import Path
 
-from latentloom.config.datasets import colour
+from latentloom.config.datasets import color
 from latentloom.data.inspection.findings import Findings
-from latentloom.data.inspection.pictures import SHEET, dump, write_sheet
+from latentloom.data.inspection.previews import SHEET, dump, write_sheet
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
 from latentloom.data.survey import survey
 from latentloom.families.clip_tokenizer import ClipTokenizer, count_words
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system import limits
 from latentloom.system.cache_store import root
 from latentloom.system.errors import UserError, listing
@@ -29,7 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--split", help="as the dataset's key")
     add("--image-column", help="as the dataset's key")
     add("--caption-column", help="as the dataset's key")
-    add("--background", type=colour, default="white", help="under transparency (default white)")
+    add("--background", type=color, default="white", help="under transparency (default white)")
     add("--limit", type=int, help="look only at the first so many samples")
     add("--sheet", type=expanded, help="where to write the contact sheet (default: in the cache)")
     add(
@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     count_tokens, limit = count_words, 75
     if arguments.model:
-        base = BaseModel.find(arguments.model, weights=False)
+        base = PretrainedModel.find(arguments.model, weights=False)
         count_tokens = ClipTokenizer(base.folder_of("tokenizer"), base.token_limit).count
         limit = base.token_limit - 2
     columns = {"image_column": arguments.image_column, "caption_column": arguments.caption_column}

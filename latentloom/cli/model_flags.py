@@ -3,8 +3,8 @@
 import argparse
 import dataclasses
 
-from latentloom.families.overrides import Usage
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.overrides import ModelOverrides
+from latentloom.families.pretrained import PretrainedModel
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +18,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--clip-skip", type=int, metavar="N", help="read the Nth text layer from the end")
 
 
-def base_of(arguments: argparse.Namespace) -> BaseModel:
+def base_of(arguments: argparse.Namespace) -> PretrainedModel:
     """Any download happens here, where its progress bar can be seen."""
-    keys = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Usage)}
-    return BaseModel.find(arguments.model, arguments.revision, Usage(**keys))
+    keys = {
+        field.name: getattr(arguments, field.name) for field in dataclasses.fields(ModelOverrides)
+    }
+    return PretrainedModel.find(arguments.model, arguments.revision, ModelOverrides(**keys))

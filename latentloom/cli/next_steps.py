@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from latentloom import demo
-from latentloom.data.corpus import Part
+from latentloom.data.corpus import Subset
 from latentloom.runs.job import Job
 from latentloom.system.console import short_path
 from latentloom.system.errors import BadSample
@@ -26,7 +26,7 @@ def show_next_steps(job: Job) -> None:
         options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
         options["vae-path"] = method.vae_path
     options["clip-skip"] = method.clip_skip
-    options["prompt"] = _a_prompt(job.corpus.parts[0])
+    options["prompt"] = _a_prompt(job.corpus.subsets[0])
     options |= demo.sampling_for(job.base.name)
     options |= {
         "size": str(loader.size),
@@ -43,9 +43,9 @@ def show_next_steps(job: Job) -> None:
     log.info("Done. To generate from the result:\n  %s generate %s", _command(), " ".join(flags))
 
 
-def _a_prompt(part: Part) -> str:
+def _a_prompt(subset: Subset) -> str:
     with suppress(BadSample, IndexError):
-        return part.dataset.prompts[0] or part.pictures.source.read(0).captions[0]
+        return subset.dataset.prompts[0] or subset.images.source.read(0).captions[0]
     return "a photo"
 
 

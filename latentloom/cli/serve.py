@@ -11,10 +11,10 @@ from pathlib import Path
 
 from latentloom import engines
 from latentloom.cli import device_flag, model_flags, ray_flags
-from latentloom.families.pretrained import BaseModel
-from latentloom.inference.painter import Sampling, require_at_least
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.inference.generator import Sampling, require_at_least
 from latentloom.runs import capabilities
-from latentloom.serving.offer import BASE, Limits, Offer, is_loopback
+from latentloom.serving.server_config import BASE, Limits, ServerConfig, is_loopback
 from latentloom.system import console, extras
 from latentloom.system.errors import UserError
 
@@ -46,9 +46,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--port", type=int, default=8000, help="default 8000; 0 takes a free one")
     add("--max-size", type=int, help="of either side (default: twice the model's own)")
     add("--max-steps", type=int, default=150, help="default 150")
-    add("--max-count", type=int, default=8, help="pictures in a request (default 8)")
+    add("--max-count", type=int, default=8, help="images in a request (default 8)")
     add("--max-queue", type=int, default=32, help="requests that can wait (default 32)")
-    add("--batch-size", type=int, default=4, help="pictures that are drawn together (default 4)")
+    add("--batch-size", type=int, default=4, help="images that are drawn together (default 4)")
     device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--replicas", type=int, help="copies of the model on Ray Serve (default 1)")
@@ -65,17 +65,19 @@ def run(arguments: argparse.Namespace) -> None:
     with _bound(host, arguments.port) as listener:  # before the model, which takes long to load
         base = model_flags.base_of(arguments)
         capabilities.enforce_model(base, engine)
-        offer = Offer(base, adapters, _limits(arguments, base), arguments.precision, key)
-        offer.overlays()
+        server_config = ServerConfig(
+            base, adapters, _limits(arguments, base), arguments.precision, key
+        )
+        server_config.patches()
         port = listener.getsockname()[1]
         where = f"http://{f'[{host}]' if ':' in host else host}:{port}"
-        ready = f"Serving {', '.join(offer.models)} at {where}. Ctrl-C stops."
+        ready = f"Serving {', '.join(server_config.models)} at {where}. Ctrl-C stops."
         log.info("Loading the model.")
         if ray:
             from latentloom.serving import replicas
 
             listener.close()
-            replicas.serve(offer, ray, arguments.replicas or 1, host, port, ready)
+            replicas.serve(server_config, ray, arguments.replicas or 1, host, port, ready)
         else:
             from latentloom.serving import local
 
@@ -83,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
                 hardware = engines.probe(engine, arguments.device)
             if hardware.unused_gpu:
                 log.warning("Running on the CPU: %s.", hardware.unused_gpu)
-            local.serve(dataclasses.replace(offer, device=hardware.device), listener, ready)
+            local.serve(dataclasses.replace(server_config, device=hardware.device), listener, ready)
 
 
 def _api_key(host: str) -> str | None:
@@ -128,7 +130,7 @@ def _by_name(flag: str, words: list[str]) -> dict[str, str]:
     return found
 
 
-def _limits(arguments: argparse.Namespace, base: BaseModel) -> Limits:
+def _limits(arguments: argparse.Namespace, base: PretrainedModel) -> Limits:
     Sampling(arguments.max_steps).check(base)
     return Limits(
         arguments.max_size or 2 * base.native_size,

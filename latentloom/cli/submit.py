@@ -9,7 +9,7 @@ from pathlib import Path
 from latentloom.cli import config_flags
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
-from latentloom.inference.painter import require_at_least
+from latentloom.inference.generator import require_at_least
 from latentloom.launch.azure.inputs import Inputs
 from latentloom.launch.azure.job import write_job
 from latentloom.launch.azure.workspace import Workspace

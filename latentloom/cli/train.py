@@ -26,7 +26,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")
-    add("--fast-dev-run", action="store_true", help="train for 20 updates, logging each")
+    add("--fast-dev-run", action="store_true", help="train for 20 steps, logging each")
     add("--eval-only", action="store_true", help="print the validation loss, and train nothing")
     add(
         "--max-restarts",

@@ -32,8 +32,8 @@ def _clip_only(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def colour(name: str) -> str:
-    """One spelling for each colour, as it keys the cache."""
+def color(name: str) -> str:
+    """One spelling for each color, as it keys the cache."""
     return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
 
 
@@ -49,7 +49,7 @@ class _Common:
     split: str | None = field(default=None, kw_only=True)
     image_column: str | None = field(default=None, kw_only=True)
     skip_bad: bool = field(default=False, kw_only=True)
-    background: Annotated[str, AfterValidator(colour)] = field(default="#ffffff", kw_only=True)
+    background: Annotated[str, AfterValidator(color)] = field(default="#ffffff", kw_only=True)
     crop_positions: Count | None = field(default=3, kw_only=True)
     flip: bool = field(default=False, kw_only=True)
     caption_dropout: Share = field(default=0.0, kw_only=True)
@@ -65,7 +65,7 @@ class _Common:
 
 @spec
 class TXTDataset(_Common):
-    """Captioned pictures, in any of the layouts of docs/data.md."""
+    """Captioned images, in any of the layouts of docs/data.md."""
 
     folder_name: str | None = None
     tokenizer: TokenizerClass = None
@@ -88,7 +88,7 @@ class TXTDataset(_Common):
 
     @property
     def prompts(self) -> tuple[None]:
-        """For each of a sample's rows: its prompt, or None for the picture's own caption."""
+        """For each of a sample's rows: its prompt, or None for the image's own caption."""
         return (None,)
 
     @property
@@ -98,7 +98,7 @@ class TXTDataset(_Common):
 
 @spec
 class DreamBoothDataset(_Common):
-    """Pictures of one subject under one prompt, each optionally paired with one of its class."""
+    """Images of one subject under one prompt, each optionally paired with one of its class."""
 
     instance_data_root: str | None = None
     instance_prompt: Prompt | None = None
@@ -144,7 +144,7 @@ def crop_places(dataset: Dataset) -> int | None:
 
 
 def held_out(dataset: Dataset, path: str) -> Dataset:
-    """Other pictures, read as `dataset` reads its own, with no class images."""
+    """Other images, read as `dataset` reads its own, with no class images."""
     common: dict[str, Any] = {"weight": None, "split": None, "caption_dropout": 0.0}
     common["masks"] = dataset.masks if dataset.masks in ("alpha", "masklabel") else None
     if isinstance(dataset, TXTDataset):

@@ -30,7 +30,7 @@ def load_config(
 ) -> DictConfig:
     """A recipe's name, a .py file or a run's config.yaml, with `key=value` overrides applied.
 
-    YAML may name only latentloom's classes and PyTorch's or bitsandbytes' optimisers as targets,
+    YAML may name only latentloom's classes and PyTorch's or bitsandbytes' optimizers as targets,
     unless you `trust` it to run code.
     """
     file = Path(source).expanduser()
@@ -46,7 +46,7 @@ def load_config(
         config = load_python(file) if suffix == ".py" else _load_yaml(file)
         if suffix != ".py" and not trust:
             # Resolved, because an interpolation can build a target.
-            _refuse_foreign_targets(OmegaConf.to_container(config, resolve=True), file)
+            _refuse_external_targets(OmegaConf.to_container(config, resolve=True), file)
         if missing := [name for name in SECTIONS if not isinstance(config.get(name), DictConfig)]:
             raise UserError(f"{file} must define {', '.join(missing)}.")
     edit(config, overrides)
@@ -90,7 +90,7 @@ def _config_errors() -> Iterator[None]:
 
 def _load_yaml(file: Path) -> DictConfig:
     try:
-        check_yaml(text := file.read_bytes())  # Bytes let the parser honour a byte-order mark.
+        check_yaml(text := file.read_bytes())  # Bytes let the parser honor a byte-order mark.
         content = OmegaConf.to_container(OmegaConf.load(io.BytesIO(text)))
     except (yaml.YAMLError, OSError, ValueError) as error:
         raise UserError(f"{file} is not valid YAML: {error}") from None
@@ -102,7 +102,7 @@ def _load_yaml(file: Path) -> DictConfig:
     return as_config({str(name): value for name, value in content.items()})
 
 
-def _refuse_foreign_targets(node: Any, file: Path) -> None:
+def _refuse_external_targets(node: Any, file: Path) -> None:
     if isinstance(node, dict):
         own = {f"latentloom.{kind.__name__}" for kind in TARGETS}
         target = str(node.get(TARGET))
@@ -113,7 +113,7 @@ def _refuse_foreign_targets(node: Any, file: Path) -> None:
             )
         node = list(node.values())
     for item in node if isinstance(node, list) else ():
-        _refuse_foreign_targets(item, file)
+        _refuse_external_targets(item, file)
 
 
 def _refill(node: Any, defaults: DictConfig) -> None:

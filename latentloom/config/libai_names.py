@@ -21,7 +21,7 @@ _CONFIG_PACKAGES = {
 
 
 def build_nlp_test_loader(**_: Any) -> NoReturn:
-    raise UserError("Remove dataloader.test, and name held-out pictures in train.evaluation.data.")
+    raise UserError("Remove dataloader.test, and name held-out images in train.evaluation.data.")
 
 
 def _members(get_config: Callable[[str], Any]) -> dict[str, dict[str, Any]]:

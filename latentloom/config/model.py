@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from latentloom.config.fields import Count, Positive, Share, Texts, spec
-from latentloom.families.overrides import Prediction, Usage
+from latentloom.families.overrides import ModelOverrides, Prediction
 from latentloom.system import limits
 
 DEFAULT_LORA_RANK, DEFAULT_BLOCK_SIZE, DEFAULT_FACTORS = 4, 8, 2
@@ -102,8 +102,10 @@ class StableDiffusion:
         return self.train_text_encoder or self.kind == "tokens"
 
     @property
-    def usage(self) -> Usage:
-        return Usage(**{field.name: getattr(self, field.name) for field in fields(Usage)})
+    def usage(self) -> ModelOverrides:
+        return ModelOverrides(
+            **{field.name: getattr(self, field.name) for field in fields(ModelOverrides)}
+        )
 
     @property
     def rank(self) -> int:

@@ -1,4 +1,4 @@
-"""The optimiser, as data that an engine can build."""
+"""The optimizer, as data that an engine can build."""
 
 import inspect
 from collections import defaultdict
@@ -28,8 +28,8 @@ class OptimizerParams:
 
 class Group(NamedTuple):
     parameters: list[Any]
-    weight_decay: float | None  # None for the optimiser's own
-    has_text_rate: bool
+    weight_decay: float | None  # None for the optimizer's own
+    has_text_lr: bool
 
 
 @spec
@@ -48,9 +48,9 @@ class Optimizer:
         return self.weight_decay
 
     def groups(self, parameters: Mapping[str, Any]) -> list[Group]:
-        members, has_text_rate = defaultdict(list), self.params.text_encoder_lr is not None
+        members, has_text_lr = defaultdict(list), self.params.text_encoder_lr is not None
         for name, parameter in parameters.items():
-            is_text = has_text_rate and name.startswith("text_encoder")
+            is_text = has_text_lr and name.startswith("text_encoder")
             members[self.decay_of(name), is_text].append(parameter)
         return [Group(group, *key) for key, group in members.items()]
 
@@ -65,7 +65,7 @@ class AdamW(Optimizer):
 
 
 @spec
-class ForeignOptimizer(Optimizer):
+class ExternalOptimizerConfig(Optimizer):
     """Any other `torch.optim.Optimizer`, by its dotted name."""
 
     target: str = ""
@@ -74,18 +74,18 @@ class ForeignOptimizer(Optimizer):
     @property
     def keywords(self) -> dict[str, Any]:
         decay = {} if self.weight_decay is None else {"weight_decay": self.weight_decay}
-        # Configs turn tuples into lists, which some optimisers refuse for their betas.
+        # Configs turn tuples into lists, which some optimizers refuse for their betas.
         own = {k: tuple(v) if isinstance(v, list) else v for k, v in self.arguments.items()}
         return own | decay
 
     def locate(self) -> Any:
         kind = locate(self.target, "optim")
         if not (inspect.isclass(kind) and hasattr(kind, "add_param_group")):
-            raise UserError(f"optim must be a LazyCall of an optimiser, not of {self.target}.")
+            raise UserError(f"optim must be a LazyCall of an optimizer, not of {self.target}.")
         if hasattr(kind, "eval"):
             raise UserError(
                 f"{self.target} keeps other weights for training than for use, and checkpoints "
-                "would hold the wrong ones. Choose another optimiser."
+                "would hold the wrong ones. Choose another optimizer."
             )
         check_names(kind, self.keywords, "optim")
         return kind

@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each is a table with one rate for each update, on either engine."""
+"""Learning-rate schedules. Each is a table with one rate for each step, on either engine."""
 
 from dataclasses import KW_ONLY
 from typing import Literal
@@ -26,7 +26,7 @@ class Schedule:
         rates = self.decay(base, t, total) if warmup <= total else np.full_like(t, base)
         first = self.warmup_factor * base
         if self.warmup_method == "linear" and warmup:
-            # The decay runs from update 0, so the ramp ends on its curve, not at the base rate.
+            # The decay runs from step 0, so the ramp ends on its curve, not at the base rate.
             rates[:warmup] = first + (rates[warmup] - first) * t[:warmup] / warmup
         else:
             rates[:warmup] = first
@@ -74,8 +74,8 @@ class WarmupMultiStepLR(Schedule):
     gamma: Positive = 0.1
 
     def decay(self, base: float, t: Floats, total: int) -> Floats:
-        updates = sorted(int(share * total) for share in self.milestones)
-        return base * np.power(self.gamma, np.searchsorted(updates, t, side="right"))
+        steps = sorted(int(share * total) for share in self.milestones)
+        return base * np.power(self.gamma, np.searchsorted(steps, t, side="right"))
 
 
 @spec

@@ -18,7 +18,7 @@ from latentloom.config.fields import (
 )
 from latentloom.config.lazy import TARGET, call, instantiate, locate
 from latentloom.config.model import StableDiffusion
-from latentloom.config.optimizer import AdamW, ForeignOptimizer, Optimizer
+from latentloom.config.optimizer import AdamW, ExternalOptimizerConfig, Optimizer
 from latentloom.config.schedules import Schedule
 from latentloom.config.subclasses import refuse_unused_methods
 from latentloom.system.errors import UserError, unknown_key
@@ -41,13 +41,13 @@ class Amp(Switch):
 
 
 @spec
-class Recompute:
+class ActivationCheckpoint:
     enabled: bool | Literal["auto"]
     share: Annotated[Share, Field(gt=0)]
 
 
 @spec
-class Zero:
+class ZeroOptimization:
     enabled: bool | Literal["auto"]
     stage: Literal[1, 2, 3]
 
@@ -64,7 +64,7 @@ class Ema(Switch):
     on_cpu: bool
 
     def decay_at(self, steps: int) -> float:
-        """After `steps` earlier optimiser steps. The warm-up is that of diffusers' EMAModel."""
+        """After `steps` earlier optimizer steps. The warm-up is that of diffusers' EMAModel."""
         if not self.warmup:
             return self.decay
         return min(self.decay, (1 + steps) / (10 + steps)) if steps else 0.0
@@ -132,8 +132,8 @@ class Train:
     noise_offset: NonNegative
     deterministic: bool
     amp: Amp
-    activation_checkpoint: Recompute
-    zero_optimization: Zero
+    activation_checkpoint: ActivationCheckpoint
+    zero_optimization: ZeroOptimization
     cache: Cache
     ema: Ema
     checkpointer: Checkpointer
@@ -200,7 +200,7 @@ def _build(kind: Any, node: Any, key: str) -> Any:
 
 
 def _optimizer(node: Any) -> Any:
-    """Another library's optimiser stays a name until the engine is known."""
+    """Another library's optimizer stays a name until the engine is known."""
     target = str(node.get(TARGET, "latentloom")) if isinstance(node, dict) else "latentloom"
     if target.partition(".")[0] == "latentloom":
         return _called(AdamW, node, "optim")
@@ -211,7 +211,9 @@ def _optimizer(node: Any) -> Any:
     if arguments.get("do_bias_correction") is True:
         del arguments["do_bias_correction"]
     shared = {k: arguments.pop(k) for k in ("params", "lr", "weight_decay") if k in arguments}
-    return call(ForeignOptimizer, shared | {"target": target, "arguments": arguments}, "optim")
+    return call(
+        ExternalOptimizerConfig, shared | {"target": target, "arguments": arguments}, "optim"
+    )
 
 
 def _called(kind: type, node: Any, key: str) -> Any:

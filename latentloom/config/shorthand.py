@@ -63,7 +63,7 @@ class Shorthand:
             if is_captioned(nodes[0]):
                 if flag != "--data":
                     raise UserError(
-                        f"{flag} does not apply: this config reads each picture's caption from "
+                        f"{flag} does not apply: this config reads each image's caption from "
                         "the data. For one prompt, use the dreambooth or lora recipe."
                     )
                 nodes[0].pop("foloder_name", None)

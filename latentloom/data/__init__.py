@@ -1,1 +1,1 @@
-"""From folders of pictures to the arrays of one update."""
+"""From folders of images to the arrays of one step."""

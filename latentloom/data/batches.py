@@ -1,4 +1,4 @@
-"""Everything that an update needs, random draws included, as NumPy arrays."""
+"""Everything that a step needs, random draws included, as NumPy arrays."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -52,9 +52,9 @@ class Batch(NamedTuple):
 
 
 class Loaded(NamedTuple):
-    """One rank's rows for one update, as far as a loader's thread can take them."""
+    """One rank's rows for one step, as far as a loader's thread can take them."""
 
-    update: int
+    step: int
     rows: list[Batch]  # each a single row, whose image and text may be `Unencoded`
     faults: list[str]  # one for each sample that was replaced
 
@@ -91,7 +91,7 @@ class Batches:
         return loaded
 
     def stack(self, loaded: Loaded, chunks: int) -> Batch:
-        complete, kept = self.encodings.complete, self.dropout and self.dropout.kept(loaded.update)
+        complete, kept = self.encodings.complete, self.dropout and self.dropout.kept(loaded.step)
         rows = [
             r._replace(image=complete(r.image), text=tiled(complete(r.text), chunks), kept=kept)
             for r in loaded.rows
@@ -106,11 +106,11 @@ class Batches:
         return self.encodings.key("text_encoder", tokens.tobytes())
 
     def image(self, row: Row, content: bytes | None = None) -> tuple[Array | Unencoded, Size]:
-        """With the picture's own size.
+        """With the image's own size.
 
         Without `content`, the file is read only if the survey's facts find no entry.
         """
-        source, survey = row.pictures.source, row.pictures.survey
+        source, survey = row.images.source, row.images.survey
         is_cached = self.encodings.covers("vae")
         if content is None and survey and is_cached:
             facts = survey.facts(row.sample)
@@ -142,14 +142,14 @@ class Batches:
             try:
                 loaded.rows.append(self._load(row))
             except BadSample as error:
-                faults.append(f"{row.pictures.source.name(row.sample)} {error}")
+                faults.append(f"{row.images.source.name(row.sample)} {error}")
             else:
                 loaded.faults.extend(faults[:1])
                 return
         raise UserError(f"No usable sample was found in {len(faults)} tries:{listing(faults)}")
 
     def _load(self, row: Row) -> Batch:
-        source = row.pictures.source
+        source = row.images.source
         if isinstance(source, Folder):
             content, captions = None, source.entries[row.sample].captions
         else:
@@ -180,8 +180,6 @@ class Batches:
         weight = np.full(shape, row.dataset.loss_weights[row.number], np.float32)
         if self.min_snr_gamma:
             weight *= self.schedule.min_snr_weight(timestep, self.min_snr_gamma)
-        if masks := row.pictures.masks:
-            weight *= masks.weights(
-                row.pictures.source, row.sample, row.view(size), self.vae_factor
-            )
+        if masks := row.images.masks:
+            weight *= masks.weights(row.images.source, row.sample, row.view(size), self.vae_factor)
         return weight

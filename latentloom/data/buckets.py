@@ -13,7 +13,7 @@ WIDEST = 4  # to 1
 
 
 def choose_shapes(sizes: NDArray[Any], side: int, most: int) -> list[Size]:
-    """At most `most` shapes, from tall to wide, for pictures whose `sizes` are [n, 2]."""
+    """At most `most` shapes, from tall to wide, for images whose `sizes` are [n, 2]."""
     candidates = _candidates(side)
     counts = np.bincount(nearest(sizes, candidates), minlength=len(candidates))
     aspects = _aspects(np.array(candidates))

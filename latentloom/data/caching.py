@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from latentloom.config.datasets import crop_places
 from latentloom.config.settings import Settings
-from latentloom.data.corpus import Corpus, Part
+from latentloom.data.corpus import Corpus, Subset
 from latentloom.data.templates import TEMPLATES
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import GB, Store, root
 from latentloom.system.disk import free_bytes
 
@@ -14,11 +14,11 @@ NOUNS = {"vae": "latents", "text_encoder": "text"}
 
 
 class Caching(NamedTuple):
-    parts: tuple[str, ...] = ()
+    components: tuple[str, ...] = ()
     reasons: tuple[str, ...] = ()  # for leaving out the others
 
 
-def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Caching:
+def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int) -> Caching:
     """Cache each part whose inputs come round again, and whose entries for `rows` rows fit."""
     if not settings.train.cache.enabled:
         return Caching()
@@ -34,9 +34,9 @@ def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Ca
         },
     }
     channels, height, width = base.latent_shape(settings.dataloader.train.size)
-    latents = sum(_views(part, len(corpus.shapes)) for part in corpus.parts)
-    captions = sum(map(_captions, corpus.parts))
-    text_width = sum(map(base.text_width, base.text_parts))
+    latents = sum(_views(subset, len(corpus.shapes)) for subset in corpus.subsets)
+    captions = sum(map(_captions, corpus.subsets))
+    text_width = sum(map(base.text_width, base.text_encoders))
     needs = {
         "vae": min(rows, latents) * 2 * channels * height * width * 4,
         "text_encoder": min(rows, captions) * base.token_limit * text_width * 4,
@@ -44,26 +44,28 @@ def choose(settings: Settings, corpus: Corpus, base: BaseModel, rows: int) -> Ca
     room, limit = settings.train.cache.max_gb * GB, "train.cache.max_gb"
     if sum(needs.values()) > free_bytes(root()) / 2 and (disk := _disk_share()) < room:
         room, limit = disk, "half of the free disk"
-    parts, reasons = [], []
-    for part, noun in NOUNS.items():
-        too_big = {f"{needs[part] / GB:.3g} GB would not fit {limit}": needs[part] > room}
-        reason = next((why for why, holds in (objections[part] | too_big).items() if holds), None)
+    components, reasons = [], []
+    for component, noun in NOUNS.items():
+        too_big = {f"{needs[component] / GB:.3g} GB would not fit {limit}": needs[component] > room}
+        reason = next(
+            (why for why, holds in (objections[component] | too_big).items() if holds), None
+        )
         if reason:
             reasons.append(f"no {noun}: {reason}")
         else:
-            parts.append(part)
-            room -= needs[part]
-    return Caching(tuple(parts), tuple(reasons))
+            components.append(component)
+            room -= needs[component]
+    return Caching(tuple(components), tuple(reasons))
 
 
-def _views(part: Part, shapes: int) -> int:
-    pictures = len(part.pictures.source) + part.class_count * shapes
-    return pictures * (crop_places(part.dataset) or 1) * (2 if part.dataset.flip else 1)
+def _views(subset: Subset, shapes: int) -> int:
+    images = len(subset.images.source) + subset.class_count * shapes
+    return images * (crop_places(subset.dataset) or 1) * (2 if subset.dataset.flip else 1)
 
 
-def _captions(part: Part) -> int:
-    templates = len(TEMPLATES[part.dataset.templates]) if part.dataset.templates else 1
-    return templates * (3 if part.dataset.prompts[0] else len(part.pictures.source) + 1)
+def _captions(subset: Subset) -> int:
+    templates = len(TEMPLATES[subset.dataset.templates]) if subset.dataset.templates else 1
+    return templates * (3 if subset.dataset.prompts[0] else len(subset.images.source) + 1)
 
 
 def _disk_share() -> float:

@@ -26,7 +26,7 @@ _TRIAL = 32  # samples that a shard set gets to show one good one
 
 
 @dataclass(frozen=True)
-class Pictures:
+class ImageSet:
     source: Source
     survey: Survey | None  # Shard sets have one only where buckets need their sizes.
     masks: Masks | None = None
@@ -38,10 +38,10 @@ class Pictures:
 
 
 @dataclass(frozen=True)
-class Part:
+class Subset:
     dataset: Dataset
-    pictures: Pictures
-    classes: Pictures | None
+    images: ImageSet
+    classes: ImageSet | None
 
     @property
     def class_count(self) -> int:
@@ -55,20 +55,20 @@ class Part:
 
     @property
     def length(self) -> int:
-        return max(self.pictures.length, self.class_count)
+        return max(self.images.length, self.class_count)
 
 
 @dataclass(frozen=True)
 class Corpus:
     loader: TrainLoader
-    parts: Sequence[Part]
+    subsets: Sequence[Subset]
     shapes: Sequence[Size]
     skipped: Sequence[str]
 
     @classmethod
     def open(cls, loader: TrainLoader) -> "Corpus":
         opener = _Opener(loader)
-        parts = [opener.part(dataset) for dataset in loader.dataset]
+        subsets = [opener.subset(dataset) for dataset in loader.dataset]
         if opener.refused:
             raise UserError(
                 "The data has problems. Fix them, or leave these samples out with --skip-bad:"
@@ -77,30 +77,33 @@ class Corpus:
             )
         shapes = [Size(loader.size, loader.size)]
         if loader.buckets:
-            sizes = [part.pictures.survey.sizes for part in parts if part.pictures.survey]
+            sizes = [subset.images.survey.sizes for subset in subsets if subset.images.survey]
             shapes = buckets.choose_shapes(np.concatenate(sizes), loader.size, loader.buckets)
-        return cls(loader, parts, shapes, opener.skipped)
+        return cls(loader, subsets, shapes, opener.skipped)
 
     def __len__(self) -> int:
         """The samples of an epoch."""
-        return sum(part.length for part in self.parts)
+        return sum(subset.length for subset in self.subsets)
 
     @property
     def passed_over(self) -> list[str]:
         """Files among the data that are neither samples, captions nor masks in use."""
         files = []
-        for part in self.parts:
-            masks = set(map(str, (part.pictures.masks or Masks()).files or ()))
-            for source in (x.source for x in (part.pictures, part.classes) if x):
+        for subset in self.subsets:
+            masks = set(map(str, (subset.images.masks or Masks()).files or ()))
+            for source in (x.source for x in (subset.images, subset.classes) if x):
                 root = f"{source.root}/" if isinstance(source, Folder) else ""
                 files += [root + name for name in source.passed_over if root + name not in masks]
         return files
 
     def order(self, global_batch: int, seed: int) -> Order:
-        weights = [Fraction(str(part.dataset.weight or part.length)) for part in self.parts]
+        weights = [Fraction(str(subset.dataset.weight or subset.length)) for subset in self.subsets]
         columns = [
-            [Shuffle(s, self.loader.shuffle_shards, seed, number, 0) for s in self._by_bucket(part)]
-            for number, part in enumerate(self.parts)
+            [
+                Shuffle(s, self.loader.shuffle_shards, seed, number, 0)
+                for s in self._by_bucket(subset)
+            ]
+            for number, subset in enumerate(self.subsets)
         ]
         shares = [len(self) * weight / sum(weights) for weight in weights]
         return Order(list(zip(*columns, strict=True)), shares, global_batch, seed)
@@ -108,22 +111,22 @@ class Corpus:
     def fingerprint(self) -> str:
         """Changes with the samples or their order, and not with where they are kept."""
         digest = hashlib.sha256()
-        for pictures in (p for part in self.parts for p in (part.pictures, part.classes) if p):
-            source = pictures.source
+        for images in (p for subset in self.subsets for p in (subset.images, subset.classes) if p):
+            source = images.source
             digest.update(repr([len(shard) for shard in source.shards()]).encode())
-            if isinstance(source, Folder) and pictures.survey:
-                digest.update(pictures.survey.digests.tobytes())
+            if isinstance(source, Folder) and images.survey:
+                digest.update(images.survey.digests.tobytes())
                 digest.update(ascii([entry[1:] for entry in source.entries]).encode())
             elif isinstance(source, ShardSet):
                 digest.update(repr([file.size for file in source.files()]).encode())
-            digest.update(pictures.masks.digest if pictures.masks else b"")
+            digest.update(images.masks.digest if images.masks else b"")
         return digest.hexdigest()[:16]
 
-    def _by_bucket(self, part: Part) -> list[Sequence[Indices]]:
-        shards = part.pictures.source.shards()
-        if len(self.shapes) == 1 or not part.pictures.survey:
+    def _by_bucket(self, subset: Subset) -> list[Sequence[Indices]]:
+        shards = subset.images.source.shards()
+        if len(self.shapes) == 1 or not subset.images.survey:
             return [shards]
-        chosen = buckets.nearest(part.pictures.survey.sizes, self.shapes)
+        chosen = buckets.nearest(subset.images.survey.sizes, self.shapes)
         members = [np.asarray(shard) for shard in shards]
         return [[m[chosen[m] == bucket] for m in members] for bucket in range(len(self.shapes))]
 
@@ -137,7 +140,7 @@ class _Opener:
         self.skipped: list[str] = []
         self.hint = ""
 
-    def part(self, dataset: Dataset) -> Part:
+    def subset(self, dataset: Dataset) -> Subset:
         path, loader = dataset.path, self._loader
         reading = Reading(
             captioned=dataset.prompts[0] is None,
@@ -148,10 +151,10 @@ class _Opener:
             shuffle_shards=loader.shuffle_shards,
             shard_cache_gb=loader.shard_cache_gb,
         )
-        pictures, classes = self._open(path, dataset, reading, bool(loader.buckets)), None
+        images, classes = self._open(path, dataset, reading, bool(loader.buckets)), None
         if dataset.masks:
-            masks = Masks.open(dataset.masks, pictures.source, pictures.survey)
-            pictures = dataclasses.replace(pictures, masks=masks)
+            masks = Masks.open(dataset.masks, images.source, images.survey)
+            images = dataclasses.replace(images, masks=masks)
         if isinstance(dataset, DreamBoothDataset) and (folder := dataset.class_data_root):
             if dataset.num_class_images and not is_on_disk(folder):
                 raise UserError(
@@ -160,23 +163,23 @@ class _Opener:
             if not dataset.num_class_images or list_images(Path(folder)):
                 reading = dataclasses.replace(reading, split=None, image_column=None)
                 classes = self._open(folder, dataset, reading, needs_sizes=False)
-        return Part(dataset, pictures, classes)
+        return Subset(dataset, images, classes)
 
-    def _open(self, path: str, dataset: Dataset, reading: Reading, needs_sizes: bool) -> Pictures:
+    def _open(self, path: str, dataset: Dataset, reading: Reading, needs_sizes: bool) -> ImageSet:
         source = open_source(path, reading)
         if isinstance(source, Folder):
-            pictures, problems = self._check_folder(source, reading.captioned)
+            images, problems = self._check_folder(source, reading.captioned)
         else:
             if len(source):
                 _try_out(source, reading.captioned)
             found = survey(source, thorough=False) if needs_sizes else None
-            pictures, problems = Pictures(source, found), list(source.problems)
+            images, problems = ImageSet(source, found), list(source.problems)
         (self.skipped if dataset.skip_bad else self.refused).extend(problems)
-        if not len(pictures.source) and (dataset.skip_bad or not problems):
+        if not len(images.source) and (dataset.skip_bad or not problems):
             raise UserError(f"{path} has no usable samples.{listing(problems)}{self.hint}")
-        return pictures
+        return images
 
-    def _check_folder(self, folder: Folder, captioned: bool) -> tuple[Pictures, list[str]]:
+    def _check_folder(self, folder: Folder, captioned: bool) -> tuple[ImageSet, list[str]]:
         found = survey(folder, thorough=True)
         problems, good = [*folder.problems, *found.problems.values()], []
         for index, entry in enumerate(folder.entries):
@@ -189,7 +192,7 @@ class _Opener:
             elif index not in found.problems:
                 good.append(index)
         kept = dataclasses.replace(folder, entries=[folder.entries[index] for index in good])
-        return Pictures(kept, found.only(good)), problems
+        return ImageSet(kept, found.only(good)), problems
 
 
 def _try_out(source: Source, captioned: bool) -> None:

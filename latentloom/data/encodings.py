@@ -6,20 +6,20 @@ from typing import NamedTuple
 import numpy as np
 
 from latentloom.families.digests import encoder_digest
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import GB, Store, key_of
 from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
 
-# From one picture's pixels or one caption's tokens, by part, to what the loss takes.
+# From one image's pixels or one caption's tokens, by part, to what the loss takes.
 Encode = Callable[[str, Array], Array]
-IDLE_UPDATES = 100
+IDLE_STEPS = 100
 
 
 class Unencoded(NamedTuple):
     """What a loader's thread hands over where the cache has no entry."""
 
-    part: str
+    component: str
     key: str
     input: Array
     name: str
@@ -30,23 +30,23 @@ class Encodings:
 
     def __init__(
         self,
-        base: BaseModel,
-        parts: Collection[str],
+        base: PretrainedModel,
+        components: Collection[str],
         cap_gb: float,
         load_encoder: Callable[[], Encode],
     ) -> None:
         self.store = Store("encodings", cap_gb * GB)
-        self.encoded = dict.fromkeys(parts, 0)
-        self._digests = {part: encoder_digest(base, part) for part in parts}
+        self.encoded = dict.fromkeys(components, 0)
+        self._digests = {component: encoder_digest(base, component) for component in components}
         self._load_encoder = load_encoder
         self._encode: Encode | None = None
         self._idle = 0
 
-    def covers(self, part: str) -> bool:
-        return part in self._digests
+    def covers(self, component: str) -> bool:
+        return component in self._digests
 
-    def key(self, part: str, *content: object) -> str:
-        return key_of(self._digests[part], *content)
+    def key(self, component: str, *content: object) -> str:
+        return key_of(self._digests[component], *content)
 
     def get(self, key: str) -> Array | None:
         return (self.store.load(key) or {}).get("value")
@@ -55,25 +55,25 @@ class Encodings:
         """Only the main thread may call this: it uses the device."""
         if not isinstance(item, Unencoded):
             return item
-        # An earlier update may have stored it since the loader looked.
+        # An earlier step may have stored it since the loader looked.
         if (value := self.get(item.key)) is not None:
             return value
         self._encode, self._idle = self._encode or self._load_encoder(), 0
         # One at a time, so that no value depends on what it was batched with.
-        value = np.ascontiguousarray(self._encode(item.part, item.input))
+        value = np.ascontiguousarray(self._encode(item.component, item.input))
         if not np.isfinite(value).all():
             raise UserError(
-                f"The model's {item.part} gives numbers that are not finite for {item.name}. "
+                f"The model's {item.component} gives numbers that are not finite for {item.name}. "
                 "Its weights are damaged."
             )
         self.store.save(item.key, {"value": value})
-        self.encoded[item.part] += 1
+        self.encoded[item.component] += 1
         return value
 
     def tick(self) -> None:
-        """Count an update. Encoders that are no longer needed give their memory back."""
+        """Count a step. Encoders that are no longer needed give their memory back."""
         self._idle += 1
-        if self._idle >= IDLE_UPDATES:
+        if self._idle >= IDLE_STEPS:
             self.release()
 
     def release(self) -> None:

@@ -1,4 +1,4 @@
-"""Decode a picture as a person sees it. The format is judged by content."""
+"""Decode an image as a person sees it. The format is judged by content."""
 
 import functools
 import hashlib
@@ -45,7 +45,7 @@ class Facts(NamedTuple):
     size: Size  # when upright
 
 
-def looks_like_picture(start: bytes) -> bool:
+def looks_like_image(start: bytes) -> bool:
     """From a file's first 16 bytes. TIFF is left out, as raw camera files start like it."""
     return (
         start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", _JPEG_XL[1]))
@@ -55,7 +55,7 @@ def looks_like_picture(start: bytes) -> bool:
 
 
 def facts_of(content: bytes, thorough: bool = False) -> Facts:
-    """From the header alone, or if `thorough` once the whole picture has been decoded."""
+    """From the header alone, or if `thorough` once the whole image has been decoded."""
     with _opened(content) as image:
         size = Size(*image.size)
         # A TIFF reports its upright size, and turns itself as it loads.
@@ -67,21 +67,21 @@ def facts_of(content: bytes, thorough: bool = False) -> Facts:
 
 
 def decode(content: bytes, background: str = "white", at_least: int | None = None) -> Image.Image:
-    """The upright picture in sRGB. A JPEG may come back smaller, with sides of `at_least`."""
+    """The upright image in sRGB. A JPEG may come back smaller, with sides of `at_least`."""
     with _opened(content) as image:
         if at_least:
             image.draft(None, (at_least, at_least))
         image.load()
         turn, profile = _UPRIGHT.get(_orientation(image, content)), image.info.get("icc_profile")
-        colours, alpha = _split_alpha(_to_8_bits(image))
-        picture = _to_srgb(colours, profile)
+        colors, alpha = _split_alpha(_to_8_bits(image))
+        rgb = _to_srgb(colors, profile)
         if alpha:
-            picture = Image.composite(picture, Image.new("RGB", picture.size, background), alpha)
-        return picture if turn is None else picture.transpose(turn)
+            rgb = Image.composite(rgb, Image.new("RGB", rgb.size, background), alpha)
+        return rgb if turn is None else rgb.transpose(turn)
 
 
 def decode_alpha(content: bytes) -> Image.Image:
-    """The upright picture's opacity."""
+    """The upright image's opacity."""
     with _opened(content) as image:
         image.load()
         turn = _UPRIGHT.get(_orientation(image, content))
@@ -126,7 +126,7 @@ def _why_unknown(content: bytes) -> str:
         return "is JPEG XL, which needs `pip install pillow-jxl-plugin`"
     if content.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer; run `git lfs pull`"
-    return "is not a picture in a known format" if content else "is empty"
+    return "is not an image in a known format" if content else "is empty"
 
 
 def _orientation(image: Image.Image, content: bytes) -> int:
@@ -140,17 +140,17 @@ def _orientation(image: Image.Image, content: bytes) -> int:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Deep greys, which `convert` would clip to white. Pillow reduces deep colour itself."""
+    """Deep grays, which `convert` would clip to white. Pillow reduces deep color itself."""
     if not image.mode.startswith(("I", "F")):
         return image
     levels = np.asarray(image)
     white = 1 if image.mode == "F" else 65535
     if not 0 <= levels.min() <= levels.max() <= white:
         raise BadSample(f"has levels outside 0 to {white}; save it with 8 or 16 bits")
-    grey = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
+    gray = Image.fromarray(np.rint(levels * np.float32(255 / white)).astype(np.uint8))
     if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(levels != image.info["transparency"]))
-    return grey
+        gray.putalpha(Image.fromarray(levels != image.info["transparency"]))
+    return gray
 
 
 def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:

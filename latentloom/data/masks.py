@@ -37,12 +37,12 @@ class Masks:
         if where == ALPHA:
             return cls()
         if not (isinstance(source, Folder) and survey):
-            raise UserError(f"A folder of masks needs a folder of pictures. Use masks={ALPHA}.")
+            raise UserError(f"A folder of masks needs a folder of images. Use masks={ALPHA}.")
         is_beside = not is_a_folder(where)
         folder = source.root if is_beside else Path(where)
         if not is_beside and folder.resolve().is_relative_to(source.root.resolve()):
             raise UserError(f"The masks in {folder} would be trained on. Keep them outside --data.")
-        by_stem = _labelled(folder) if is_beside else _named_alike(folder)
+        by_stem = _labeled(folder) if is_beside else _named_alike(folder)
         files: list[Path | None] = []
         problems, digest = [], hashlib.sha256()
         for index, entry in enumerate(source.entries):
@@ -53,19 +53,16 @@ class Masks:
                     files.append(None)  # As in OneTrainer, all of such an image counts.
                     digest.update(b"whole")
                     continue
-                mask, picture = facts_of(file.read_bytes(), thorough=True), survey.facts(index).size
-                if (
-                    abs(mask.size.width / mask.size.height * picture.height / picture.width - 1)
-                    > 0.02
-                ):
-                    raise BadSample(f"is {mask.size}, and the picture is {picture}")
+                mask, image = facts_of(file.read_bytes(), thorough=True), survey.facts(index).size
+                if abs(mask.size.width / mask.size.height * image.height / image.width - 1) > 0.02:
+                    raise BadSample(f"is {mask.size}, and the image is {image}")
                 files.append(file)
                 digest.update(mask.digest)
             except BadSample as error:
                 problems.append(f"the mask of {source.name(index)} {error}")
         if problems:
             raise UserError(
-                f"Each picture needs a mask of its name and shape in {folder}:{listing(problems)}"
+                f"Each image needs a mask of its name and shape in {folder}:{listing(problems)}"
             )
         return cls(files, digest.digest())
 
@@ -87,7 +84,7 @@ def _named_alike(folder: Path) -> dict[str, Path]:
     return {_stem(file.relative_to(folder).as_posix()): file for file in list_images(folder)}
 
 
-def _labelled(folder: Path) -> dict[str, Path]:
+def _labeled(folder: Path) -> dict[str, Path]:
     names = [name for name in list_files(folder) if name.lower().endswith(f"-{MASKLABEL}.png")]
     if not names:
         raise UserError(f"masks={MASKLABEL}, and {folder} has no file such as a-{MASKLABEL}.png.")

@@ -15,9 +15,9 @@ Indices = range | NDArray[np.int64]
 ROUND = 4096  # samples; streams drift no further apart than this
 
 
-def positions(update: int, global_batch: int, rank: int, ranks: int) -> range:
-    """The places in the run's order that `rank` takes in `update`."""
-    return range(update * global_batch + rank, (update + 1) * global_batch, ranks)
+def positions(step: int, global_batch: int, rank: int, ranks: int) -> range:
+    """The places in the run's order that `rank` takes in `step`."""
+    return range(step * global_batch + rank, (step + 1) * global_batch, ranks)
 
 
 class Shuffle:
@@ -83,7 +83,7 @@ class Interleave:
 
 
 class Order:
-    """Each update draws on one bucket, each bucket on the datasets, and each of those is shuffled.
+    """Each step draws on one bucket, each bucket on the datasets, and each of those is shuffled.
 
     `shuffles[bucket][dataset]` holds the samples; `shares[dataset]` is how many an epoch takes.
     """
@@ -113,7 +113,7 @@ class Order:
 
     def at(self, position: int) -> tuple[int, int, int]:
         """The bucket, the dataset, and the sample's index in it."""
-        update, offset = divmod(position, self._batch)
-        bucket, batches = self._buckets.at(update)
+        step, offset = divmod(position, self._batch)
+        bucket, batches = self._buckets.at(step)
         dataset, ordinal = self._datasets[bucket].at(batches * self._batch + offset)
         return bucket, dataset, self._shuffles[bucket][dataset].at(ordinal)

@@ -30,9 +30,9 @@ def ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[
             yield pending.popleft().result()
 
 
-def load_updates(batches: Batches, corpus: Corpus, updates: Iterable[range]) -> Iterator[Loaded]:
-    """Each update's rows, while the shards that come next are downloaded or unpacked."""
-    sources = [part.pictures.source for part in corpus.parts]
+def load_steps(batches: Batches, corpus: Corpus, steps: Iterable[range]) -> Iterator[Loaded]:
+    """Each step's rows, while the shards that come next are downloaded or unpacked."""
+    sources = [subset.images.source for subset in corpus.subsets]
     copied = [source for source in sources if isinstance(source, ShardSet) and source.is_copied]
     # Under a window's length, so that no more than two windows are ever wanted.
     smallest = min((len(s) // len(s.shards()) for s in copied), default=0)
@@ -40,13 +40,13 @@ def load_updates(batches: Batches, corpus: Corpus, updates: Iterable[range]) -> 
 
     def open_shard(position: int) -> None:
         row = batches.rows.at(position)[0]
-        if isinstance(source := row.pictures.source, ShardSet):
-            with suppress(UserError):  # The update that needs it tries again, and reports.
+        if isinstance(source := row.images.source, ShardSet):
+            with suppress(UserError):  # The step that needs it tries again, and reports.
                 source.open(source.shard_of(row.sample))
 
     def announced() -> Iterator[range]:
         opening: Future[None] | None = None
-        for positions in updates:
+        for positions in steps:
             if lead and (opening is None or opening.done()):
                 opening = downloader.submit(open_shard, positions.start + lead)
             yield positions

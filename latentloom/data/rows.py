@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from latentloom.config.datasets import Dataset, crop_places
-from latentloom.data.corpus import Corpus, Pictures
+from latentloom.data.corpus import Corpus, ImageSet
 from latentloom.data.images import Size
 from latentloom.data.order import Shuffle
 from latentloom.data.sources.shards import ShardSet
@@ -19,12 +19,12 @@ REPLACEMENTS = 50
 
 class Row(NamedTuple):
     dataset: Dataset
-    pictures: Pictures
+    images: ImageSet
     sample: int  # its index in the source
     shape: Size
     seed: int
     position: int
-    number: int  # 0 for the sample's own picture, 1 for its class image
+    number: int  # 0 for the sample's own image, 1 for its class image
 
     def rng(self, stream: Stream) -> np.random.Generator:
         return generator(self.seed, stream, self.position, self.number)
@@ -50,7 +50,7 @@ class Row(NamedTuple):
         return self._choices(captions) + ("",) * bool(self.dataset.caption_dropout)
 
     def caption(self, captions: tuple[str, ...]) -> str:
-        """`captions` are the picture's own, which a prompt replaces."""
+        """`captions` are the image's own, which a prompt replaces."""
         dataset, captions = self.dataset, self._choices(captions)
         if len(captions) == 1 and not (dataset.caption_dropout or dataset.shuffle_tags):
             return captions[0]
@@ -67,7 +67,7 @@ class Row(NamedTuple):
     def candidates(self) -> Iterator["Row"]:
         """This row, then those that stand in if it is bad: from its shard, while that may help."""
         yield self
-        source, rng = self.pictures.source, self.rng(Stream.REPLACEMENT)
+        source, rng = self.images.source, self.rng(Stream.REPLACEMENT)
         near = everywhere = range(len(source))
         if isinstance(source, ShardSet):
             near = source.shards()[source.shard_of(self.sample)]
@@ -84,7 +84,7 @@ class Row(NamedTuple):
 
 
 def _middle(stretch: int, stretches: int) -> float:
-    """Of one of several equal stretches, so that a single place is the centre."""
+    """Of one of several equal stretches, so that a single place is the center."""
     return (stretch + 0.5) / stretches
 
 
@@ -94,17 +94,19 @@ class Rows:
         self._order = corpus.order(global_batch, seed)
         window = corpus.loader.shuffle_shards
         self._classes = [
-            Shuffle(part.classes.source.shards(), window, seed, number, 1) if part.classes else None
-            for number, part in enumerate(corpus.parts)
+            Shuffle(subset.classes.source.shards(), window, seed, number, 1)
+            if subset.classes
+            else None
+            for number, subset in enumerate(corpus.subsets)
         ]
 
     def at(self, position: int) -> list[Row]:
         """The rows of the sample at `position`. A class image takes its partner's shape."""
         bucket, number, index = self._order.at(position)
-        part, shape = self._corpus.parts[number], self._corpus.shapes[bucket]
-        rows = [Row(part.dataset, part.pictures, index, shape, self._seed, position, 0)]
-        if part.classes and (classes := self._classes[number]):
+        subset, shape = self._corpus.subsets[number], self._corpus.shapes[bucket]
+        rows = [Row(subset.dataset, subset.images, index, shape, self._seed, position, 0)]
+        if subset.classes and (classes := self._classes[number]):
             rows.append(
-                rows[0]._replace(pictures=part.classes, sample=classes.at(position), number=1)
+                rows[0]._replace(images=subset.classes, sample=classes.at(position), number=1)
             )
         return rows

@@ -1,4 +1,4 @@
-"""Look at every picture of a source once, and remember what was found until the picture changes."""
+"""Look at every image of a source once, and remember what was found until the image changes."""
 
 import hashlib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Survey:
 
 
 def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
-    """Decode each picture if `thorough`, else read its header."""
+    """Decode each image if `thorough`, else read its header."""
     count = min(len(source), limit or len(source))
     place = source.name(0).rpartition("/")[0] if count else ""
     store, key = indexes(), key_of("survey", place, thorough, limit)
@@ -43,7 +43,7 @@ def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
     found = Survey(digests, np.ones((count, 2), np.int32), {})
 
     unknown = []
-    for index in counted(range(count), count, "Looking for changed pictures"):
+    for index in counted(range(count), count, "Looking for changed images"):
         if stamp := source.stamp(index):
             stamps[index] = _array(hashlib.sha256(stamp.encode(errors="replace")).digest())
         if (row := rows.get(stamps[index].tobytes())) is None:
@@ -52,7 +52,7 @@ def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
             digests[index], found.sizes[index] = earlier["digests"][row], earlier["sizes"][row]
 
     looks = _look_at(source, unknown, thorough)
-    for index, facts in counted(looks, len(unknown), "Checking pictures"):
+    for index, facts in counted(looks, len(unknown), "Checking images"):
         if isinstance(facts, Facts):
             digests[index], found.sizes[index] = _array(facts.digest), facts.size
         else:

@@ -1,4 +1,4 @@
-"""The part of a picture that the model sees."""
+"""The part of an image that the model sees."""
 
 from typing import NamedTuple
 
@@ -10,10 +10,10 @@ from latentloom.data.images import Size, decode
 
 
 class View(NamedTuple):
-    """With the picture's bytes, this fixes every pixel, and so it keys the cache."""
+    """With the image's bytes, this fixes every pixel, and so it keys the cache."""
 
     shape: Size
-    scaled: Size  # the whole picture, just covering `shape`
+    scaled: Size  # the whole image, just covering `shape`
     left: int
     top: int
     flip: bool
@@ -35,11 +35,11 @@ class View(NamedTuple):
         return cls(shape, scaled, left, top, flip, background)
 
     def conditioning(self, size: Size) -> NDArray[np.float32]:
-        """For SDXL: the picture's size, the crop's corner and the crop's size, height first."""
+        """For SDXL: the image's size, the crop's corner and the crop's size, height first."""
         left = self.scaled.width - self.shape.width - self.left if self.flip else self.left
         return np.array([*size[::-1], self.top, left, *self.shape[::-1]], np.float32)
 
-    def picture(self, content: bytes) -> Image.Image:
+    def image(self, content: bytes) -> Image.Image:
         # Twice the size leaves the resize, not the JPEG decoder, to set the sharpness.
         return self.cut(decode(content, self.background, at_least=2 * min(self.scaled)))
 
@@ -56,5 +56,5 @@ class View(NamedTuple):
 
     def pixels(self, content: bytes) -> NDArray[np.float32]:
         """[3, height, width], from -1 to 1."""
-        pixels = np.asarray(self.picture(content)).transpose(2, 0, 1).astype(np.float32, order="C")
+        pixels = np.asarray(self.image(content)).transpose(2, 0, 1).astype(np.float32, order="C")
         return pixels / np.float32(127.5) - np.float32(1)

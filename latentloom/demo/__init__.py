@@ -1,4 +1,4 @@
-"""`--demo`: the built-in miniature model, its pictures, and a rate and length that suit them."""
+"""`--demo`: the built-in miniature model, its images, and a rate and length that suit them."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from latentloom.system import shipped
 SIZE = 32
 PROMPT = "a photo of sks circle"
 CLASS_PROMPT = "a photo of a circle"
-# The rate, the updates and the batch.
+# The rate, the steps and the batch.
 _LESSONS = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3, 600, 4)}
 
 
@@ -35,9 +35,9 @@ def apply(config: DictConfig) -> None:
         dataset.update(instance_prompt="a photo of ${model.placeholder_token}", templates=None)
         model.update(initializer_token="circle", num_vectors=19)
         config.optim.weight_decay, config.train.min_snr_gamma = 0.0, 0.3
-    lr, updates, batch = _LESSONS.get(kind, _LESSONS["lora"]) if kind else full
+    lr, steps, batch = _LESSONS.get(kind, _LESSONS["lora"]) if kind else full
     config.optim.lr = lr
-    config.train.update(train_iter=updates, train_epoch=0, train_micro_batch_size=batch)
+    config.train.update(train_iter=steps, train_epoch=0, train_micro_batch_size=batch)
     config.train.log_period = 25
     config.train.samples.update(period=50, **sampling_for(shipped.DEMO_MODEL_NAME))
 

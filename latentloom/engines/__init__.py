@@ -1,4 +1,4 @@
-"""Engines own devices, precision, sharding, compilation and the optimiser.
+"""Engines own devices, precision, sharding, compilation and the optimizer.
 
 Each is imported by name and only when chosen, since an environment holds just one.
 """
@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import cast
 
 from latentloom.data.encodings import Encode
-from latentloom.engines.interface import Embedder, Engine, Meter, Noticeboard, Sampler
+from latentloom.engines.interface import Embedder, Engine, Meter, Pipeline, PortStore
 from latentloom.runs.job import Job
 from latentloom.system.devices import CHOICES, Hardware, Kind
 from latentloom.system.errors import UserError
@@ -78,8 +78,8 @@ def encoders(job: Job) -> Encode:
     return cast(Encode, _module(job.plan.engine, "engine").encoders(job))
 
 
-def sampler_class(engine: str) -> type[Sampler]:
-    return cast(type[Sampler], _module(engine, "sampler").Sampler)
+def pipeline_class(engine: str) -> type[Pipeline]:
+    return cast(type[Pipeline], _module(engine, "pipeline").Pipeline)
 
 
 def meter(engine: str) -> Meter:
@@ -90,9 +90,9 @@ def embedder(name: str, device: str) -> Embedder:
     return cast(Embedder, _module("torch", "embedder").Embedder(name, device))
 
 
-def noticeboard(address: str, port: int) -> Noticeboard:
+def port_store(address: str, port: int) -> PortStore:
     """Also beside OneFlow, whose old torch brings a torchrun."""
-    return cast(Noticeboard, _module("torch", "noticeboard").Noticeboard(address, port))
+    return cast(PortStore, _module("torch", "port_store").PortStore(address, port))
 
 
 def enable_oneflow() -> None:

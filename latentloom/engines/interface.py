@@ -1,13 +1,13 @@
-"""The seam between the core and an engine: one optimiser update, or one batch of pictures."""
+"""The seam between the core and an engine: one optimizer step, or one batch of images."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from PIL.Image import Image
 
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.data.batches import Batch
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs.job import Job
 from latentloom.runs.state import TrainedState
 from latentloom.weights.files import Array, Shape
@@ -18,33 +18,33 @@ class Outcome(NamedTuple):
     applied: bool  # False where it or a gradient was not finite, and so nothing changed
 
 
-Pending = Callable[[], Outcome]  # Calling it waits for the update to end.
+Pending = Callable[[], Outcome]  # Calling it waits for the step to end.
 
 
 class Engine(Protocol):
     """Built from a Job, with the Job's checkpoint already loaded."""
 
-    def update(self, batch: Batch) -> Pending:
+    def step(self, batch: Batch) -> Pending:
         """Train on this rank's rows at the schedule's next rate, and move the EMA."""
 
     def loss(self, batch: Batch) -> float:
         """Of the global batch, changing nothing."""
 
     def weights(self) -> Mapping[str, Array]:
-        """Called on every rank. Rank 0 gets them whole, valid until the next update."""
+        """Called on every rank. Rank 0 gets them whole, valid until the next step."""
 
     def gather(self, *numbers: int) -> list[list[int]]:
         """For each of `numbers`, every rank's. Every rank calls it, and waits for the others."""
 
     def state(self, whole: bool = True) -> TrainedState:
-        """Called on every rank, and valid until the next update.
+        """Called on every rank, and valid until the next step.
 
         If `whole`, rank 0 gets everything. If not, each rank gets its rows of each tensor.
         A mapping may leave each tensor on the device until it is read.
         """
 
     def release_memory(self) -> None:
-        """Give back what is held between updates only for speed, before samples are drawn."""
+        """Give back what is held between steps only for speed, before samples are drawn."""
 
     def close(self) -> None: ...
 
@@ -52,10 +52,10 @@ class Engine(Protocol):
 class Prompt(NamedTuple):
     tokens: Array  # [2, chunks, length]: the negative prompt, then the prompt
     has_negative: bool
-    pictures: int
+    images: int
 
 
-class Sampler(Protocol):
+class Pipeline(Protocol):
     """The stack's own pipeline, around a base model with an overlay merged in.
 
     If `eager`, it builds no graph and leaves the process's settings as they are, so that it can
@@ -64,8 +64,8 @@ class Sampler(Protocol):
 
     def __init__(
         self,
-        base: BaseModel,
-        overlay: Overlay,
+        base: PretrainedModel,
+        patch: WeightPatch,
         precision: str | None,
         safety_checker: bool,
         eager: bool,
@@ -75,18 +75,18 @@ class Sampler(Protocol):
     def __call__(
         self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> tuple[list[Image], list[bool] | None]:
-        """A picture for each latent, and whether the safety checker blanked it."""
+        """An image for each latent, and whether the safety checker blanked it."""
 
-    def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
-        """A call that puts one of `overlays` on, by name. For a sampler built with none."""
+    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
+        """A call that puts one of `patches` on, by name. For a sampler built with none."""
 
 
 class Meter(Protocol):
     """A benchmark's instruments: an engine's module `meter`."""
 
-    def shapes(self, part: str, config: dict[str, Any]) -> dict[str, Shape]: ...
+    def shapes(self, component: str, config: dict[str, Any]) -> dict[str, Shape]: ...
 
-    def matrix_rate(self, device: str, precision: str) -> float: ...
+    def matmul_flops(self, device: str, precision: str) -> float: ...
 
     def peak_bytes(self, device: str) -> int: ...
 
@@ -98,12 +98,12 @@ class Embedder(Protocol):
 
     def __init__(self, name: str, device: str) -> None: ...
 
-    def pictures(self, pictures: Sequence[Image]) -> Array: ...
+    def images(self, images: Sequence[Image]) -> Array: ...
 
     def texts(self, texts: Sequence[str]) -> Array: ...
 
 
-class Noticeboard(Protocol):
+class PortStore(Protocol):
     """torchrun's store, with one port number in it."""
 
     def post(self, port: int) -> None: ...

@@ -40,7 +40,7 @@ def chart(title: str, lines: Sequence[Line], from_zero: bool = True) -> str:
             TOP + (HEIGHT - TOP - BOTTOM) * (y_ticks[-1] - y) / (y_ticks[-1] - y_ticks[0]), 1
         )
 
-    marks = [f'<text x="{(WIDTH + LEFT) / 2}" y="{HEIGHT - 2}" text-anchor="middle">updates</text>']
+    marks = [f'<text x="{(WIDTH + LEFT) / 2}" y="{HEIGHT - 2}" text-anchor="middle">steps</text>']
     for y in y_ticks:
         marks.append(f'<path class="grid" d="M{LEFT} {down(y)}H{WIDTH - RIGHT}"/>')
         marks.append(f'<text x="{LEFT - 6}" y="{down(y) + 4}" text-anchor="end">{y:.4g}</text>')

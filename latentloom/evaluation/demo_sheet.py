@@ -1,4 +1,4 @@
-"""The before-and-after picture of a demo run."""
+"""The before-and-after image of a demo run."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,7 +21,7 @@ def draw_sheet(run: RunFolder, out: Path) -> None:
         return generate(model, prompt, num=COLUMNS, seed=1000, **demo.sampling_for(base))
 
     rows = {
-        "The subject: five training pictures": map(Image.open, list_images(shipped.DEMO_SUBJECT)),
+        "The subject: five training images": map(Image.open, list_images(shipped.DEMO_SUBJECT)),
         f'Before: "{demo.PROMPT}"': sample(base, demo.PROMPT),
         f'After: "{demo.PROMPT}"': sample(run.export, demo.PROMPT),
         f'After, its class is kept: "{demo.CLASS_PROMPT}"': sample(run.export, demo.CLASS_PROMPT),
@@ -30,10 +30,10 @@ def draw_sheet(run: RunFolder, out: Path) -> None:
         "RGB", (GAP + COLUMNS * (TILE + GAP), GAP + len(rows) * (LABEL + TILE)), "white"
     )
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(17)
-    for row, (label, pictures) in enumerate(rows.items()):
+    for row, (label, images) in enumerate(rows.items()):
         top = row * (LABEL + TILE) + LABEL
         pen.text((GAP, top - GAP), label, "black", font, anchor="ls")
-        for column, picture in enumerate(pictures):
-            tile = picture.resize((TILE, TILE), Image.Resampling.NEAREST)
+        for column, image in enumerate(images):
+            tile = image.resize((TILE, TILE), Image.Resampling.NEAREST)
             sheet.paste(tile, (GAP + column * (TILE + GAP), top))
     sheet.save(out)

@@ -37,7 +37,7 @@ pre { overflow-x: auto; padding: 1em; background: #8881 }
 """
 
 REPORT = Output(
-    "a report", starts_with(rb"<!doctype html>.*</title><style>.*</h1>\s+<p>\d+ updates in ")
+    "a report", starts_with(rb"<!doctype html>.*</title><style>.*</h1>\s+<p>\d+ steps in ")
 )
 
 Record = Mapping[str, Any]
@@ -54,7 +54,7 @@ def page(folder: RunFolder) -> str:
             '<meta name="viewport" content="width=device-width">',
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
-            f"<p>{len(metrics)} updates in {seconds / 60:.1f} minutes, {skipped} skipped.</p>",
+            f"<p>{len(metrics)} steps in {seconds / 60:.1f} minutes, {skipped} skipped.</p>",
             f"<section>{_curves(metrics, read_records(folder.validation))}</section>",
             _scores(read_json(folder.scores)) if folder.scores.exists() else "",
             _samples(folder.grids(), config),
@@ -97,7 +97,7 @@ def _samples(grids: Mapping[int, Path], config: str) -> str:
     prompts = OmegaConf.select(OmegaConf.create(config), "train.samples.prompts", default=[])
     # Counted back from the last, which is the one that matters most.
     shown = list(grids.items())[:: -math.ceil(len(grids) / MOST_GRIDS)][::-1]
-    figures = "".join(_figure(f"After {updates} updates", file) for updates, file in shown)
+    figures = "".join(_figure(f"After {steps} steps", file) for steps, file in shown)
     rows = _each("li", [prompts] if isinstance(prompts, str) else prompts)
     about = f"<p>A column for each seed, and a row for each prompt:</p><ol>{rows}</ol>"
     return f"<h2>Samples</h2>{about}<section>{figures}</section>"

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latentloom.adapters import embeddings, writing
-from latentloom.adapters.trained import overlay_of
+from latentloom.adapters.trained import patch_of
 from latentloom.export import card, pipeline, v_prediction
 from latentloom.export.metadata import kohya_metadata
 from latentloom.export.single_file import write_single_file
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import base_of, method_of
 from latentloom.runs.outputs import EXPORT
@@ -37,20 +37,20 @@ class Export:
     dtype: str | None = None  # None leaves each tensor as it is
     model: str | None = None  # where the base is now
 
-    def write(self, out: Path, base: BaseModel | None = None) -> list[Path]:
+    def write(self, out: Path, base: PretrainedModel | None = None) -> list[Path]:
         """A folder or a file, by the format. Returns any further files that go beside it."""
         return _Writer(self, base).write(out)
 
 
 class _Writer:
-    def __init__(self, export: Export, base: BaseModel | None) -> None:
+    def __init__(self, export: Export, base: PretrainedModel | None) -> None:
         checkpoint = export.checkpoint
         weights = checkpoint.require_ema() if export.ema else checkpoint.weights
         self._export, self._method, self._given_base = export, method_of(checkpoint), base
-        self._overlay = overlay_of(self._method, weights, checkpoint.folder)
+        self._patch = patch_of(self._method, weights, checkpoint.folder)
 
     @functools.cached_property
-    def _base(self) -> BaseModel:
+    def _base(self) -> PretrainedModel:
         """Found only where it is needed, which for most adapters it is not."""
         return self._given_base or base_of(self._export.checkpoint, self._export.model)
 
@@ -84,19 +84,19 @@ class _Writer:
                 f"--format {self._export.format} holds no whole model. For the image UIs, use "
                 "--format single-file."
             )
-        return lambda out: write(out, self._base, self._overlay, self._export.dtype)
+        return lambda out: write(out, self._base, self._patch, self._export.dtype)
 
     def _tokens(self) -> Callable[[Path], None]:
-        ((token, rows),) = self._overlay.tokens.items()
+        ((token, rows),) = self._patch.tokens.items()
         rows, export = cast(rows, self._export.dtype), self._export
         if export.format == "diffusers":
             return lambda out: embeddings.write_for_diffusers(out, token, rows)
         if export.format in ("kohya", "a1111"):
-            return lambda out: embeddings.write_for_uis(out, token, rows, export.checkpoint.updates)
+            return lambda out: embeddings.write_for_uis(out, token, rows, export.checkpoint.steps)
         raise UserError("An embedding goes into --format diffusers, kohya or a1111.")
 
     def _adapter(self) -> Callable[[Path], None]:
-        (adapter,), export, method = self._overlay.adapters, self._export, self._method
+        (adapter,), export, method = self._patch.adapters, self._export, self._method
         is_unet_only = len(adapter.modules_of("unet")) == len(adapter.changes)
         if export.format == "diffusers":
             return self._adapter_for_diffusers
@@ -121,7 +121,7 @@ class _Writer:
         )
 
     def _adapter_for_diffusers(self, out: Path) -> None:
-        (adapter,), dtype = self._overlay.adapters, self._export.dtype
+        (adapter,), dtype = self._patch.adapters, self._export.dtype
         if self._method.kind not in ("lora", "dora"):
             writing.write_for_peft(out, adapter, self._method, dtype)
             return

@@ -34,7 +34,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
     }
     base = method.model_path if method.revision else os.path.basename(method.model_path)
     facts = {
-        "Updates": checkpoint.updates,
+        "Updates": checkpoint.steps,
         "Samples": run["samples"],
         "Global batch": run["train.global_batch_size"],
         "Size": f"{run['dataloader.train.dataset[0].size']} px",
@@ -48,7 +48,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         "---",
         yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False) + "---",
         f"\n# {NAMES[method.kind]} of Stable Diffusion\n",
-        "Trained with latentloom. The base model's licence applies.\n",
+        "Trained with latentloom. The base model's license applies.\n",
         "| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items() if value is not None),
     ]
@@ -64,7 +64,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
 def _code(
     checkpoint: Checkpoint, method: StableDiffusion, is_whole: bool, base: str, prompt: str
 ) -> list[str]:
-    parts = sorted({name.partition(".")[0] for name in checkpoint.weights})
+    components = sorted({name.partition(".")[0] for name in checkpoint.weights})
     source = "HERE" if is_whole else repr(base)
     # Left to itself, transformers loads SDXL's text encoders in another precision than the rest.
     lines = [
@@ -78,12 +78,12 @@ def _code(
     elif method.kind in ("lora", "dora"):
         lines.append("pipe.load_lora_weights(HERE)")
     elif method.kind == "tokens":
-        for end in (part.removeprefix("text_encoder") for part in parts):
+        for end in (component.removeprefix("text_encoder") for component in components):
             lines.append(
                 f'pipe.load_textual_inversion(f"{{HERE}}/learned_embeds{end}.safetensors", '
                 f"tokenizer=pipe.tokenizer{end}, text_encoder=pipe.text_encoder{end})"
             )
-        if "text_encoder_2" in parts:
+        if "text_encoder_2" in components:
             lines += [
                 "# Otherwise diffusers pools the prompt at the new token, and not at its end.",
                 "pipe.text_encoder_2.text_model.eos_token_id = pipe.tokenizer_2.eos_token_id",
@@ -91,8 +91,8 @@ def _code(
     else:
         lines.insert(2, "from peft import PeftModel")
         load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'
-        lines += map(load.format, parts)
+        lines += map(load.format, components)
     # The pipeline's own `clip_skip` fails under transformers 5.
     if skipped := (method.clip_skip or 1) - 1:
         lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip")
-    return [*lines, f"picture = pipe({prompt!r}).images[0]"]
+    return [*lines, f"image = pipe({prompt!r}).images[0]"]

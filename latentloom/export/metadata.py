@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 
 from latentloom.export.card import prompts_of
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion.marks import PREDICTION_KEY
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import method_of
 
 
-def model_spec(base: BaseModel, title: str, suffix: str = "") -> dict[str, str]:
+def model_spec(base: PretrainedModel, title: str, suffix: str = "") -> dict[str, str]:
     """Stability AI's model specification."""
     architecture = {
         "sd1": "stable-diffusion-v1",
@@ -26,7 +26,7 @@ def model_spec(base: BaseModel, title: str, suffix: str = "") -> dict[str, str]:
     }
 
 
-def kohya_metadata(checkpoint: Checkpoint, base: BaseModel, file: Path) -> dict[str, str]:
+def kohya_metadata(checkpoint: Checkpoint, base: PretrainedModel, file: Path) -> dict[str, str]:
     method, run = method_of(checkpoint), checkpoint.run
     version = {"sd1": "sd_v1", "sd2": "sd_v2", "sdxl": "sdxl_base_v1-0"}[base.family]
     tags = {tag.strip(): run["samples"] for p in prompts_of(checkpoint) for tag in p.split(",")}
@@ -37,9 +37,9 @@ def kohya_metadata(checkpoint: Checkpoint, base: BaseModel, file: Path) -> dict[
         "base_model_version": version + "_v" * (base.predicts_v and not base.is_xl),
         "v2": base.family == "sd2",
         "clip_skip": method.clip_skip,
-        "zero_terminal_snr": base.usage.zero_terminal_snr,
+        "zero_terminal_snr": base.overrides.zero_terminal_snr,
         "output_name": file.stem,
-        "steps": checkpoint.updates,
+        "steps": checkpoint.steps,
         "learning_rate": run["optim.lr"],
         "num_train_images": run["samples"],
         "tag_frequency": json.dumps({"dataset": tags} if tags else {}),

@@ -6,21 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.families import layout
 from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.pretrained import USUAL_LATENT_SCALE, BaseModel
+from latentloom.families.pretrained import USUAL_LATENT_SCALE, PretrainedModel
 from latentloom.families.stable_diffusion import old_stack
 from latentloom.runs import capabilities
 from latentloom.system.json_files import read_json, write_json
 from latentloom.weights.files import WeightFile, Weights, cast, write_weights
 
 
-def write_for_diffusers(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
+def write_for_diffusers(
+    out: Path, base: PretrainedModel, patch: WeightPatch, dtype: str | None
+) -> None:
     """Safetensors, under the names that the base used."""
     _copy_descriptions(out, base)
-    for weights in _parts(base, overlay):
-        file = out / weights.part / layout.weight_file_name(weights.part, ".safetensors")
+    for weights in _components(base, patch):
+        file = out / weights.component / layout.weight_file_name(weights.component, ".safetensors")
         is_alike = isinstance(weights.base, WeightFile) and weights.base.path.suffix == file.suffix
         if weights.is_changed or dtype or not is_alike:
             arrays = cast(weights, dtype)
@@ -29,7 +31,9 @@ def write_for_diffusers(out: Path, base: BaseModel, overlay: Overlay, dtype: str
             shutil.copyfile(weights.base.path, file)
 
 
-def write_for_onediff(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
+def write_for_onediff(
+    out: Path, base: PretrainedModel, patch: WeightPatch, dtype: str | None
+) -> None:
     """What the OneFlow stack's old libraries read: .bin files, under the published names."""
     capabilities.enforce_model(base, "oneflow")
     _copy_descriptions(out, base)
@@ -38,13 +42,13 @@ def write_for_onediff(out: Path, base: BaseModel, overlay: Overlay, dtype: str |
     if base.has("feature_extractor"):
         processor = ["transformers", old_stack.IMAGE_PROCESSOR]
         write_json(out / layout.INDEX, base.index | {"feature_extractor": processor})
-    for weights in _parts(base, overlay):
-        arrays = old_stack.for_old_stack(weights.part, weights)
-        if weights.part == "vae" and base.latent_scale != USUAL_LATENT_SCALE:
+    for weights in _components(base, patch):
+        arrays = old_stack.for_old_stack(weights.component, weights)
+        if weights.component == "vae" and base.latent_scale != USUAL_LATENT_SCALE:
             _rescale_latents(arrays, base.latent_scale / USUAL_LATENT_SCALE)
             config = base.config("vae") | {"scaling_factor": USUAL_LATENT_SCALE}
             write_json(out / "vae" / "config.json", config)
-        file = out / weights.part / layout.weight_file_name(weights.part, ".bin")
+        file = out / weights.component / layout.weight_file_name(weights.component, ".bin")
         write_weights(file, cast(arrays, dtype))
 
 
@@ -59,24 +63,24 @@ def _rescale_latents(vae: Weights, gain: float) -> None:
     vae["post_quant_conv.weight"] = vae["post_quant_conv.weight"] / np.float32(gain)
 
 
-def _parts(base: BaseModel, overlay: Overlay) -> Iterator[PartWeights]:
-    for part in filter(base.has, layout.WEIGHTED_PARTS):
-        yield PartWeights(part, base.weights(part), overlay)
+def _components(base: PretrainedModel, patch: WeightPatch) -> Iterator[PatchedWeights]:
+    for component in filter(base.has, layout.WEIGHTED_COMPONENTS):
+        yield PatchedWeights(component, base.weights(component), patch)
 
 
-def _copy_descriptions(out: Path, base: BaseModel) -> None:
+def _copy_descriptions(out: Path, base: PretrainedModel) -> None:
     shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
-    for part in filter(base.has, (*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS)):
-        (out / part).mkdir()
+    for component in filter(base.has, (*layout.WEIGHTED_COMPONENTS, *layout.WEIGHTLESS_COMPONENTS)):
+        (out / component).mkdir()
         # A run's own tokenizer may lie at the top of a repository, among other files.
-        is_borrowed = part == "tokenizer" and base.tokenizer
-        for file in base.folder_of(part).iterdir():
+        is_borrowed = component == "tokenizer" and base.tokenizer
+        for file in base.folder_of(component).iterdir():
             if (
                 file.name in TokenizerFiles.NAMES
                 if is_borrowed
                 else layout.is_description(file.name)
             ):
-                shutil.copyfile(file, out / part / file.name)
+                shutil.copyfile(file, out / component / file.name)
     scheduler = out / "scheduler" / layout.config_name("scheduler")
     for file, content in ((out / layout.INDEX, base.index), (scheduler, base.config("scheduler"))):
         if read_json(file) != content:

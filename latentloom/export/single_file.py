@@ -4,24 +4,26 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.export.metadata import model_spec
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion import marks, single_file
 from latentloom.families.stable_diffusion.original_names import Renaming
 from latentloom.weights.files import Weights, cast, write_weights
 
 
-def write_single_file(out: Path, base: BaseModel, overlay: Overlay, dtype: str | None) -> None:
+def write_single_file(
+    out: Path, base: PretrainedModel, patch: WeightPatch, dtype: str | None
+) -> None:
     arrays: Weights = {}
-    for part in base.parts:
-        weights = cast(PartWeights(part, base.weights(part), overlay), dtype)
-        renaming = Renaming(base.family, part, base.config(part))
+    for component in base.components:
+        weights = cast(PatchedWeights(component, base.weights(component), patch), dtype)
+        renaming = Renaming(base.family, component, base.config(component))
         if renaming.is_open_clip:
             weights.pop("text_model.embeddings.position_ids", None)
         own = single_file.in_original_layout(weights, renaming)
         if renaming.is_open_clip:
-            _complete_open_clip(own, renaming.prefix, base, part)
+            _complete_open_clip(own, renaming.prefix, base, component)
         arrays |= own
     said = {
         marks.V_MARK: base.predicts_v,
@@ -31,12 +33,14 @@ def write_single_file(out: Path, base: BaseModel, overlay: Overlay, dtype: str |
     write_weights(out, arrays, model_spec(base, out.stem))
 
 
-def _complete_open_clip(arrays: Weights, prefix: str, base: BaseModel, part: str) -> None:
+def _complete_open_clip(
+    arrays: Weights, prefix: str, base: PretrainedModel, component: str
+) -> None:
     """The UIs build all of OpenCLIP, with parts that Stable Diffusion never runs."""
     dtype = arrays[f"{prefix}positional_embedding"].dtype
     arrays[f"{prefix}logit_scale"] = np.array(np.log(100), dtype)
     if not base.is_xl:
-        arrays[f"{prefix}text_projection"] = np.eye(base.text_width(part), dtype=dtype)
-        layers = base.config(part)["num_hidden_layers"]
+        arrays[f"{prefix}text_projection"] = np.eye(base.text_width(component), dtype=dtype)
+        layers = base.config(component)["num_hidden_layers"]
         last, unused = (f"{prefix}transformer.resblocks.{n}." for n in (layers - 1, layers))
         arrays |= {k.replace(last, unused): x for k, x in arrays.items() if k.startswith(last)}

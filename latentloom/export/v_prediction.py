@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.atomic import write_text
 
 log = logging.getLogger(__name__)
 
 
-def tell_the_uis(file: Path, base: BaseModel) -> list[Path]:
+def tell_the_uis(file: Path, base: PretrainedModel) -> list[Path]:
     """Returns what it has written beside `file`."""
     written: list[Path] = []
     if base.is_xl or not base.predicts_v:
@@ -35,7 +35,7 @@ def tell_the_uis(file: Path, base: BaseModel) -> list[Path]:
     return written
 
 
-def _config(base: BaseModel) -> dict[str, Any]:
+def _config(base: PretrainedModel) -> dict[str, Any]:
     """In the terms of the original latent-diffusion code, which A1111 runs."""
     scheduler, channels = base.config("scheduler"), base.latent_shape(512)[0]
     text = _made("modules.encoders.modules.FrozenCLIPEmbedder")

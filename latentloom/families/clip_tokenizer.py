@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import key_of
 from latentloom.system.errors import UserError, blaming
 from latentloom.system.json_files import read_object, write_json
@@ -138,12 +138,12 @@ class ClipTokenizer:
 class Tokenizers:
     """A model's tokenizer, or SDXL's two. `new_tokens` says how many vectors each has."""
 
-    def __init__(self, base: BaseModel, new_tokens: Mapping[str, int]) -> None:
+    def __init__(self, base: PretrainedModel, new_tokens: Mapping[str, int]) -> None:
         folders = map(base.folder_of, ("tokenizer", "tokenizer_2"))
         self.each = []
-        for part, own in zip(base.text_parts, folders, strict=False):
+        for component, own in zip(base.text_encoders, folders, strict=False):
             self.each.append(tokenizer := ClipTokenizer(own, base.token_limit))
-            first = base.config(part).get("vocab_size", 49408)
+            first = base.config(component).get("vocab_size", 49408)
             for token, vectors in new_tokens.items():
                 tokenizer.add(token, range(first, first := first + vectors))
 

@@ -9,25 +9,25 @@ import numpy as np
 
 from latentloom.families import layout
 from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import indexes, key_of
 from latentloom.system.console import counted
 from latentloom.system.stamps import stamp_of
 
 
-def part_digest(base: BaseModel, part: str) -> str:
+def component_digest(base: PretrainedModel, component: str) -> str:
     """Of a part's weights and of the settings that bear on what it computes."""
-    settings = sorted((k, v) for k, v in base.config(part).items() if not k.startswith("_"))
-    if part not in layout.WEIGHTED_PARTS:
+    settings = sorted((k, v) for k, v in base.config(component).items() if not k.startswith("_"))
+    if component not in layout.WEIGHTED_COMPONENTS:
         return key_of(settings, None)
-    return key_of(settings, *map(_file_digest, base.weight_files(part)))
+    return key_of(settings, *map(_file_digest, base.weight_files(component)))
 
 
-def encoder_digest(base: BaseModel, part: str) -> str:
+def encoder_digest(base: PretrainedModel, component: str) -> str:
     """Of all that goes into the cached output of "vae" or of "text_encoder"."""
-    if part == "vae" or not (base.is_xl or base.usage.clip_skip):
-        return part_digest(base, part)
-    digest = key_of(*((part_digest(base, p), base.text_layers(p)) for p in base.text_parts))
+    if component == "vae" or not (base.is_xl or base.overrides.clip_skip):
+        return component_digest(base, component)
+    digest = key_of(*((component_digest(base, p), base.text_layers(p)) for p in base.text_encoders))
     # Older entries of a model with added tokens hold a vector that was pooled at such a token.
     has_added = base.is_xl and TokenizerFiles(base.folder_of("tokenizer_2")).added
     return key_of(digest, "pooled at the end") if has_added else digest

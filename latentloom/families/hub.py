@@ -29,7 +29,7 @@ def is_offline() -> bool:
 
 def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
     """A model's folder or single file. From the hub it has its configs, and weights if asked."""
-    return _locate(name, revision, layout.WEIGHTED_PARTS if weights else (), layout.INDEX)
+    return _locate(name, revision, layout.WEIGHTED_COMPONENTS if weights else (), layout.INDEX)
 
 
 def locate_vae(name: str) -> Path:
@@ -92,9 +92,9 @@ def _unavailable(name: str, reason: str) -> str:
 def _download(repository: Repository, weighted: Sequence[str]) -> Path:
     files = repository.files()
     wanted = set(filter(layout.is_description, files))
-    for part in weighted:
-        names = {posixpath.basename(f): f for f in files if posixpath.dirname(f) == part}
-        if best := layout.best_weight_file(part or "vae", names):
+    for component in weighted:
+        names = {posixpath.basename(f): f for f in files if posixpath.dirname(f) == component}
+        if best := layout.best_weight_file(component or "vae", names):
             wanted.add(names[best])
     if not weighted:
         hub_errors.disable_progress_bars()
@@ -110,9 +110,9 @@ def _download(repository: Repository, weighted: Sequence[str]) -> Path:
 
 def _is_whole(folder: Path, weighted: Sequence[str]) -> bool:
     """But for the safety checker, without which a model can still be trained."""
-    for part in weighted:
-        is_needed = part != "safety_checker" and (folder / part / "config.json").exists()
-        file = layout.weight_file_in(folder / part, part or "vae")
+    for component in weighted:
+        is_needed = component != "safety_checker" and (folder / component / "config.json").exists()
+        file = layout.weight_file_in(folder / component, component or "vae")
         if is_needed and not (file and all(shard.exists() for shard in shards_of(file))):
             return False
     return True

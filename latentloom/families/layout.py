@@ -3,41 +3,41 @@
 from collections.abc import Collection
 from pathlib import Path
 
-TEXT_PARTS = ("text_encoder", "text_encoder_2")
-WEIGHTED_PARTS = ("unet", "vae", *TEXT_PARTS, "safety_checker")
-WEIGHTLESS_PARTS = ("scheduler", "tokenizer", "tokenizer_2", "feature_extractor")
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
+WEIGHTED_COMPONENTS = ("unet", "vae", *TEXT_ENCODERS, "safety_checker")
+WEIGHTLESS_COMPONENTS = ("scheduler", "tokenizer", "tokenizer_2", "feature_extractor")
 INDEX = "model_index.json"
 
 
-def config_name(part: str) -> str:
-    return "scheduler_config.json" if part == "scheduler" else "config.json"
+def config_name(component: str) -> str:
+    return "scheduler_config.json" if component == "scheduler" else "config.json"
 
 
-def weight_file_name(part: str, suffix: str, variant: str = "") -> str:
+def weight_file_name(component: str, suffix: str, variant: str = "") -> str:
     """`suffix` is ".safetensors" or ".bin"; `variant` is "" or such as ".fp16"."""
-    if part in ("unet", "vae"):
+    if component in ("unet", "vae"):
         return f"diffusion_pytorch_model{variant}{suffix}"
     return f"{'pytorch_model' if suffix == '.bin' else 'model'}{variant}{suffix}"
 
 
-def best_weight_file(part: str, files: Collection[str]) -> str | None:
+def best_weight_file(component: str, files: Collection[str]) -> str | None:
     """Of the names in a part's folder: full precision first, then safetensors, then unsharded."""
     choices = (
         name
         for variant in ("", ".fp16", ".bf16")
         for suffix in (".safetensors", ".bin")
         for name in (
-            weight_file_name(part, suffix, variant),
-            f"{weight_file_name(part, suffix)}.index{variant}.json",
-            f"{weight_file_name(part, suffix, variant)}.index.json",
+            weight_file_name(component, suffix, variant),
+            f"{weight_file_name(component, suffix)}.index{variant}.json",
+            f"{weight_file_name(component, suffix, variant)}.index.json",
         )
     )
     return next((file for file in choices if file in files), None)
 
 
-def weight_file_in(folder: Path, part: str) -> Path | None:
+def weight_file_in(folder: Path, component: str) -> Path | None:
     """The part's weights, or the index of their shards."""
-    best = best_weight_file(part, [file.name for file in folder.glob("*")])
+    best = best_weight_file(component, [file.name for file in folder.glob("*")])
     return folder / best if best else None
 
 

@@ -8,7 +8,7 @@ _KNOW_ZERO_SNR = ("DDIMScheduler", "EulerDiscreteScheduler")
 
 
 @dataclass(frozen=True)
-class Usage:
+class ModelOverrides:
     base_config: str | None = None  # where a single file's configs and tokenizer come from
     prediction_type: Prediction | None = None
     zero_terminal_snr: bool = False

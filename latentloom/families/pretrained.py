@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from latentloom.families import hub, layout
-from latentloom.families.overrides import Usage
+from latentloom.families.overrides import ModelOverrides
 from latentloom.families.stable_diffusion import marks, single_file, variants
 from latentloom.system.errors import UserError, blaming, listing
 from latentloom.system.json_files import read_object
@@ -25,11 +25,11 @@ _OTHER_INPUTS = ("class_embed_type", "num_class_embeds")
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class PretrainedModel:
     name: str  # a hub name, an absolute path or "@demo"
     revision: str | None  # the commit, for a model from the hub
     folder: Path
-    usage: Usage = field(default_factory=Usage)
+    overrides: ModelOverrides = field(default_factory=ModelOverrides)
     file: Path | None = None  # A single file has the weights, and `folder` only describes them.
     vae: Path | None = None  # the weights that `usage.vae_path` names
     tokenizer: Path | None = None  # A run may bring its own.
@@ -39,62 +39,67 @@ class BaseModel:
         cls,
         name: str,
         revision: str | None = None,
-        usage: Usage | None = None,
+        overrides: ModelOverrides | None = None,
         *,
         weights: bool = True,
-    ) -> "BaseModel":
-        usage, found = usage or Usage(), hub.locate(name, revision, weights=weights)
+    ) -> "PretrainedModel":
+        overrides, found = (
+            overrides or ModelOverrides(),
+            hub.locate(name, revision, weights=weights),
+        )
         if found.is_file():
-            folder, usage = single_file.describe(found, usage)
-            model = cls(str(found), None, folder, usage, found)
-        elif usage.base_config:
+            folder, overrides = single_file.describe(found, overrides)
+            model = cls(str(found), None, folder, overrides, found)
+        elif overrides.base_config:
             raise UserError(f"{name} has its own configs. base_config is for a single file.")
         elif hub.is_local(name):
-            model = cls(name if name.startswith("@") else str(found), None, found, usage)
+            model = cls(name if name.startswith("@") else str(found), None, found, overrides)
         else:
-            model = cls(name, found.name, found, usage)
+            model = cls(name, found.name, found, overrides)
         with blaming(f"A config in {model.folder}"):
             model._check_architecture()
-            model._check_usage()
-            if usage.vae_path:
-                model = replace(model, vae=model._other_vae(usage.vae_path))
+            model._check_overrides()
+            if overrides.vae_path:
+                model = replace(model, vae=model._other_vae(overrides.vae_path))
         if weights or model.revision is None:
-            for part in model.parts:
-                if missing := [file for file in model.weight_files(part) if not file.exists()]:
+            for component in model.components:
+                if missing := [file for file in model.weight_files(component) if not file.exists()]:
                     raise UserError(f"Weights are missing. Download them again:{listing(missing)}")
         return model
 
     def as_arguments(self) -> dict[str, Any]:
         """Those of `generate` that find this model again without asking the hub."""
-        usage = asdict(self.usage) | {"base_config": str(self.folder) if self.file else None}
-        usage["vae_path"] = self.vae and str(
+        overrides = asdict(self.overrides) | {
+            "base_config": str(self.folder) if self.file else None
+        }
+        overrides["vae_path"] = self.vae and str(
             self.vae.parent if self.vae.suffix == ".json" else self.vae
         )
-        return {"model": str(self.file or self.folder), **usage}
+        return {"model": str(self.file or self.folder), **overrides}
 
     def download(self) -> None:
         """Fetch the weights of a model that was found without them."""
         if self.revision:
-            BaseModel.find(self.name, self.revision)
+            PretrainedModel.find(self.name, self.revision)
 
     @property
     def index(self) -> dict[str, Any]:
         index = read_object(self.folder / layout.INDEX)
-        if self.usage.zero_terminal_snr:
+        if self.overrides.zero_terminal_snr:
             index["scheduler"] = ["diffusers", self.config("scheduler")["_class_name"]]
         if self.file:
-            index |= {part: [None, None] for part in _CHECKER if part in index}
+            index |= {component: [None, None] for component in _CHECKER if component in index}
         return index
 
-    def has(self, part: str) -> bool:
-        return bool(self.index.get(part, [None])[0]) and (self.folder / part).is_dir()
+    def has(self, component: str) -> bool:
+        return bool(self.index.get(component, [None])[0]) and (self.folder / component).is_dir()
 
-    def folder_of(self, part: str) -> Path:
-        return (self.tokenizer if part == "tokenizer" else None) or self.folder / part
+    def folder_of(self, component: str) -> Path:
+        return (self.tokenizer if component == "tokenizer" else None) or self.folder / component
 
-    def config(self, part: str) -> dict[str, Any]:
-        config = read_object(self.folder / part / layout.config_name(part))
-        return self.usage.scheduler(config) if part == "scheduler" else config
+    def config(self, component: str) -> dict[str, Any]:
+        config = read_object(self.folder / component / layout.config_name(component))
+        return self.overrides.scheduler(config) if component == "scheduler" else config
 
     @property
     def is_xl(self) -> bool:
@@ -111,47 +116,51 @@ class BaseModel:
         return self.config("scheduler").get("prediction_type") == "v_prediction"
 
     @property
-    def text_parts(self) -> tuple[str, ...]:
-        return layout.TEXT_PARTS[: 1 + self.is_xl]
+    def text_encoders(self) -> tuple[str, ...]:
+        return layout.TEXT_ENCODERS[: 1 + self.is_xl]
 
     @property
-    def parts(self) -> tuple[str, ...]:
-        return "unet", "vae", *self.text_parts
+    def components(self) -> tuple[str, ...]:
+        return "unet", "vae", *self.text_encoders
 
-    def weights(self, part: str) -> StoredWeights:
-        file, is_other_vae = self.weight_file(part), part == "vae" and self.vae
+    def weights(self, component: str) -> StoredWeights:
+        file, is_other_vae = self.weight_file(component), component == "vae" and self.vae
         if self.file and not is_other_vae:
-            return single_file.Part(file, self.family, part, self.config(part))
+            return single_file.ComponentWeights(
+                file, self.family, component, self.config(component)
+            )
         stored = open_weights(file)
         if is_other_vae and isinstance(stored, WeightFile) and single_file.has_vae(stored):
-            return single_file.Part(file, self.family, part, self.config(part))
+            return single_file.ComponentWeights(
+                file, self.family, component, self.config(component)
+            )
         return stored
 
-    def weight_file(self, part: str) -> Path:
+    def weight_file(self, component: str) -> Path:
         """The index, where the weights are in shards."""
-        if own := (self.vae if part == "vae" else None) or self.file:
+        if own := (self.vae if component == "vae" else None) or self.file:
             return own
-        return _weight_file(self.folder / part, part)
+        return _weight_file(self.folder / component, component)
 
-    def weight_files(self, part: str) -> list[Path]:
-        return shards_of(self.weight_file(part))
+    def weight_files(self, component: str) -> list[Path]:
+        return shards_of(self.weight_file(component))
 
     @property
     def token_limit(self) -> int:
         return int(self.config("text_encoder").get("max_position_embeddings", 77))
 
-    def text_width(self, part: str) -> int:
-        return int(self.config(part).get("hidden_size", 512))
+    def text_width(self, component: str) -> int:
+        return int(self.config(component).get("hidden_size", 512))
 
     @property
     def pooled_width(self) -> int | None:
         return self.config("text_encoder_2").get("projection_dim", 512) if self.is_xl else None
 
-    def text_layers(self, part: str) -> int:
+    def text_layers(self, component: str) -> int:
         """How many of the encoder's layers are run."""
         # SDXL reads both encoders before their last layer, and pools the second after it.
-        unused = part == "text_encoder" if self.is_xl else (self.usage.clip_skip or 1) - 1
-        return int(self.config(part).get("num_hidden_layers", 12)) - unused
+        unused = component == "text_encoder" if self.is_xl else (self.overrides.clip_skip or 1) - 1
+        return int(self.config(component).get("num_hidden_layers", 12)) - unused
 
     @property
     def latent_scale(self) -> float:
@@ -179,21 +188,21 @@ class BaseModel:
     def _check_architecture(self) -> None:
         if not (self.folder / layout.INDEX).is_file():
             raise UserError(
-                f"{self.usage.base_config or self.name} has no {layout.INDEX}, so it is not a "
+                f"{self.overrides.base_config or self.name} has no {layout.INDEX}, so it is not a "
                 "whole diffusers model. Give a base model; a LoRA goes to --adapter."
             )
         index = self.index
         if "text_encoder_2" in index and "unet" in index and not self.has("text_encoder"):
             raise variants.unsupported(self.name, "SDXL's refiner")
-        usable = all(index.get(part, [None])[0] for part in self.parts)
+        usable = all(index.get(component, [None])[0] for component in self.components)
         usable = usable and ("text_encoder_2" in index) == self.is_xl
-        if not usable or not all(re.fullmatch(_CLASSES[x], index[x][1]) for x in self.parts):
+        if not usable or not all(re.fullmatch(_CLASSES[x], index[x][1]) for x in self.components):
             raise variants.unsupported(self.name, f"a {index.get('_class_name')}")
         unet = self.config("unet")
         variants.check_channels(self.name, unet.get("in_channels", 4), self.latent_shape(512)[0])
-        for part in self.parts:
-            if self.config(part).get("quantization_config"):
-                raise variants.quantised(self.name, f"a quantization_config in its {part}")
+        for component in self.components:
+            if self.config(component).get("quantization_config"):
+                raise variants.quantized(self.name, f"a quantization_config in its {component}")
         if needs := next(filter(unet.get, _OTHER_INPUTS), None):
             raise variants.unsupported(self.name, f"a model with further inputs ({needs})")
         is_edm = "EDM" in self.config("scheduler").get("_class_name", "")
@@ -217,20 +226,20 @@ class BaseModel:
             raise UserError(f"vae_path is {name}, which is not a VAE for {self.name}.")
         return file
 
-    def _check_usage(self) -> None:
-        if self.usage.clip_skip and self.is_xl:
+    def _check_overrides(self) -> None:
+        if self.overrides.clip_skip and self.is_xl:
             raise UserError("SDXL always reads the layer before the last. Leave clip_skip out.")
         if self.text_layers("text_encoder") < 1:
-            raise UserError(f"clip_skip={self.usage.clip_skip} skips the whole text encoder.")
-        if self.usage.zero_terminal_snr and not self.predicts_v:
+            raise UserError(f"clip_skip={self.overrides.clip_skip} skips the whole text encoder.")
+        if self.overrides.zero_terminal_snr and not self.predicts_v:
             raise UserError(
                 "With zero_terminal_snr the last timestep is pure noise, and predicting that "
                 "teaches nothing. Set prediction_type to v_prediction as well."
             )
 
 
-def _weight_file(folder: Path, part: str) -> Path:
-    if best := layout.weight_file_in(folder, part):
+def _weight_file(folder: Path, component: str) -> Path:
+    if best := layout.weight_file_in(folder, component):
         return best
-    expected = layout.weight_file_name(part, ".safetensors")
+    expected = layout.weight_file_name(component, ".safetensors")
     raise UserError(f"{folder} has no {expected} or .bin. Download the model again.")

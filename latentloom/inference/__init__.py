@@ -1,1 +1,1 @@
-"""Generate pictures from a model or an export."""
+"""Generate images from a model or an export."""

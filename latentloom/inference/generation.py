@@ -9,11 +9,11 @@ from typing import Literal
 from PIL import Image
 
 from latentloom import engines
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.adapters.reading import read_adapter
-from latentloom.families.overrides import Prediction, Usage
-from latentloom.families.pretrained import BaseModel
-from latentloom.inference.painter import Painter, Sampling, require_at_least
+from latentloom.families.overrides import ModelOverrides, Prediction
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least
 from latentloom.system import limits
 from latentloom.system.errors import UserError
 
@@ -43,20 +43,20 @@ def generate(
     device: str = "auto",
     vae_path: str | None = None,
 ) -> Iterator[Image.Image]:
-    """Yield `num` pictures. The i-th starts from the noise of `seed + i`, on any stack or batch."""
+    """Yield `num` images. The i-th starts from the noise of `seed + i`, on any stack or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
         require_at_least(name, value, least)
     if max(len(prompt), len(negative_prompt)) > limits.CAPTION_CHARACTERS:
         raise UserError(f"A prompt can have {limits.CAPTION_CHARACTERS:,} characters at most.")
     how = Sampling(steps, size, guidance, negative_prompt, batch_size)
     wanted = _with_scales(adapter, scale)
-    usage = Usage(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)
-    base = BaseModel.find(os.fspath(model), revision, usage)
+    overrides = ModelOverrides(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)
+    base = PretrainedModel.find(os.fspath(model), revision, overrides)
     how.check(base)
-    overlay = Overlay(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
+    patch = WeightPatch(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
     kind = engines.device_for_inference(device)
-    painter = Painter(base, overlay, precision, safety_checker, device=kind)
-    yield from painter.draw(prompt, range(seed, seed + num), how)
+    generator = ImageGenerator(base, patch, precision, safety_checker, device=kind)
+    yield from generator.draw(prompt, range(seed, seed + num), how)
 
 
 def _with_scales(

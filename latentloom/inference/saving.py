@@ -20,31 +20,31 @@ CLASS_IMAGE = Output("a class image", lambda file: _CLASS_STEM.fullmatch(file.st
 log = logging.getLogger(__name__)
 
 
-def save_pictures(folder: Path, model: str, prompt: str, seed: int, **options: Any) -> None:
-    words = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "picture"
-    for number, picture in enumerate(generate(model, prompt, seed=seed, **options), start=seed):
-        log.info("%s", _save(picture, folder, f"{words}-seed{number}"))
+def save_images(folder: Path, model: str, prompt: str, seed: int, **options: Any) -> None:
+    words = "-".join(re.findall(r"\w+", prompt.lower()))[:50] or "image"
+    for number, image in enumerate(generate(model, prompt, seed=seed, **options), start=seed):
+        log.info("%s", _save(image, folder, f"{words}-seed{number}"))
 
 
 def top_up(folder: Path, count: int, model: str, prompt: str, **options: Any) -> None:
-    """Draw class images until `folder` holds `count` pictures."""
+    """Draw class images until `folder` holds `count` images."""
     present = list_images(folder)
-    # Seeds carry on past the highest in use, so a picture that was weeded out does not return.
+    # Seeds carry on past the highest in use, so an image that was weeded out does not return.
     used = [int(m[1]) for file in present if (m := _CLASS_STEM.fullmatch(file.stem))]
     seed, missing = max(used, default=-1) + 1, count - len(present)
     if missing > 0:
-        # A blanked picture would teach the model that the class is black.
-        pictures = generate(model, prompt, num=missing, seed=seed, safety_checker=False, **options)
-        for drawn, picture in enumerate(pictures, start=1):
-            _save(picture, folder, f"class-{seed + drawn - 1:05d}")
+        # A blanked image would teach the model that the class is black.
+        images = generate(model, prompt, num=missing, seed=seed, safety_checker=False, **options)
+        for drawn, image in enumerate(images, start=1):
+            _save(image, folder, f"class-{seed + drawn - 1:05d}")
             if drawn % 20 == 0 and drawn < missing:
                 log.info("Drew %d of %d class images", drawn, missing)
     log.info("%s holds %d class images", folder, max(count, len(present)))
 
 
-def _save(picture: Image.Image, folder: Path, stem: str) -> Path:
+def _save(image: Image.Image, folder: Path, stem: str) -> Path:
     names = itertools.chain([stem], (f"{stem}-{copy}" for copy in itertools.count(2)))
     file = next(path for name in names if not os.path.lexists(path := folder / f"{name}.png"))
     with written_aside(file) as draft:
-        picture.save(draft)
+        image.save(draft)
     return file

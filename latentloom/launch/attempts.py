@@ -11,7 +11,7 @@ from latentloom.runs.job import Job
 from latentloom.runs.plan import with_less_memory, with_smaller_micro_batch, without
 from latentloom.system.errors import FastPathFailed, UserError
 from latentloom.system.stopping import Stopped
-from latentloom.training.evaluator import lacks_last_look
+from latentloom.training.evaluator import lacks_last_evaluation
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +27,13 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
 
     while True:
         job = dataclasses.replace(job, resume_from=launcher.follow(job, checkpoint))
-        is_trained, exchange = job.first_update >= job.plan.updates, launcher.peers.exchange
-        if is_trained and not exchange(launcher.is_first and lacks_last_look(job))[0]:
+        is_trained, exchange = job.first_step >= job.plan.steps, launcher.peers.exchange
+        if is_trained and not exchange(launcher.is_first and lacks_last_evaluation(job))[0]:
             return job
         if launcher.is_first:
             job.folder.tidy()
             compiling = (
-                ", then compiling it in the first update"
+                ", then compiling it in the first step"
                 if job.plan.compiled and not is_trained
                 else ""
             )
@@ -42,7 +42,9 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
             (attempt or launcher.train)(job)
             return job
         except Stopped as stop:
-            raise Stopped(stop.number, _farewell(job) if launcher.is_first else str(stop)) from None
+            raise Stopped(
+                stop.number, _shutdown_message(job) if launcher.is_first else str(stop)
+            ) from None
         except PeerGone:
             raise
         except FastPathFailed as failure:
@@ -53,7 +55,7 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
             if launcher.is_first:
                 job.folder.note(str(failure))
             lacked_memory = isinstance(failure, ChildOutOfMemory | ChildKilled)
-            # A kill after an update has fitted is more likely a person's or a scheduler's.
+            # A kill after a step has fitted is more likely a person's or a scheduler's.
             is_late_kill = isinstance(failure, ChildKilled) and failure.had_trained
             had_recorded = isinstance(failure, ChildOutOfMemory) and failure.had_trained
             leaner = with_less_memory(job.plan, job.settings.train, had_recorded)
@@ -72,9 +74,9 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
         checkpoint = job.folder.latest() if launcher.is_first else None
 
 
-def _farewell(job: Job) -> str:
+def _shutdown_message(job: Job) -> str:
     if checkpoint := job.folder.latest(warn=False):
-        saved = f"{checkpoint.updates} of {job.plan.updates} updates saved in {checkpoint.folder}"
+        saved = f"{checkpoint.steps} of {job.plan.steps} steps saved in {checkpoint.folder}"
         return f"Stopped, with {saved}. To continue, run the same command with --resume."
     return "Stopped before the first checkpoint."
 
@@ -91,7 +93,9 @@ def _memory_advice(job: Job) -> str:
     is_tuned_adapter = job.settings.graph.tuned and job.settings.model.kind != "full"
     remedies = {
         batch: plan.micro_batch > 1,
-        "train.activation_checkpoint.enabled=True": not (plan.recomputed or plan.uses_onnx_runtime),
+        "train.activation_checkpoint.enabled=True": not (
+            plan.checkpointed_share or plan.uses_onnx_runtime
+        ),
         "train.cache.enabled=True": not train.cache.enabled,
         # A CPU's fast kernels hold each frozen convolution two to four times.
         "graph.tuned=False": plan.engine == "torch" and not on_gpu and is_tuned_adapter,

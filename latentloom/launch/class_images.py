@@ -15,14 +15,16 @@ from latentloom.runs.job import Job
 log = logging.getLogger(__name__)
 
 
-def draw_class_images(job: Job, peers: Peers) -> bool:
+def generate_class_images(job: Job, peers: Peers) -> bool:
     """Whether any were missing. The others get copies: a second drawing could round otherwise."""
-    everyone = peers.exchange([part.missing_class_images for part in job.corpus.parts])
-    for part, counts in zip(job.corpus.parts, zip(*everyone, strict=False), strict=False):
-        if any(counts) and isinstance(dataset := part.dataset, DreamBoothDataset):
+    everyone = peers.exchange([subset.missing_class_images for subset in job.corpus.subsets])
+    for subset, counts in zip(job.corpus.subsets, zip(*everyone, strict=False), strict=False):
+        if any(counts) and isinstance(dataset := subset.dataset, DreamBoothDataset):
             folder = Path(str(dataset.class_data_root))
-            if peers.index == 0 and part.missing_class_images:
-                log.info("Drawing %d class images with the base model.", part.missing_class_images)
+            if peers.index == 0 and subset.missing_class_images:
+                log.info(
+                    "Drawing %d class images with the base model.", subset.missing_class_images
+                )
                 task = partial(
                     top_up,
                     folder,
@@ -34,9 +36,7 @@ def draw_class_images(job: Job, peers: Peers) -> bool:
                     **demo.sampling_for(job.base.name),
                 )
                 run_alone(task)
-            pictures = list_images(folder) if peers.index == 0 else []
-            peers.copy(
-                [file for file in pictures if file.parent == folder], folder, own=CLASS_IMAGE
-            )
+            images = list_images(folder) if peers.index == 0 else []
+            peers.copy([file for file in images if file.parent == folder], folder, own=CLASS_IMAGE)
     peers.exchange()  # Nobody lists a folder that another launcher is still filling.
     return any(map(any, everyone))

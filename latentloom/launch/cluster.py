@@ -65,13 +65,13 @@ class Cluster:
     def ranks(self) -> int:
         return self.launchers * self.ranks_here
 
-    def environments(self, port: int, neighbours: int = 0) -> dict[str, dict[str, str]]:
+    def environments(self, port: int, neighbors: int = 0) -> dict[str, dict[str, str]]:
         """For each rank here, by name: the variables that torchrun would set.
 
-        `neighbours` are the ranks that other launchers start on this machine.
+        `neighbors` are the ranks that other launchers start on this machine.
         """
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        on_machine = self.ranks_here + neighbours
+        on_machine = self.ranks_here + neighbors
         threads = os.environ.get("OMP_NUM_THREADS") or max(1, (cores or 1) // on_machine)
         found = {}
         for own in range(self.ranks_here):

@@ -77,7 +77,7 @@ class Launcher:
     def finish(self, job: Job) -> None:
         """The others wait for the first one's export, so that their status is the job's."""
         self.peers.exchange()
-        if not CHECKPOINT.stranger(job.folder.borrowed):
+        if not CHECKPOINT.foreign_file(job.folder.borrowed):
             shutil.rmtree(job.folder.borrowed, ignore_errors=True)
 
     def _watch(self) -> None:
@@ -96,11 +96,11 @@ class Launcher:
             "cache": cache_sharing.cache_id(),
         }
         everyone = self.peers.exchange(own)
-        neighbours = sum(other["machine"] == own["machine"] for other in everyone) - 1
+        neighbors = sum(other["machine"] == own["machine"] for other in everyone) - 1
         caches = [other["cache"] for other in everyone for _ in range(cluster.ranks_here)]
         shared = {cache_sharing.VARIABLE: cache_sharing.ranks_with(str(own["cache"]), caches)}
         # Gloo would go by the host's name, which many systems resolve to the loopback.
         if interface := own["interface"] or everyone[0]["interface"]:
             shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or str(interface)
-        environments = cluster.environments(everyone[0]["port"], neighbours)
+        environments = cluster.environments(everyone[0]["port"], neighbors)
         return {name: variables | shared for name, variables in environments.items()}

@@ -16,15 +16,15 @@ from latentloom.config.files import as_yaml, resolve
 from latentloom.config.settings import check
 from latentloom.export import Export
 from latentloom.launch import summary
-from latentloom.launch.agreement import agree
 from latentloom.launch.attempts import run_job
-from latentloom.launch.class_images import draw_class_images
+from latentloom.launch.class_images import generate_class_images
 from latentloom.launch.cluster import Cluster, is_one_of_several_ranks
+from latentloom.launch.consistency import check_consistency
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.options import RunOptions
 from latentloom.launch.peers import Peers
 from latentloom.launch.ray.launcher import RayLauncher
-from latentloom.runs import fitted, identity, outputs, safety
+from latentloom.runs import identity, memory_plan, outputs, safety
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.job import Job
 from latentloom.runs.space import check_space
@@ -90,7 +90,7 @@ def validate(config: DictConfig, options: RunOptions) -> None:
     """Print the validation loss of the run's last checkpoint, or else of the base model."""
     with _connected(config, options) as start:
         launcher = start.launcher
-        job = agree(start.job(), launcher.peers, {})
+        job = check_consistency(start.job(), launcher.peers, {})
         if checkpoint := launcher.follow(job, job.folder.latest() if launcher.is_first else None):
             identity.check_method(checkpoint, job.identity, "Use the run's config.yaml")
             job = dataclasses.replace(job, first_weights=checkpoint)
@@ -124,7 +124,7 @@ def _connected(config: DictConfig, options: RunOptions, alone: bool = False) -> 
     cluster = Cluster.from_environment(_ranks_here(options, engine))
     if options.ray and cluster.launchers > 1:
         raise UserError("With --launcher ray, run one command, without NODE or torchrun.")
-    with nullcontext(Peers()) if alone else Peers.meet(cluster) as peers:
+    with nullcontext(Peers()) if alone else Peers.connect(cluster) as peers:
         launcher = Launcher(cluster, peers, options.max_restarts or 0)
         if options.ray:
             launcher = RayLauncher(cluster, options.ray, options.max_restarts)
@@ -162,14 +162,14 @@ def _train(start: _Start, options: RunOptions) -> Job:
         if is_first:
             job.folder.tidy()
             check_space(job)
-        if draw_class_images(job, launcher.peers):
+        if generate_class_images(job, launcher.peers):
             job = started(start.job())
-        job = job.replanned(**launcher.peers.exchange(fitted.recall(job))[0])
-        job = agree(job, launcher.peers, {"--max-restarts": launcher.max_restarts})
+        job = job.replanned(**launcher.peers.exchange(memory_plan.recall(job))[0])
+        job = check_consistency(job, launcher.peers, {"--max-restarts": launcher.max_restarts})
         if is_first:
             job = _open_folder(job, start.resolved)
-        if job.first_update == job.plan.updates:
-            log.info("This run has already made its %d updates.", job.first_update)
+        if job.first_step == job.plan.steps:
+            log.info("This run has already made its %d steps.", job.first_step)
         run_job(job, launcher)
         if is_first and (checkpoint := job.folder.latest()):
             Export(checkpoint).write(job.folder.export, job.base)
@@ -181,7 +181,7 @@ def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
     folder, checkpoint = job.folder, job.resume_from
     if checkpoint is None:
         folder.forget_training()
-    elif checkpoint.updates < job.plan.updates:
+    elif checkpoint.steps < job.plan.steps:
         job = dataclasses.replace(job, resume_from=Checkpoint.open(folder.reopen(checkpoint)))
     with outputs.CONFIG.replacing(folder.config, "Move it away") as draft:
         draft.write_text(as_yaml(resolved), encoding="utf-8")

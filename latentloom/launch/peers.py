@@ -8,16 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from latentloom.launch import failures
+from latentloom.launch import failures, rendezvous
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.link import Link, Lost
-from latentloom.launch.meeting import meet
 from latentloom.system.atomic import written_aside
 from latentloom.system.errors import UserError
 from latentloom.system.ownership import Output
 from latentloom.system.stopping import Stopped
 
-_MESSAGE, _ALARM, _FAREWELL = "message", "alarm", "farewell"
+_MESSAGE, _ALARM, _SHUTDOWN = "message", "alarm", "farewell"
 
 
 class PeerGone(failures.ChildFailed):
@@ -34,17 +33,17 @@ class Peers:
 
     @classmethod
     @contextmanager
-    def meet(cls, cluster: Cluster) -> Iterator["Peers"]:
+    def connect(cls, cluster: Cluster) -> Iterator["Peers"]:
         """Leaving with an error ends the others with it too, instead of leaving them waiting."""
-        peers = cls(cluster.index, meet(cluster))
+        peers = cls(cluster.index, rendezvous.connect(cluster))
         try:
             yield peers
         except UserError as error:
             where = "" if str(error).startswith("On machine") else f"On machine {peers.index}: "
-            peers._tell(_FAREWELL, failures.as_record(UserError(f"{where}{error}")))
+            peers._tell(_SHUTDOWN, failures.as_record(UserError(f"{where}{error}")))
             raise
         except (failures.ChildFailed, Stopped) as failure:
-            peers._tell(_FAREWELL, failures.as_record(failure))
+            peers._tell(_SHUTDOWN, failures.as_record(failure))
             raise
         finally:
             for link in peers._links.values():
@@ -127,7 +126,7 @@ class Peers:
     def _read(self, index: int) -> None:
         with self._watching(index):
             kind, content = self._links[index].receive()
-        if kind == _FAREWELL:
+        if kind == _SHUTDOWN:
             failure = failures.likeliest_cause([content])
             if isinstance(failure, failures.ChildFailed):
                 raise PeerGone(failure.summary, failure.details)

@@ -71,7 +71,7 @@ def run_together(
             if received and (not stop.is_worth_waiting or signal.SIGINT in received[1:]):
                 raise Stopped(received[0])
             if received and not relayed:
-                log.info("\nSaving after this update, then stopping. Ctrl-C stops at once.")
+                log.info("\nSaving after this step, then stopping. Ctrl-C stops at once.")
                 stop.ask(received[0])
                 relayed = True
             _raise_first_failure(mailbox, children, log_of)

@@ -2,27 +2,29 @@
 
 from typing import Any
 
-from latentloom.adapters.layers import chosen_layers, trained_parts
+from latentloom.adapters.layers import chosen_layers, trained_components
 from latentloom.adapters.start import first_lora, random_weight
 from latentloom.model import peft_adapters
 from latentloom.model.boft import BoftLinear, Rotations
+from latentloom.model.components import fill, load_component, replace_layers
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.model.encoders import load_encoder
 from latentloom.model.lora import Lora
-from latentloom.model.parts import fill, load_part, replace_layers
 from latentloom.model.tokens import add_copies
 from latentloom.runs.job import Job
 
 
 def build_model(job: Job) -> LatentDiffusion:
     base, method = job.base, job.settings.model
-    parts = {"unet": load_part(base, "unet")}
-    if "vae" not in job.caching.parts:
-        parts["vae"] = load_encoder(base, "vae")
-    if "text_encoder" not in job.caching.parts:
-        parts |= {part: load_encoder(base, part) for part in base.text_parts}
-    rotations = _make_trainable(job, {part: parts[part] for part in trained_parts(method, base)})
-    model = LatentDiffusion(parts, rotations, base, method.trains_text)
+    components = {"unet": load_component(base, "unet")}
+    if "vae" not in job.caching.components:
+        components["vae"] = load_encoder(base, "vae")
+    if "text_encoder" not in job.caching.components:
+        components |= {component: load_encoder(base, component) for component in base.text_encoders}
+    rotations = _make_trainable(
+        job, {component: components[component] for component in trained_components(method, base)}
+    )
+    model = LatentDiffusion(components, rotations, base, method.trains_text)
 
     if checkpoint := job.resume_from or job.first_weights:
         fill(model.trained(), checkpoint.weights, checkpoint.folder)
@@ -35,26 +37,28 @@ def build_model(job: Job) -> LatentDiffusion:
     return model.eval()
 
 
-def _make_trainable(job: Job, parts: dict[str, Any]) -> Rotations | None:
+def _make_trainable(job: Job, components: dict[str, Any]) -> Rotations | None:
     base, method, seed = job.base, job.settings.model, job.settings.train.seed
     if method.kind == "full":
-        for module in parts.values():
+        for module in components.values():
             for parameter in module.parameters():
                 parameter.requires_grad = True
     elif method.kind == "tokens":
-        for module in parts.values():
+        for module in components.values():
             add_copies(module, job.initial_tokens())
     elif method.kind == "lora":
         pairs, scale = first_lora(method, base, seed), method.alpha / method.rank
-        for part, module in parts.items():
-            replace_layers(module, part, pairs, lambda name, x: Lora(x, *pairs[name], scale))
+        for component, module in components.items():
+            replace_layers(module, component, pairs, lambda name, x: Lora(x, *pairs[name], scale))
     elif method.kind == "boft":
         rotations = Rotations(chosen_layers(method, base), method)
         slots = rotations.slots
-        for part, module in parts.items():
-            replace_layers(module, part, slots, lambda name, x: BoftLinear(x, slots[name]))
+        for component, module in components.items():
+            replace_layers(module, component, slots, lambda name, x: BoftLinear(x, slots[name]))
         return rotations
     else:
-        for number, (part, module) in enumerate(parts.items()):
-            peft_adapters.inject(module, part, chosen_layers(method, base), method, seed + number)
+        for number, (component, module) in enumerate(components.items()):
+            peft_adapters.inject(
+                module, component, chosen_layers(method, base), method, seed + number
+            )
     return None

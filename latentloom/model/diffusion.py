@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from latentloom.data.batches import Batch
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion.names import qualified_name
 from latentloom.model.boft import Rotations
 from latentloom.model.encoders import conditions, embedding, posterior
@@ -20,13 +20,17 @@ class LatentDiffusion(nn.Module):
     """An encoder is None where the batch brings its output from the cache."""
 
     def __init__(
-        self, parts: dict[str, Any], rotations: Rotations | None, base: BaseModel, trains_text: bool
+        self,
+        components: dict[str, Any],
+        rotations: Rotations | None,
+        base: PretrainedModel,
+        trains_text: bool,
     ) -> None:
         super().__init__()
-        self.unet: Any = parts["unet"]
-        self.vae: Any = parts.get("vae")
-        self.text_encoder: Any = parts.get("text_encoder")
-        self.text_encoder_2: Any = parts.get("text_encoder_2")
+        self.unet: Any = components["unet"]
+        self.vae: Any = components.get("vae")
+        self.text_encoder: Any = components.get("text_encoder")
+        self.text_encoder_2: Any = components.get("text_encoder_2")
         self.rotations = rotations
         self.latent_scale, self.pooled_width = base.latent_scale, base.pooled_width
         self.trains_text = trains_text
@@ -65,8 +69,13 @@ class LatentDiffusion(nn.Module):
     def blocks(self) -> list[Any]:
         """The repeated blocks that gradients pass: the units of checkpointing and compiling."""
         text = (self.text_encoder, self.text_encoder_2) if self.trains_text else ()
-        parts = (part for part in (self.unet, *text) if part is not None)
-        return [m for part in parts for m in part.modules() if type(m).__name__ in _BLOCKS]
+        components = (component for component in (self.unet, *text) if component is not None)
+        return [
+            m
+            for component in components
+            for m in component.modules()
+            if type(m).__name__ in _BLOCKS
+        ]
 
     def costliest_blocks(self, share: float) -> list[Any]:
         """Those whose activations are largest: the narrowest, which see the most pixels."""

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentloom.families.pretrained import BaseModel
-from latentloom.model.parts import load_part
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.model.components import load_component
 from latentloom.model.tokens import text_model
 from latentloom.weights.files import Array
 
 
-def load_encoder(base: BaseModel, part: str) -> Any:
-    module = load_part(base, part)
-    if part == "vae":
+def load_encoder(base: PretrainedModel, component: str) -> Any:
+    module = load_component(base, component)
+    if component == "vae":
         del module.decoder, module.post_quant_conv
     return module
 
@@ -60,17 +60,17 @@ def conditions(text: torch.Tensor, pooled_width: int | None) -> tuple[Any, Any]:
 
 
 class FrozenEncoders:
-    """Encodes single pictures and captions in fp32. Each part is loaded when first needed."""
+    """Encodes single images and captions in fp32. Each part is loaded when first needed."""
 
-    def __init__(self, base: BaseModel, device: str) -> None:
+    def __init__(self, base: PretrainedModel, device: str) -> None:
         self._base, self._device = base, device
         self._modules: dict[str, list[Any]] = {}
 
-    def __call__(self, part: str, array: Array) -> Array:
-        if part not in self._modules:
-            names = [part] if part == "vae" else self._base.text_parts
-            self._modules[part] = [load_encoder(self._base, n).to(self._device) for n in names]
-        modules, x = self._modules[part], torch.tensor(array[None], device=self._device)
+    def __call__(self, component: str, array: Array) -> Array:
+        if component not in self._modules:
+            names = [component] if component == "vae" else self._base.text_encoders
+            self._modules[component] = [load_encoder(self._base, n).to(self._device) for n in names]
+        modules, x = self._modules[component], torch.tensor(array[None], device=self._device)
         with torch.no_grad():
-            result = posterior(modules[0], x) if part == "vae" else embedding(modules, x)
+            result = posterior(modules[0], x) if component == "vae" else embedding(modules, x)
         return np.asarray(result[0].cpu().numpy())

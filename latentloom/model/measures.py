@@ -7,15 +7,18 @@ from typing import Any
 
 import torch
 
-from latentloom.model.parts import empty_part, parameters_of
+from latentloom.model.components import empty_component, parameters_of
 from latentloom.weights.files import Shape
 
 
-def shapes(part: str, config: dict[str, Any]) -> dict[str, Shape]:
-    return {n: tuple(p.shape) for n, p in parameters_of(empty_part(part, config), part).items()}
+def shapes(component: str, config: dict[str, Any]) -> dict[str, Shape]:
+    return {
+        n: tuple(p.shape)
+        for n, p in parameters_of(empty_component(component, config), component).items()
+    }
 
 
-def matrix_rate(device: str, precision: str) -> float:
+def matmul_flops(device: str, precision: str) -> float:
     """Operations a second in a large product of random matrices, at the best of several tries."""
     side, repeats = (2048, 1) if device == "cpu" else (8192, 10)
     dtype = getattr(torch, {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[precision])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from latentloom.config.model import THROUGH_PEFT
 from latentloom.config.optimizer import AdamW
 from latentloom.config.settings import Settings
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system import extras
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError
@@ -14,7 +14,7 @@ from latentloom.system.errors import UserError
 
 class Limit(NamedTuple):
     setting: str
-    engines: tuple[str, ...]  # those that honour it
+    engines: tuple[str, ...]  # those that honor it
     is_set: Callable[[Settings], bool]
 
 
@@ -28,7 +28,7 @@ LIMITS = (
     Limit(
         "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: s.model.kind in THROUGH_PEFT
     ),
-    Limit("an optimiser other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
+    Limit("an optimizer other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
     Limit("graph.backend=onnxruntime", ("torch",), lambda s: s.graph.backend == "onnxruntime"),
     Limit("train.deterministic=True", ("torch",), lambda s: s.train.deterministic),
     Limit(
@@ -82,7 +82,7 @@ def enforce(settings: Settings, engine: str) -> None:
             _require(limit, engine)
 
 
-def enforce_model(base: BaseModel, engine: str) -> None:
+def enforce_model(base: PretrainedModel, engine: str) -> None:
     if base.is_xl:
         _require(SDXL, engine)
 

@@ -45,7 +45,7 @@ class Tensors(Mapping[str, Array]):
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    updates: int
+    steps: int
     optimizer_steps: int
     loss_scale: dict[str, float] | None
     run: dict[str, Any]  # See identity.py.
@@ -59,7 +59,7 @@ class Checkpoint:
         try:
             state = dict(read_json(folder / STATE))
             if (version := state.pop("format")) == FORMAT:
-                checkpoint = cls(folder, **state)
+                checkpoint = cls(folder, state.pop("updates"), **state)
                 checkpoint._check_types()
                 checkpoint.state()  # Opening a safetensors file checks its length.
                 return checkpoint
@@ -93,7 +93,7 @@ class Checkpoint:
         return sorted(file for file in self.folder.iterdir() if file.is_file())
 
     def _check_types(self) -> None:
-        counts = self.updates, self.optimizer_steps, self.shards - 1, self.run["samples"]
+        counts = self.steps, self.optimizer_steps, self.shards - 1, self.run["samples"]
         if not all(type(count) is int and count >= 0 for count in counts):
             raise TypeError
 
@@ -117,11 +117,11 @@ def _finite(tensors: Mapping[str, Array], name: str) -> Array:
 
 
 def write_state(
-    folder: Path, state: TrainedState, updates: int, run: Mapping[str, Any], shards: int
+    folder: Path, state: TrainedState, steps: int, run: Mapping[str, Any], shards: int
 ) -> Path:
     content = {
         "format": FORMAT,
-        "updates": updates,
+        "updates": steps,
         "optimizer_steps": state.optimizer_steps,
         "loss_scale": state.loss_scale,
         "shards": shards,

@@ -45,14 +45,14 @@ class RunFolder:
         return self.path / "scores.json"
 
     @property
-    def fitted(self) -> Path:
+    def memory_plan(self) -> Path:
         return self.path / "memory_plan.json"
 
-    def grid(self, updates: int) -> Path:
-        return self.path / "samples" / f"update_{updates:07d}.png"
+    def grid(self, steps: int) -> Path:
+        return self.path / "samples" / f"update_{steps:07d}.png"
 
     def grids(self) -> dict[int, Path]:
-        """By the updates made before each was drawn."""
+        """By the steps made before each was drawn."""
         files = sorted(self.path.glob(f"samples/update_{'[0-9]' * 7}.png"))
         return {int(file.stem.removeprefix("update_")): file for file in files}
 
@@ -88,7 +88,7 @@ class RunFolder:
 
     def records(self) -> list[Path]:
         """The files that a new run deletes."""
-        files = self.log, self.metrics, self.validation, self.scores, self.fitted
+        files = self.log, self.metrics, self.validation, self.scores, self.memory_plan
         return [*files, *self.grids().values(), self._pointer]
 
     @contextmanager
@@ -140,19 +140,19 @@ class RunFolder:
             )
         return checkpoint
 
-    def publish(self, updates: int, final: bool, keep: int | None) -> None:
+    def publish(self, steps: int, final: bool, keep: int | None) -> None:
         """Turn the synced draft into the last checkpoint. A kill at any line loses nothing."""
-        target = self.path / (FINAL if final else _name(updates))
+        target = self.path / (FINAL if final else _name(steps))
         sync(self.draft, self.metrics)
         CHECKPOINT.remove(target)  # never the one that this run resumed from: see `reopen`
         self.draft.rename(target)
         sync(self.path)
         write_text(self._pointer, target.name)
-        earlier = [folder for number, folder in self._periodic().items() if number < updates]
+        earlier = [folder for number, folder in self._periodic().items() if number < steps]
         earlier = [folder for folder in earlier if not is_finished(folder)]
         for old in earlier[:-keep] if keep else ():
-            if stranger := CHECKPOINT.stranger(old):
-                log.warning("Not pruning %s: latentloom did not make %s.", old.name, stranger)
+            if foreign_file := CHECKPOINT.foreign_file(old):
+                log.warning("Not pruning %s: latentloom did not make %s.", old.name, foreign_file)
             else:
                 CHECKPOINT.remove(old)
 
@@ -160,7 +160,7 @@ class RunFolder:
         """Give `model_final` its number, as a run that is made longer will write another."""
         if checkpoint.folder.name != FINAL:
             return checkpoint.folder
-        CHECKPOINT.remove(numbered := self.path / _name(checkpoint.updates))
+        CHECKPOINT.remove(numbered := self.path / _name(checkpoint.steps))
         checkpoint.folder.rename(numbered)
         write_text(self._pointer, numbered.name)
         return numbered
@@ -192,5 +192,5 @@ def is_finished(checkpoint: Path) -> bool:
     return False
 
 
-def _name(updates: int) -> str:
-    return f"model_{updates - 1:07d}"
+def _name(steps: int) -> str:
+    return f"model_{steps - 1:07d}"

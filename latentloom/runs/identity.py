@@ -17,8 +17,8 @@ from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus
 from latentloom.data.masks import is_a_folder
 from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.digests import part_digest
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.digests import component_digest
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs.checkpoint import STATE, Checkpoint
 from latentloom.runs.plan import Plan
 from latentloom.system.cache_store import key_of
@@ -62,9 +62,11 @@ _HARMLESS = re.compile(
 )
 
 
-def describe(settings: Settings, plan: Plan, base: BaseModel, corpus: Corpus) -> dict[str, Any]:
+def describe(
+    settings: Settings, plan: Plan, base: PretrainedModel, corpus: Corpus
+) -> dict[str, Any]:
     return {
-        **dict(_flat(_spelt_out(settings.model), "model")),
+        **dict(_flat(_spelled_out(settings.model), "model")),
         "model.model_path": base.name,
         "model.revision": base.revision,
         "model": _model_digest(base),
@@ -72,7 +74,7 @@ def describe(settings: Settings, plan: Plan, base: BaseModel, corpus: Corpus) ->
         TOKENIZER_SOURCE: base.tokenizer and str(base.tokenizer),
         "data": corpus.fingerprint(),
         "samples": plan.samples,
-        "updates": plan.updates,
+        "updates": plan.steps,
         "train.global_batch_size": plan.global_batch,
         **{key: value for key, value in _flat(settings, "") if not _HARMLESS.match(key)},
     }
@@ -86,14 +88,14 @@ def method_of(checkpoint: Checkpoint) -> StableDiffusion:
         return StableDiffusion(**keys)
 
 
-def base_of(checkpoint: Checkpoint, moved_to: str | None) -> BaseModel:
+def base_of(checkpoint: Checkpoint, moved_to: str | None) -> PretrainedModel:
     method = method_of(checkpoint)
     if moved_to is None:
-        base = BaseModel.find(method.model_path, method.revision, method.usage)
+        base = PretrainedModel.find(method.model_path, method.revision, method.usage)
     else:
         own_configs = dataclasses.replace(method.usage, base_config=None)
-        usage = method.usage if os.path.isfile(moved_to) else own_configs
-        base = BaseModel.find(moved_to, None, usage)
+        overrides = method.usage if os.path.isfile(moved_to) else own_configs
+        base = PretrainedModel.find(moved_to, None, overrides)
     if folder := checkpoint.run.get(TOKENIZER_SOURCE):
         if TokenizerFiles(Path(folder)).digest != checkpoint.run["tokenizer"]:
             raise UserError(f"The run's tokenizer, in {folder}, has changed since it was trained.")
@@ -116,7 +118,7 @@ def check_resumable(
     if checkpoint.run.get(OPTIMIZER) != now.get(OPTIMIZER):
         raise UserError(
             f"{checkpoint.folder} holds the state of {checkpoint.run.get(OPTIMIZER, 'AdamW')}. "
-            "To change the optimiser, start a new run with train.load_weight."
+            "To change the optimizer, start a new run with train.load_weight."
         )
     for key in allowed:
         if key not in (*now, "all"):
@@ -165,13 +167,17 @@ def _as_if_given(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
     return found
 
 
-def _model_digest(base: BaseModel) -> str:
+def _model_digest(base: PretrainedModel) -> str:
     if base.revision:
-        return key_of(base.revision, part_digest(base, "vae"))[:16] if base.vae else base.revision
-    return key_of(*(part_digest(base, part) for part in (*base.parts, "scheduler")))[:16]
+        return (
+            key_of(base.revision, component_digest(base, "vae"))[:16] if base.vae else base.revision
+        )
+    return key_of(
+        *(component_digest(base, component) for component in (*base.components, "scheduler"))
+    )[:16]
 
 
-def _spelt_out(method: StableDiffusion) -> StableDiffusion:
+def _spelled_out(method: StableDiffusion) -> StableDiffusion:
     """One spelling for each method, with the defaults that its tensors depend on written in."""
     keys: dict[str, Any] = {"train_with_lora": method.has_adapter}
     if method.kind == "lora":
@@ -193,7 +199,7 @@ def _changes(
     def change(key: str) -> str:
         if key == "data":
             counts = f"{then['samples']} samples then, {now['samples']} now"
-            return f"data: the pictures, their captions or their order differ ({counts})"
+            return f"data: the images, their captions or their order differ ({counts})"
         if key == "tokenizer":
             return "tokenizer: its vocabulary, merges or special tokens differ"
         if key == "model":

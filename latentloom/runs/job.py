@@ -19,7 +19,7 @@ from latentloom.data.encodings import Encode, Encodings
 from latentloom.data.rows import Rows
 from latentloom.families.clip_tokenizer import Tokenizers
 from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.plan import Plan
@@ -33,7 +33,7 @@ VALIDATION_SEED = 0  # Not the run's, so that runs of different seeds can be com
 class Job:
     settings: Settings
     plan: Plan
-    base: BaseModel
+    base: PretrainedModel
     corpus: Corpus
     caching: Caching
     identity: dict[str, Any]  # See runs/identity.py.
@@ -47,8 +47,8 @@ class Job:
         return RunFolder(Path(self.settings.train.output_dir))
 
     @property
-    def first_update(self) -> int:
-        return self.resume_from.updates if self.resume_from else 0
+    def first_step(self) -> int:
+        return self.resume_from.steps if self.resume_from else 0
 
     def replanned(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
@@ -56,11 +56,13 @@ class Job:
     def saved_state(self) -> TrainedState | None:
         return self.resume_from.state() if self.resume_from else None
 
-    def rates(self, for_text: bool = False) -> NDArray[np.float64]:
-        """By optimiser step. A skipped update takes none."""
+    def learning_rates(self, for_text: bool = False) -> NDArray[np.float64]:
+        """By optimizer step. A skipped step takes none."""
         optim, plan = self.settings.optim, self.plan
         peak = (optim.params.text_encoder_lr or 0.0) if for_text else optim.lr
-        return self.settings.train.scheduler.rates(peak * plan.rate_gain, plan.updates, plan.warmup)
+        return self.settings.train.scheduler.rates(
+            peak * plan.lr_multiplier, plan.steps, plan.warmup
+        )
 
     def tokenizers(self) -> Tokenizers:
         return Tokenizers(self.base, self.settings.model.new_tokens)
@@ -85,9 +87,9 @@ class Job:
             NoiseSchedule(base.config("scheduler")),
             base.latent_shape(self.corpus.loader.size)[0],
             base.vae_factor,
-            Encodings(base, self.caching.parts, train.cache.max_gb, load_encoder),
+            Encodings(base, self.caching.components, train.cache.max_gb, load_encoder),
             tells_sizes=base.is_xl,
-            is_masked=any(part.pictures.masks for part in self.corpus.parts),
+            is_masked=any(subset.images.masks for subset in self.corpus.subsets),
             min_snr_gamma=train.min_snr_gamma,
             noise_offset=train.noise_offset,
             dropout=self._dropout(),

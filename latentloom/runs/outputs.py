@@ -1,11 +1,11 @@
-"""How to recognise each thing that latentloom writes into a run's folder."""
+"""How to recognize each thing that latentloom writes into a run's folder."""
 
 from pathlib import Path
 
 from latentloom.families import layout
 from latentloom.system.ownership import Output, starts_with
 
-_PARTS = "|".join((*layout.WEIGHTED_PARTS, *layout.WEIGHTLESS_PARTS))
+_COMPONENTS = "|".join((*layout.WEIGHTED_COMPONENTS, *layout.WEIGHTLESS_COMPONENTS))
 
 
 def _has_our_card(folder: Path) -> bool:
@@ -27,7 +27,7 @@ EXPORT = Output(
     _has_our_card,
     members=r"README\.md|model_index\.json|pytorch_lora_weights\.(safetensors|bin)"
     r"|learned_embeds(_2)?\.safetensors"
-    rf"|({_PARTS})/([^/]+\.(json|txt)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
+    rf"|({_COMPONENTS})/([^/]+\.(json|txt)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
 )
 CONFIG = Output("a saved config", _names_our_classes)
 SCORES = Output("a list of scores", starts_with(rb'{\s+"best": .*"scores": '))

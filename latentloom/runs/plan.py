@@ -26,17 +26,17 @@ class Plan:
     cuda_graphs: bool
     precision: Precision
     zero_stage: int  # 0 where every rank holds everything
-    recomputed: float  # the share of blocks under activation checkpointing
+    checkpointed_share: float  # the share of blocks under activation checkpointing
     micro_batch: int
     accumulation: int
     samples: int
-    updates: int
+    steps: int
     warmup: int
     save_period: int
-    rate_gain: int  # what the config's rates are multiplied by
+    lr_multiplier: int  # what the config's rates are multiplied by
     spare_zero_stage: int  # what "auto" turns to if memory runs out
     warnings: tuple[str, ...]  # where the run departs from what the config asked for
-    economies: Sequence[str] = ()  # what it has turned to, since memory ran out
+    memory_savings: Sequence[str] = ()  # what it has turned to, since memory ran out
 
     @property
     def uses_onnx_runtime(self) -> bool:
@@ -54,10 +54,10 @@ def make_plan(
     train = settings.train
     micro_batch, accumulation = batch_sizes(train, ranks)
     epoch = Fraction(samples, micro_batch * ranks * accumulation)
-    updates = max(train.train_iter, updates_by_epochs(train, epoch))
-    if not updates:
+    steps = max(train.train_iter, steps_by_epochs(train, epoch))
+    if not steps:
         raise UserError("train.train_iter and train.train_epoch are both 0. Set one.")
-    if updates > limits.STEPS:
+    if steps > limits.STEPS:
         raise UserError(f"A run can have {limits.STEPS:,} steps at most. Lower train.train_epoch.")
     if micro_batch * ranks * accumulation > limits.GLOBAL_BATCH:
         raise UserError(f"The global batch can have {limits.GLOBAL_BATCH:,} images at most.")
@@ -94,25 +94,25 @@ def make_plan(
         cuda_graphs=can_record and not obstacle_to_cuda_graphs(settings, ranks),
         precision="fp32" if on_ort else _precision(train, engine, hardware, compiled, warnings),
         zero_stage=stage if zero.enabled is True else 0,
-        recomputed=recompute.share if recompute.enabled is True else 0.0,
+        checkpointed_share=recompute.share if recompute.enabled is True else 0.0,
         micro_batch=micro_batch,
         accumulation=accumulation,
         samples=samples,
-        updates=updates,
-        warmup=_warmup(train, updates),
+        steps=steps,
+        warmup=_warmup(train, steps),
         save_period=(
             math.ceil(epoch * epochs_between_saves)
             if epochs_between_saves
             else train.checkpointer.period
         ),
-        rate_gain=micro_batch * ranks * accumulation if train.scale_lr else 1,
+        lr_multiplier=micro_batch * ranks * accumulation if train.scale_lr else 1,
         spare_zero_stage=stage if zero_helps else 0,
         warnings=tuple(warnings),
     )
 
 
-def updates_by_epochs(train: Train, updates_in_an_epoch: Fraction) -> int:
-    return math.ceil(updates_in_an_epoch * _exact(train.train_epoch))
+def steps_by_epochs(train: Train, steps_in_an_epoch: Fraction) -> int:
+    return math.ceil(steps_in_an_epoch * _exact(train.train_epoch))
 
 
 def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
@@ -168,16 +168,16 @@ def with_less_memory(
 ) -> tuple[Plan, str] | None:
     """The cheapest step that an "auto" setting has left, and its name."""
     step = _next_auto_setting(plan, train)
-    if had_recorded and plan.cuda_graphs:  # The first update, which is not recorded, has fitted.
+    if had_recorded and plan.cuda_graphs:  # The first step, which is not recorded, has fitted.
         step = replace(plan, cuda_graphs=False), "no CUDA graphs"
-    return step and (replace(step[0], economies=(*plan.economies, step[1])), step[1])
+    return step and (replace(step[0], memory_savings=(*plan.memory_savings, step[1])), step[1])
 
 
 def obstacle_to_cuda_graphs(settings: Settings, ranks: int) -> str:
     ema = settings.train.ema
     obstacles = {
         "on several ranks": ranks > 1,
-        "with this optimiser": not isinstance(settings.optim, AdamW),
+        "with this optimizer": not isinstance(settings.optim, AdamW),
         "with an EMA on the CPU": ema.enabled and ema.on_cpu,
     }
     return next((words for words, holds in obstacles.items() if holds), "")
@@ -192,15 +192,21 @@ def _next_auto_setting(plan: Plan, train: Train) -> tuple[Plan, str] | None:
         plan = with_smaller_micro_batch(plan)
         return plan, f"micro batch {plan.micro_batch} x accumulation {plan.accumulation}"
     recompute = train.activation_checkpoint
-    if recompute.enabled and plan.recomputed < recompute.share and not plan.uses_onnx_runtime:
-        share = recompute.share if plan.recomputed else recompute.share / 2
-        return replace(plan, recomputed=share), f"activation checkpointing on {share:.0%} of blocks"
+    if (
+        recompute.enabled
+        and plan.checkpointed_share < recompute.share
+        and not plan.uses_onnx_runtime
+    ):
+        share = recompute.share if plan.checkpointed_share else recompute.share / 2
+        return replace(
+            plan, checkpointed_share=share
+        ), f"activation checkpointing on {share:.0%} of blocks"
     return None
 
 
-def _warmup(train: Train, updates: int) -> int:
+def _warmup(train: Train, steps: int) -> int:
     if train.warmup_iter is None:
-        return math.ceil(updates * _exact(train.warmup_ratio))
+        return math.ceil(steps * _exact(train.warmup_ratio))
     return train.warmup_iter
 
 

@@ -78,7 +78,11 @@ def _is_a_run_s(folder: RunFolder) -> bool:
 
 def _inputs(job: Job) -> Iterator[tuple[str, Path]]:
     base, settings = job.base, job.settings
-    files = [] if base.revision else [x for part in base.parts for x in base.weight_files(part)]
+    files = (
+        []
+        if base.revision
+        else [x for component in base.components for x in base.weight_files(component)]
+    )
     yield from (("The base model", path) for path in (base.folder, *files))
     named = [
         ("model.vae_path", base.vae),

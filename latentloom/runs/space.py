@@ -3,9 +3,9 @@
 import math
 from pathlib import Path
 
-from latentloom.adapters.layers import chosen_layers, trained_parts
+from latentloom.adapters.layers import chosen_layers, trained_components
 from latentloom.config.model import ORTHOGONAL
-from latentloom.families.layout import WEIGHTED_PARTS
+from latentloom.families.layout import WEIGHTED_COMPONENTS
 from latentloom.runs.folder import is_finished
 from latentloom.runs.job import Job
 from latentloom.system.disk import free_bytes
@@ -19,16 +19,21 @@ def check_space(job: Job) -> None:
     train, plan, base = job.settings.train, job.plan, job.base
     trained = _FP32 * _trained_parameters(job)
     checkpoint = trained * (4 if train.ema.enabled else 3)
-    periodic = (plan.updates - 1) // plan.save_period
+    periodic = (plan.steps - 1) // plan.save_period
     # The newest is written before the oldest is pruned.
     held = min(periodic, train.checkpointer.max_to_keep or periodic) + 1
     export = 2 * trained
     if job.settings.model.kind == "full":
-        files = {x for part in WEIGHTED_PARTS if base.has(part) for x in base.weight_files(part)}
+        files = {
+            x
+            for component in WEIGHTED_COMPONENTS
+            if base.has(component)
+            for x in base.weight_files(component)
+        }
         export = max(trained, sum(file.stat().st_size for file in files))
 
     needed = held * checkpoint + export
-    is_longer = 0 < job.first_update < plan.updates
+    is_longer = 0 < job.first_step < plan.steps
     pruned = [x for x in job.folder.checkpoints() if not (is_longer and is_finished(x))]
     free = free_bytes(job.folder.path) + sum(map(_size, pruned))
     if needed > free:
@@ -43,10 +48,18 @@ def _trained_parameters(job: Job) -> int:
     """Exact for full training and LoRA, and near enough for the rest, which are as small."""
     method, base = job.settings.model, job.base
     if method.kind == "tokens":
-        return (method.num_vectors or 1) * sum(map(base.text_width, base.text_parts))
+        return (method.num_vectors or 1) * sum(map(base.text_width, base.text_encoders))
     if method.kind == "full":
-        shapes = (base.weights(part).shapes().items() for part in trained_parts(method, base))
-        return sum(math.prod(x) for part in shapes for n, x in part if not n.startswith("decoder."))
+        shapes = (
+            base.weights(component).shapes().items()
+            for component in trained_components(method, base)
+        )
+        return sum(
+            math.prod(x)
+            for component in shapes
+            for n, x in component
+            if not n.startswith("decoder.")
+        )
     layers = chosen_layers(method, base).values()
     if method.kind in ORTHOGONAL:
         return sum(method.factors * method.block_size(n) * n + outputs for outputs, n in layers)

@@ -13,7 +13,7 @@ class TrainedState:
     """All that training changes, under published names, whatever the engine."""
 
     weights: Mapping[str, Array]
-    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>", or another optimiser's own
+    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>", or another optimizer's own
     ema: Mapping[str, Array] | None
-    optimizer_steps: int  # the updates that were not skipped
+    optimizer_steps: int  # the steps that were not skipped
     loss_scale: dict[str, float] | None  # "scale", and "good_steps" since it last changed

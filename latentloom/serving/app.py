@@ -16,12 +16,12 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import FileResponse, JSONResponse
 from starlette.exceptions import HTTPException
 
-from latentloom.inference.painter import ChangingPainter, Sampling, Subject
+from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator, Sampling
 from latentloom.serving import messages
-from latentloom.serving.batcher import Batcher, Drawn
-from latentloom.serving.gate import Gate
-from latentloom.serving.offer import Offer
-from latentloom.serving.refusals import Error, Refusal
+from latentloom.serving.auth import AuthMiddleware
+from latentloom.serving.batcher import Batcher, Generated
+from latentloom.serving.errors import APIError, Error
+from latentloom.serving.server_config import ServerConfig
 from latentloom.system.errors import UserError, is_out_of_memory
 from latentloom.system.version import __version__
 
@@ -32,27 +32,35 @@ _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors '
 log = logging.getLogger(__name__)
 
 
-def create_app(offer: Offer) -> FastAPI:
+def create_app(server_config: ServerConfig) -> FastAPI:
     """Loads the model."""
-    painter = ChangingPainter(offer.base, offer.overlays(), offer.precision, offer.device)
-    batcher, started = Batcher(painter, offer.limits), int(time.time())
+    generator = MultiAdapterGenerator(
+        server_config.base, server_config.patches(), server_config.precision, server_config.device
+    )
+    batcher, started = Batcher(generator, server_config.limits), int(time.time())
     app = FastAPI(
         title="latentloom",
         version=__version__,
         docs_url=None,  # Both of FastAPI's own pages load their scripts from another site.
         redoc_url=None,
         responses={status: {"model": Error} for status in ("4XX", "5XX")},
-        exception_handlers=dict.fromkeys((Refusal, RequestValidationError, HTTPException), _answer),
+        exception_handlers=dict.fromkeys(
+            (APIError, RequestValidationError, HTTPException), _answer
+        ),
     )
-    app.add_middleware(Gate, offer, frozenset([*_PAGE, "/health", "/openapi.json"]))
+    app.add_middleware(
+        AuthMiddleware, server_config, frozenset([*_PAGE, "/health", "/openapi.json"])
+    )
     app.state.batcher = batcher
-    limited: Any = messages.generation_for(offer)
+    limited: Any = messages.generation_for(server_config)
 
     @app.post("/v1/images/generations")
     async def generate(body: limited, request: Request) -> messages.Pictures:
-        how = _checked(body, offer)
+        how = _checked(body, server_config)
         first = secrets.randbelow(2**32) if body.seed is None else body.seed
-        subjects = [Subject(body.prompt, body.negative_prompt, first + n) for n in range(body.n)]
+        subjects = [
+            GenerationRequest(body.prompt, body.negative_prompt, first + n) for n in range(body.n)
+        ]
         drawing = asyncio.wrap_future(batcher.submit(body.model, how, subjects))
         drawn = await _while_connected(drawing, request)
         data = await asyncio.to_thread(_encoded, drawn, first, body.output_format)
@@ -62,7 +70,9 @@ def create_app(offer: Offer) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> messages.Models:
-        return messages.Models(data=[messages.Model(id=x, created=started) for x in offer.models])
+        return messages.Models(
+            data=[messages.Model(id=x, created=started) for x in server_config.models]
+        )
 
     @app.get("/health")
     async def health() -> messages.Health:
@@ -78,18 +88,18 @@ def create_app(offer: Offer) -> FastAPI:
     return app
 
 
-def _checked(body: messages.Generation, offer: Offer) -> Sampling:
-    if body.model not in offer.models:
-        message = f"There is no such model. This server has {', '.join(offer.models)}."
-        raise Refusal(404, "model_not_found", message, "model")
+def _checked(body: messages.Generation, server_config: ServerConfig) -> Sampling:
+    if body.model not in server_config.models:
+        message = f"There is no such model. This server has {', '.join(server_config.models)}."
+        raise APIError(404, "model_not_found", message, "model")
     try:
         how = body.sampling()
-        width, height = how.sides(offer.base)
-        if max(width, height) > offer.limits.size:
-            raise UserError(f"A side can have {offer.limits.size} pixels at most.")
-        how.check(offer.base)
+        width, height = how.sides(server_config.base)
+        if max(width, height) > server_config.limits.size:
+            raise UserError(f"A side can have {server_config.limits.size} pixels at most.")
+        how.check(server_config.base)
     except UserError as error:
-        raise Refusal(400, "invalid_value", str(error).replace("--size ", ""), "size") from None
+        raise APIError(400, "invalid_value", str(error).replace("--size ", ""), "size") from None
     return dataclasses.replace(how, size=width, height=height)  # one spelling, to batch by
 
 
@@ -99,25 +109,25 @@ async def _while_connected(work: Awaitable[T], request: Request) -> T:
     try:
         await asyncio.wait([drawing, leaving], return_when=asyncio.FIRST_COMPLETED)
         if not drawing.done():
-            raise Refusal(499, "client_left", "The client has closed the connection.")
+            raise APIError(499, "client_left", "The client has closed the connection.")
         if error := drawing.exception():
             log.error("Drawing failed.", exc_info=error)
             if is_out_of_memory(repr(error)):
-                raise Refusal(503, "out_of_memory", "Memory ran out. Try a smaller size.")
-            raise Refusal(500, "drawing_failed", "Drawing failed. The server's log says why.")
+                raise APIError(503, "out_of_memory", "Memory ran out. Try a smaller size.")
+            raise APIError(500, "drawing_failed", "Drawing failed. The server's log says why.")
         return drawing.result()
     finally:
         drawing.cancel()
         leaving.cancel()
 
 
-def _encoded(drawn: list[Drawn], first_seed: int, kind: str) -> list[messages.Picture]:
-    pictures = []
-    for seed, (picture, blanked) in enumerate(drawn, start=first_seed):
-        picture.save(file := io.BytesIO(), kind, quality=95)
+def _encoded(drawn: list[Generated], first_seed: int, kind: str) -> list[messages.Picture]:
+    images = []
+    for seed, (image, blanked) in enumerate(drawn, start=first_seed):
+        image.save(file := io.BytesIO(), kind, quality=95)
         text = base64.b64encode(file.getvalue()).decode()
-        pictures.append(messages.Picture(b64_json=text, seed=seed, blanked=blanked))
-    return pictures
+        images.append(messages.Picture(b64_json=text, seed=seed, blanked=blanked))
+    return images
 
 
 async def _answer(_: Request, error: Any) -> JSONResponse:
@@ -126,8 +136,8 @@ async def _answer(_: Request, error: Any) -> JSONResponse:
         param = next((step for step in fault["loc"][1:] if isinstance(step, str)), None)
         is_unknown = fault["type"] == "extra_forbidden"
         reason = "This server has no such parameter" if is_unknown else fault["msg"]
-        error = Refusal(400, "invalid_value", f"{param or 'The body'}: {reason}.", param)
+        error = APIError(400, "invalid_value", f"{param or 'The body'}: {reason}.", param)
     elif isinstance(error, HTTPException):
-        error = Refusal(error.status_code, "invalid_request", f"{error.detail}.")
+        error = APIError(error.status_code, "invalid_request", f"{error.detail}.")
     response: JSONResponse = error.response()
     return response

@@ -6,27 +6,27 @@ from dataclasses import dataclass, field
 
 from PIL.Image import Image
 
-from latentloom.inference.painter import ChangingPainter, Sampling, Subject
-from latentloom.serving.offer import Limits
-from latentloom.serving.refusals import Refusal
+from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator, Sampling
+from latentloom.serving.errors import APIError
+from latentloom.serving.server_config import Limits
 
-Drawn = tuple[Image, bool]  # and whether the safety checker blanked it
+Generated = tuple[Image, bool]  # and whether the safety checker blanked it
 
 
 @dataclass(eq=False)
 class _Order:
     model: str
     how: Sampling
-    subjects: list[Subject]
-    drawn: list[Drawn] = field(default_factory=list)
-    result: "Future[list[Drawn]]" = field(default_factory=Future)
+    subjects: list[GenerationRequest]
+    drawn: list[Generated] = field(default_factory=list)
+    result: "Future[list[Generated]]" = field(default_factory=Future)
 
 
 class Batcher:
     """The oldest order always goes next, so none can be starved by others of another kind."""
 
-    def __init__(self, painter: ChangingPainter, limits: Limits) -> None:
-        self._painter, self._limits = painter, limits
+    def __init__(self, generator: MultiAdapterGenerator, limits: Limits) -> None:
+        self._generator, self._limits = generator, limits
         self._orders: list[_Order] = []
         self._changed = threading.Condition()
         self.batches = self.pictures = 0
@@ -36,12 +36,14 @@ class Batcher:
     def waiting(self) -> int:
         return sum(not order.result.done() for order in self._orders)
 
-    def submit(self, model: str, how: Sampling, subjects: list[Subject]) -> "Future[list[Drawn]]":
-        """Cancelling the result drops whatever has not been started."""
+    def submit(
+        self, model: str, how: Sampling, subjects: list[GenerationRequest]
+    ) -> "Future[list[Generated]]":
+        """Canceling the result drops whatever has not been started."""
         with self._changed:
             if self.waiting >= self._limits.queue:
                 message = f"{self.waiting} requests are waiting, which is the limit. Try again."
-                raise Refusal(503, "queue_full", message)
+                raise APIError(503, "queue_full", message)
             self._orders = [*self._open(), order := _Order(model, how, subjects)]
             self._changed.notify()
         return order.result
@@ -58,13 +60,13 @@ class Batcher:
             batch = [(o, subject) for o in alike for subject in o.subjects[len(o.drawn) :]]
             self._draw(first, batch[: self._limits.batch])
 
-    def _draw(self, first: _Order, batch: list[tuple[_Order, Subject]]) -> None:
+    def _draw(self, first: _Order, batch: list[tuple[_Order, GenerationRequest]]) -> None:
         error = None
         try:
-            self._painter.wear(first.model)
-            drawn = self._painter.draw_batch([subject for _, subject in batch], first.how)
-            for (order, _), picture in zip(batch, drawn, strict=True):
-                order.drawn.append(picture)
+            self._generator.set_adapter(first.model)
+            drawn = self._generator.generate_batch([subject for _, subject in batch], first.how)
+            for (order, _), image in zip(batch, drawn, strict=True):
+                order.drawn.append(image)
             self.batches, self.pictures = self.batches + 1, self.pictures + len(batch)
         except Exception as caught:  # The requests hear of it, and the server goes on.
             error = caught

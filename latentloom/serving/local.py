@@ -9,7 +9,7 @@ import uvicorn
 
 from latentloom.serving.app import create_app
 from latentloom.serving.batcher import Batcher
-from latentloom.serving.offer import Offer
+from latentloom.serving.server_config import ServerConfig
 from latentloom.system import console
 from latentloom.system.stopping import Stopped, on_signal
 
@@ -41,10 +41,10 @@ class _Server(uvicorn.Server):
             connection.transport.abort()
 
 
-def serve(offer: Offer, listener: socket.socket, ready: str) -> None:
+def serve(server_config: ServerConfig, listener: socket.socket, ready: str) -> None:
     """After SIGTERM or Ctrl-C, it answers the requests that it has accepted."""
     with console.silenced():
-        app = create_app(offer)
+        app = create_app(server_config)
     server, received = _Server(uvicorn.Config(app, log_level="warning"), app.state.batcher), []
 
     def stop(number: int) -> None:

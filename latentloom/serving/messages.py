@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from latentloom import demo
-from latentloom.inference.painter import Sampling
-from latentloom.serving.offer import BASE, Offer
+from latentloom.inference.generator import Sampling
+from latentloom.serving.server_config import BASE, ServerConfig
 
 SEEDS = 2**53  # as many as JavaScript can tell apart
 Format = Literal["png", "jpeg", "webp"]
@@ -24,7 +24,7 @@ class Generation(BaseModel):
         description="WIDTHxHEIGHT, or auto for the model's own",
     )
     seed: int | None = Field(
-        None, ge=0, lt=SEEDS, description="Of the first picture; the next count up. Default: any"
+        None, ge=0, lt=SEEDS, description="Of the first image; the next count up. Default: any"
     )
     steps: int
     guidance: float
@@ -44,10 +44,10 @@ class Generation(BaseModel):
         return Sampling(self.steps, width, self.guidance, height=height)
 
 
-def generation_for(offer: Offer) -> type[Generation]:
+def generation_for(server_config: ServerConfig) -> type[Generation]:
     """With this server's limits and defaults, so that its OpenAPI document states them."""
-    limits = offer.limits
-    usual = Sampling(**demo.sampling_for(offer.base.name))
+    limits = server_config.limits
+    usual = Sampling(**demo.sampling_for(server_config.base.name))
     text = Field(max_length=limits.prompt_length)
 
     class ImageRequest(Generation):

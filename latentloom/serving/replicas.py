@@ -7,7 +7,7 @@ from typing import Any
 
 from latentloom import engines
 from latentloom.launch.ray.connection import RayChoice, actor_options, connected, device_of
-from latentloom.serving.offer import Offer
+from latentloom.serving.server_config import ServerConfig
 from latentloom.system import console
 from latentloom.system.errors import UserError
 from latentloom.system.stopping import Stopped, on_signal
@@ -19,7 +19,9 @@ _SPARE_REQUESTS = 100
 log = logging.getLogger(__name__)
 
 
-def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, ready: str) -> None:
+def serve(
+    server_config: ServerConfig, choice: RayChoice, replicas: int, host: str, port: int, ready: str
+) -> None:
     with connected(choice.address, replicas, quiet=True):
         from ray import serve
 
@@ -34,12 +36,12 @@ def serve(offer: Offer, choice: RayChoice, replicas: int, host: str, port: int, 
             name=_NAME,
             num_replicas=replicas,
             ray_actor_options=actor_options(device),
-            max_ongoing_requests=offer.limits.queue + _SPARE_REQUESTS,
+            max_ongoing_requests=server_config.limits.queue + _SPARE_REQUESTS,
             max_queued_requests=_SPARE_REQUESTS,
             max_constructor_retry_count=1,
         )
         try:
-            _start(serve, deployment.bind(offer, device), host, port)
+            _start(serve, deployment.bind(server_config, device), host, port)
             received: SimpleQueue[int] = SimpleQueue()
             with on_signal(received.put):
                 log.info("%s", ready)
@@ -60,12 +62,12 @@ def _start(serve: Any, application: Any, host: str, port: int) -> None:
 
 
 class _Replica:
-    def __init__(self, offer: Offer, device: str) -> None:
-        self._offer, self._device = offer, device
+    def __init__(self, server_config: ServerConfig, device: str) -> None:
+        self._server_config, self._device = server_config, device
 
     def __serve_build_asgi_app__(self) -> Any:
         from latentloom.serving.app import create_app
 
-        self._offer.base.download()
+        self._server_config.base.download()
         device = engines.device_for_inference(self._device)
-        return create_app(dataclasses.replace(self._offer, device=device))
+        return create_app(dataclasses.replace(self._server_config, device=device))

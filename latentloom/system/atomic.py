@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# Hidden, so that listings of pictures and checkpoints pass over what a kill leaves behind.
+# Hidden, so that listings of images and checkpoints pass over what a kill leaves behind.
 PARTIAL = ".partial-"
 _DRAFT = re.compile(rf"{re.escape(PARTIAL)}([a-z0-9_]{{8}}|checkpoint|model_(\d+|final))")
 

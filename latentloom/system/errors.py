@@ -22,7 +22,7 @@ class UserError(Exception):
 
 
 class BadSample(Exception):
-    """A picture or caption that cannot be used. The message continues the sample's name."""
+    """An image or caption that cannot be used. The message continues the sample's name."""
 
 
 class FastPathFailed(Exception):

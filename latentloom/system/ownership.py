@@ -1,6 +1,6 @@
 """The one rule for deleting or replacing a path: latentloom must have made all of it.
 
-Each kind of output is recognised by its content, and so needs no mark that older outputs lack.
+Each kind of output is recognized by its content, and so needs no mark that older outputs lack.
 """
 
 import os
@@ -21,10 +21,10 @@ _LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini")
 @dataclass(frozen=True)
 class Output:
     noun: str  # such as "a checkpoint"
-    recognises: Callable[[Path], object] = Path.is_dir
+    recognizes: Callable[[Path], object] = Path.is_dir
     members: str | None = None  # for a folder: a pattern for the relative path of each file
 
-    def stranger(self, path: Path) -> Path | None:
+    def foreign_file(self, path: Path) -> Path | None:
         """What would be lost with `path` that latentloom did not make, if there is anything."""
         if not os.path.lexists(path):
             return None
@@ -39,19 +39,19 @@ class Output:
             if not files:
                 return None
         with suppress(OSError, ValueError):
-            if self.recognises(path):
+            if self.recognizes(path):
                 return None
         return path
 
     def require_own(self, path: Path, remedy: str) -> None:
-        if (stranger := self.stranger(path)) == path:
+        if (foreign_file := self.foreign_file(path)) == path:
             raise UserError(
                 f"{path} is in the way, and it is not {self.noun} that latentloom made. {remedy}."
             )
-        if stranger:
+        if foreign_file:
             raise UserError(
-                f"{stranger} would be deleted with {path.name}, and latentloom did not make it. "
-                f"{remedy}."
+                f"{foreign_file} would be deleted with {path.name}, and latentloom did not make "
+                f"it. {remedy}."
             )
 
     @contextmanager
@@ -70,11 +70,11 @@ class Output:
 
 
 def starts_with(pattern: bytes) -> Callable[[Path], object]:
-    def recognises(file: Path) -> object:
+    def recognizes(file: Path) -> object:
         with file.open("rb") as stream:
             return re.match(pattern, stream.read(4096), re.DOTALL)
 
-    return recognises
+    return recognizes
 
 
 def expanded(text: str) -> Path:

@@ -12,7 +12,7 @@ from latentloom.data.rows import Row
 from latentloom.data.sources.folder import Folder
 from latentloom.data.views import View
 from latentloom.system.errors import BadSample
-from latentloom.training.cache_sharing import Team
+from latentloom.training.cache_sharing import CacheGroup
 from latentloom.weights.files import Array
 
 # By then every view has all but surely come up. One that has not is encoded when it does.
@@ -20,21 +20,21 @@ EPOCHS_AHEAD = 100
 Load = Callable[[], Array | Unencoded]
 
 
-def fill(batches: Batches, corpus: Corpus, positions: range, team: Team) -> None:
+def fill(batches: Batches, corpus: Corpus, positions: range, group: CacheGroup) -> None:
     """Encode this rank's share of what its team needs at `positions`, and the cache lacks."""
     encodings, search = batches.encodings, _Search(batches, corpus)
     if not (encodings.encoded and search.unsettled):
         return
-    for position in team.counted(positions, len(positions), "Looking through the cache"):
-        if position % team.of_ranks in team.members:
+    for position in group.counted(positions, len(positions), "Looking through the cache"):
+        if position % group.of_ranks in group.members:
             for row in batches.rows.at(position):
                 search.see(row)
         if not search.unsettled:
             break
     # By key, because another rank may have begun to fill the cache, and so have found less to do.
-    missing = [load for key, load in sorted(search.wanted.items()) if team.has_turn(key)]
+    missing = [load for key, load in sorted(search.wanted.items()) if group.has_turn(key)]
     items = ahead(_attempt, missing, corpus.loader.num_workers)
-    for item in team.counted(items, len(missing), "Encoding for the cache"):
+    for item in group.counted(items, len(missing), "Encoding for the cache"):
         if item is not None:
             encodings.complete(item)
     encodings.release()
@@ -51,14 +51,14 @@ class _Search:
         self._lacking: dict[object, tuple[dict[View, str], set[str]]] = {}
         self._text_key = cache(lambda caption: batches.text_key(batches.tokenizer(caption)))
         self.unsettled = sum(
-            len(pictures.source) * shapes
-            for part in corpus.parts
-            for pictures, shapes in ((part.pictures, 1), (part.classes, len(corpus.shapes)))
-            if pictures and isinstance(pictures.source, Folder)
+            len(images.source) * shapes
+            for subset in corpus.subsets
+            for images, shapes in ((subset.images, 1), (subset.classes, len(corpus.shapes)))
+            if images and isinstance(images.source, Folder)
         )
 
     def see(self, row: Row) -> None:
-        source, survey, batches = row.pictures.source, row.pictures.survey, self._batches
+        source, survey, batches = row.images.source, row.images.survey, self._batches
         if not (isinstance(source, Folder) and survey):
             return
         sample, own = (id(source), row.sample, row.shape), source.entries[row.sample].captions
@@ -92,5 +92,5 @@ class _Search:
 def _attempt(load: Load) -> Array | Unencoded | None:
     try:
         return load()
-    except BadSample:  # It broke since the check. The update that wants it replaces and logs it.
+    except BadSample:  # It broke since the check. The step that wants it replaces and logs it.
         return None

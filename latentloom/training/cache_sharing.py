@@ -30,7 +30,7 @@ def ranks_with(own: str, ids_by_rank: Sequence[str]) -> str:
 
 
 @dataclass(frozen=True)
-class Team:
+class CacheGroup:
     """The ranks that share a cache fill it together, with what they themselves will read."""
 
     rank: int
@@ -38,7 +38,7 @@ class Team:
     of_ranks: int
 
     @classmethod
-    def of(cls, rank: int, ranks: int) -> "Team":
+    def of(cls, rank: int, ranks: int) -> "CacheGroup":
         members = os.environ.get(VARIABLE, str(rank)).split(",") if ranks > 1 else ["0"]
         return cls(rank, list(map(int, members)), ranks)
 

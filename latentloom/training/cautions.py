@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 
-from latentloom.data.corpus import Part
+from latentloom.data.corpus import Subset
 from latentloom.data.masks import MASKLABEL
 from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.shards import ShardSet
 from latentloom.runs.job import Job
-from latentloom.runs.plan import updates_by_epochs
+from latentloom.runs.plan import steps_by_epochs
 from latentloom.system import shipped
 from latentloom.system.errors import listing
 
@@ -18,8 +18,8 @@ from latentloom.system.errors import listing
 def cautions(job: Job) -> Iterator[str]:
     yield from _about_the_schedule(job)
     yield from _about_the_model(job)
-    for number, part in enumerate(job.corpus.parts):
-        yield from _about_captions(part, f"dataloader.train.dataset[{number}]")
+    for number, subset in enumerate(job.corpus.subsets):
+        yield from _about_captions(subset, f"dataloader.train.dataset[{number}]")
     if files := job.corpus.passed_over:
         yield f"Passing over {len(files)} of the data's files:{listing(files, most=5)}"
         if any(file.lower().endswith(f"-{MASKLABEL}.png") for file in files):
@@ -28,16 +28,16 @@ def cautions(job: Job) -> Iterator[str]:
 
 def _about_the_schedule(job: Job) -> Iterator[str]:
     train, plan = job.settings.train, job.plan
-    peak = job.settings.optim.lr * plan.rate_gain
-    if (highest := job.rates().max()) > peak * (1 + 1e-9):
+    peak = job.settings.optim.lr * plan.lr_multiplier
+    if (highest := job.learning_rates().max()) > peak * (1 + 1e-9):
         keys = (k for k in ("end_learning_rate", "eta_min", "gamma") if hasattr(train.scheduler, k))
         yield (
             f"The learning rate climbs from {peak:g} to {highest:.3g} instead of decaying. Lower "
             f"train.scheduler.{next(keys, '_target_')}."
         )
     elif not (peak or job.settings.optim.params.text_encoder_lr):
-        yield "optim.lr is 0, so nothing will be learnt."
-    by_epochs = updates_by_epochs(train, Fraction(plan.samples, plan.global_batch))
+        yield "optim.lr is 0, so nothing will be learned."
+    by_epochs = steps_by_epochs(train, Fraction(plan.samples, plan.global_batch))
     if train.train_epoch and train.train_iter > by_epochs:
         yield (
             f"train.train_iter={train.train_iter} overrides train.train_epoch="
@@ -67,8 +67,8 @@ def _about_the_model(job: Job) -> Iterator[str]:
         )
 
 
-def _about_captions(part: Part, key: str) -> Iterator[str]:
-    source, path = part.pictures.source, part.dataset.path
+def _about_captions(subset: Subset, key: str) -> Iterator[str]:
+    source, path = subset.images.source, subset.dataset.path
     remedy = (
         "To train on them, use the text_to_image recipe; model.train_with_lora=True for a LoRA."
     )
@@ -80,5 +80,5 @@ def _about_captions(part: Part, key: str) -> Iterator[str]:
                 f"{len(several)} of the captions have several lines, which are joined. To take one "
                 f"line at a time, set {key}.caption_per_line=True:{listing(several, most=3)}"
             )
-    elif isinstance(source, ShardSet) and part.dataset.prompts[0]:
+    elif isinstance(source, ShardSet) and subset.dataset.prompts[0]:
         yield f"--prompt replaces any captions in {path}. {remedy}"

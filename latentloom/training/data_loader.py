@@ -8,12 +8,12 @@ from latentloom import engines
 from latentloom.data.batches import Batch, Loaded
 from latentloom.data.corpus import Corpus
 from latentloom.data.order import positions
-from latentloom.data.prefetch import load_updates
+from latentloom.data.prefetch import load_steps
 from latentloom.engines.interface import Engine
 from latentloom.runs.job import Job
 from latentloom.system.errors import UserError
 from latentloom.training.cache_filling import EPOCHS_AHEAD, fill
-from latentloom.training.cache_sharing import Team
+from latentloom.training.cache_sharing import CacheGroup
 
 # The share of bad samples is judged on at least this many, or the first one would end a run.
 JUDGED_ON = 1000
@@ -21,7 +21,7 @@ JUDGED_ON = 1000
 log = logging.getLogger(__name__)
 
 
-class Feed:
+class DataLoader:
     def __init__(self, job: Job, rank: int) -> None:
         self._job, self.rank = job, rank
         self._batches = job.batches(lambda: engines.encoders(job))
@@ -30,9 +30,9 @@ class Feed:
 
     def fill_cache(self) -> None:
         job, plan = self._job, self._job.plan
-        span = range(job.first_update * plan.global_batch, plan.updates * plan.global_batch)
+        span = range(job.first_step * plan.global_batch, plan.steps * plan.global_batch)
         ahead = span[: EPOCHS_AHEAD * len(job.corpus)]
-        fill(self._batches, job.corpus, ahead, Team.of(self.rank, plan.ranks))
+        fill(self._batches, job.corpus, ahead, CacheGroup.of(self.rank, plan.ranks))
 
     def batches(self, engine: Engine) -> Iterator[Batch]:
         self._report_encoded(engine)  # This also waits for the other ranks to fill their share.
@@ -45,26 +45,26 @@ class Feed:
         count = min(
             math.ceil(evaluation.samples / job.plan.global_batch), int(evaluation.eval_iter)
         )
-        for loaded in load_updates(batches, corpus, self._shares(range(count))):
+        for loaded in load_steps(batches, corpus, self._shares(range(count))):
             yield batches.stack(loaded, max(engine.gather(loaded.chunks)[0]))
 
-    def names(self, update: int) -> list[str]:
-        """The samples of an update, on all ranks."""
-        places = positions(update, self._job.plan.global_batch, 0, 1)
+    def names(self, step: int) -> list[str]:
+        """The samples of a step, on all ranks."""
+        places = positions(step, self._job.plan.global_batch, 0, 1)
         rows = (row for position in places for row in self._batches.rows.at(position))
-        return list(dict.fromkeys(row.pictures.source.name(row.sample) for row in rows))
+        return list(dict.fromkeys(row.images.source.name(row.sample) for row in rows))
 
     def _training_batches(self, engine: Engine) -> Iterator[Batch]:
         job = self._job
-        shares = self._shares(range(job.first_update, job.plan.updates))
-        for loaded in load_updates(self._batches, job.corpus, shares):
+        shares = self._shares(range(job.first_step, job.plan.steps))
+        for loaded in load_steps(self._batches, job.corpus, shares):
             chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
             self._count_bad(loaded, sum(faults))
             yield self._batches.stack(loaded, max(chunks))
 
-    def _shares(self, updates: range) -> Iterator[range]:
+    def _shares(self, steps: range) -> Iterator[range]:
         plan = self._job.plan
-        return (positions(u, plan.global_batch, self.rank, plan.ranks) for u in updates)
+        return (positions(u, plan.global_batch, self.rank, plan.ranks) for u in steps)
 
     def _report_encoded(self, engine: Engine) -> None:
         encoded = self._batches.encodings.encoded

@@ -9,7 +9,7 @@ from typing import Any
 from latentloom.adapters.layers import chosen_layers
 from latentloom.adapters.start import first_lora
 from latentloom.config.datasets import DreamBoothDataset, TrainLoader, held_out
-from latentloom.config.optimizer import ForeignOptimizer
+from latentloom.config.optimizer import ExternalOptimizerConfig
 from latentloom.config.settings import Settings, check
 from latentloom.data.caching import choose
 from latentloom.data.corpus import Corpus
@@ -20,10 +20,10 @@ from latentloom.data.sources.storage import is_remote
 from latentloom.families import hub
 from latentloom.families.clip_tokenizer import TokenizerFiles
 from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion import variants
-from latentloom.inference.painter import check_scheduler
-from latentloom.runs import capabilities, fitted, identity
+from latentloom.inference.generator import check_scheduler
+from latentloom.runs import capabilities, identity, memory_plan
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.job import Job
 from latentloom.runs.plan import make_plan
@@ -63,14 +63,16 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     corpus = Corpus.open(loader)
     plan = make_plan(settings, engine, hardware, ranks, len(corpus))
     method = settings.model
-    base = BaseModel.find(method.model_path, method.revision, method.usage, weights=False)
+    base = PretrainedModel.find(method.model_path, method.revision, method.usage, weights=False)
     capabilities.enforce_model(base, engine)
-    rows = plan.updates * plan.global_batch * loader.rows_per_sample
+    rows = plan.steps * plan.global_batch * loader.rows_per_sample
     base = dataclasses.replace(base, tokenizer=_other_tokenizer(loader, method.model_path, base))
     # Each of these refuses what it cannot read.
     base.latent_shape(loader.size)
     NoiseSchedule(base.config("scheduler"))
-    variants.check_trainable(base.name, {part: base.config(part) for part in ("unet", "vae")})
+    variants.check_trainable(
+        base.name, {component: base.config(component) for component in ("unet", "vae")}
+    )
     with blaming(f"A config in {base.folder}"):
         caching = choose(settings, corpus, base, rows)
     run = identity.describe(settings, plan, base, corpus)
@@ -93,14 +95,14 @@ def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
     """The job with the checkpoint that it starts from, if any."""
     if resume and (checkpoint := job.folder.latest()):
         changes = identity.check_resumable(checkpoint, job.identity, allowed)
-        if checkpoint.updates > job.plan.updates:
+        if checkpoint.steps > job.plan.steps:
             raise UserError(
-                f"{checkpoint.folder} has made {checkpoint.updates} updates, and the config asks "
-                f"for {job.plan.updates}. Raise train.train_iter, or export that checkpoint."
+                f"{checkpoint.folder} has made {checkpoint.steps} steps, and the config asks "
+                f"for {job.plan.steps}. Raise train.train_iter, or export that checkpoint."
             )
         warnings = (*job.plan.warnings, *(f"Resuming although {change}." for change in changes))
         job = dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
-        return job.replanned(**fitted.recall(job))
+        return job.replanned(**memory_plan.recall(job))
     if path := job.settings.train.load_weight:
         checkpoint = Checkpoint.open(Path(path))
         remedy = "Match these keys, or export it and pass that to --model"
@@ -130,20 +132,20 @@ def _check_method(job: Job) -> None:
         check_layers(job)
     if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
         raise UserError("optim.params.text_encoder_lr needs model.train_text_encoder=True.")
-    if isinstance(optim, ForeignOptimizer):
+    if isinstance(optim, ExternalOptimizerConfig):
         optim.locate()
     if method.placeholder_token:
         job.initial_tokens()
         new = tokenizer.ids(method.placeholder_token)[0]
-        for part in job.corpus.parts:
-            source, prompt = part.pictures.source, part.dataset.prompts[0]
+        for subset in job.corpus.subsets:
+            source, prompt = subset.images.source, subset.dataset.prompts[0]
             if prompt or isinstance(source, Folder):  # Shards are not read through for this.
                 entries = source.entries if isinstance(source, Folder) else ()
                 texts = [prompt] if prompt else (c for e in entries for c in e.captions)
                 if not any(new in tokenizer.ids(text) for text in texts):
                     raise UserError(
-                        f"No prompt for {part.dataset.path} has {method.placeholder_token}, so "
-                        "nothing would be learnt. Add it, or set model.placeholder_token."
+                        f"No prompt for {subset.dataset.path} has {method.placeholder_token}, so "
+                        "nothing would be learned. Add it, or set model.placeholder_token."
                     )
 
 
@@ -151,7 +153,7 @@ def _check_extras(job: Job) -> None:
     check_installed(job.settings.train.writers)
     if job.settings.train.samples.prompts:
         sampling_of(job).check(job.base)
-    if any(part.missing_class_images for part in job.corpus.parts):
+    if any(subset.missing_class_images for subset in job.corpus.subsets):
         check_scheduler(job.base)
 
 
@@ -160,7 +162,7 @@ def _check_folders(loader: TrainLoader, run: Path) -> None:
         data = Path(dataset.path).resolve()
         if run.is_relative_to(dataset.path) or run.resolve().is_relative_to(data):
             raise UserError(
-                f"The run's folder, {run}, is inside the data, and its pictures would be trained "
+                f"The run's folder, {run}, is inside the data, and its images would be trained "
                 "on. Pass --out a folder outside --data."
             )
         if isinstance(dataset, DreamBoothDataset) and dataset.class_data_root:
@@ -172,12 +174,12 @@ def _check_folders(loader: TrainLoader, run: Path) -> None:
                 )
             if folder.is_relative_to(dataset.path) or folder.resolve().is_relative_to(data):
                 raise UserError(
-                    f"The class images in {folder} would count as pictures of the subject. "
+                    f"The class images in {folder} would count as images of the subject. "
                     "Keep --class-data outside --data."
                 )
 
 
-def _other_tokenizer(loader: TrainLoader, model_path: str, base: BaseModel) -> Path | None:
+def _other_tokenizer(loader: TrainLoader, model_path: str, base: PretrainedModel) -> Path | None:
     """None if the datasets' tokenizer is the model's own, or a copy of it."""
     sources = {
         tuple(d.tokenizer_pretrained_folder or (model_path, "tokenizer")) for d in loader.dataset

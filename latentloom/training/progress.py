@@ -1,4 +1,4 @@
-"""Report each update: to metrics.json, to log.txt, and as a bar or plain lines."""
+"""Report each step: to metrics.json, to log.txt, and as a bar or plain lines."""
 
 import math
 import statistics
@@ -16,7 +16,7 @@ WINDOW = 20
 PLOTTED = ("loss", "lr", "step_time", "images_per_second")
 
 
-class Update(NamedTuple):
+class StepMetrics(NamedTuple):
     iteration: int
     loss: float
     lr: float
@@ -30,40 +30,40 @@ class Progress:
     def __init__(self, job: Job, screen: TextIO, writers: Sequence[Writer]) -> None:
         self._job, self._screen, self._writers = job, screen, writers
         self._images = job.plan.global_batch * job.settings.dataloader.train.rows_per_sample
-        # The updates after the checkpoint are about to run again.
-        earlier = keep_records(job.folder.metrics, lambda r: r["iteration"] < job.first_update)
+        # The steps after the checkpoint are about to run again.
+        earlier = keep_records(job.folder.metrics, lambda r: r["iteration"] < job.first_step)
         self._losses = deque((r["loss"] for r in earlier if r["loss"] is not None), WINDOW)
         self._times: deque[float] = deque(maxlen=WINDOW)
         self._bar: tqdm[Any] | None = None
 
-    def record(self, update: Update) -> None:
-        done, total = update.iteration + 1, self._job.plan.updates
-        finite = math.isfinite(update.loss)
+    def record(self, step: StepMetrics) -> None:
+        done, total = step.iteration + 1, self._job.plan.steps
+        finite = math.isfinite(step.loss)
         if finite:
-            self._losses.append(update.loss)
-        self._times.append(update.step_time)
-        # The lower median forgets the first update's compilation as soon as there is a second.
+            self._losses.append(step.loss)
+        self._times.append(step.step_time)
+        # The lower median forgets the first step's compilation as soon as there is a second.
         pace = statistics.median_low(self._times)
         record = {
-            **update._asdict(),
-            "loss": update.loss if finite else None,
+            **step._asdict(),
+            "loss": step.loss if finite else None,
             "total_loss": statistics.median(self._losses) if self._losses else None,
             "time": pace,
             "eta_seconds": pace * (total - done),
-            "images_per_second": self._images / update.step_time,
+            "images_per_second": self._images / step.step_time,
         }
         add_record(self._job.folder.metrics, record)
         for writer in self._writers:
             writer.numbers(done, {key: record[key] for key in PLOTTED if record[key] is not None})
 
         status = (
-            f"loss {update.loss:.4f}  lr {update.lr:.2e}  {self._images / pace:.3g} images/s  "
+            f"loss {step.loss:.4f}  lr {step.lr:.2e}  {self._images / pace:.3g} images/s  "
             f"{tqdm.format_interval(pace * (total - done))} left"
         )
         if self._screen.isatty():
             self._draw_bar(done, total, status)
         if done % self._job.settings.train.log_period == 0 or done == total:
-            line = f"update {done}/{total}  {status}"
+            line = f"step {done}/{total}  {status}"
             self._job.folder.note(line)
             if not self._screen.isatty():
                 print(line, file=self._screen, flush=True)

@@ -9,11 +9,11 @@ from latentloom import engines
 from latentloom.runs.job import Job
 from latentloom.system import console
 from latentloom.system.stopping import StopRequest, on_signal
-from latentloom.training.data_loader import Feed
-from latentloom.training.evaluator import Observer, validation_loss
+from latentloom.training.data_loader import DataLoader
+from latentloom.training.evaluator import Evaluator, validation_loss
 from latentloom.training.loop import train
 from latentloom.training.progress import Progress
-from latentloom.training.step_tracker import Ledger
+from latentloom.training.step_tracker import StepTracker
 from latentloom.training.writers import Writer, open_writers
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,10 @@ class Host(Writer, Protocol):
 
 
 def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
-    feed = Feed(job, rank := rank_of(job))
+    data_loader = DataLoader(job, rank := rank_of(job))
     if job.plan.ranks > 1:
         engines.connect(job)
-    feed.fill_cache()
+    data_loader.fill_cache()
     engine = engines.create(job, rank)
     # Schedulers signal every process. Only now, since importing OneFlow sets its own handlers.
     with nullcontext() if host else on_signal(stop.ask):
@@ -40,16 +40,19 @@ def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
                 writers = [stack.enter_context(closing(w)) for w in open_writers(job)]
                 writers += [host] if host else []
                 progress = stack.enter_context(closing(Progress(job, console.screen(), writers)))
-            observer = Observer(job, engine, feed, writers)
-            ledger, saved = Ledger(job, feed, progress), host.saved if host else lambda: None
-            train(job, engine, feed, ledger, observer, stop, saved)
+            evaluator = Evaluator(job, engine, data_loader, writers)
+            tracker, saved = (
+                StepTracker(job, data_loader, progress),
+                host.saved if host else lambda: None,
+            )
+            train(job, engine, data_loader, tracker, evaluator, stop, saved)
         engine.close()
 
 
 def validate_rank(job: Job, _: StopRequest) -> None:
-    feed = Feed(job, rank := rank_of(job))
+    data_loader = DataLoader(job, rank := rank_of(job))
     engine = engines.create(job, rank)
-    loss = validation_loss(engine, feed, job.validation_corpus or job.corpus)
+    loss = validation_loss(engine, data_loader, job.validation_corpus or job.corpus)
     if rank == 0:
         log.info("Validation loss: %.6f", loss)
     engine.close()

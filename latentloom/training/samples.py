@@ -1,11 +1,11 @@
-"""A grid of pictures from the weights as they stand, drawn by a second copy of the model."""
+"""A grid of images from the weights as they stand, drawn by a second copy of the model."""
 
 from collections.abc import Mapping
 
 from PIL import Image
 
-from latentloom.adapters.trained import overlay_of
-from latentloom.inference.painter import Painter, Sampling
+from latentloom.adapters.trained import patch_of
+from latentloom.inference.generator import ImageGenerator, Sampling
 from latentloom.runs.job import Job
 from latentloom.weights.files import Array
 
@@ -17,14 +17,14 @@ def sampling_of(job: Job) -> Sampling:
     )
 
 
-def draw_grid(job: Job, weights: Mapping[str, Array]) -> Image.Image:
+def generate_grid(job: Job, weights: Mapping[str, Array]) -> Image.Image:
     samples, size = job.settings.train.samples, job.corpus.loader.size
-    overlay = overlay_of(job.settings.model, weights, "The run")
+    patch = patch_of(job.settings.model, weights, "The run")
     device = job.plan.hardware.device
-    painter = Painter(job.base, overlay, safety_checker=False, eager=True, device=device)
+    generator = ImageGenerator(job.base, patch, safety_checker=False, eager=True, device=device)
     grid = Image.new("RGB", (samples.num * size, len(samples.prompts) * size))
     seeds = range(samples.seed, samples.seed + samples.num)
     for row, prompt in enumerate(samples.prompts):
-        for column, picture in enumerate(painter.draw(prompt, seeds, sampling_of(job))):
-            grid.paste(picture, (column * size, row * size))
+        for column, image in enumerate(generator.draw(prompt, seeds, sampling_of(job))):
+            grid.paste(image, (column * size, row * size))
     return grid

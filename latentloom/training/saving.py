@@ -4,13 +4,13 @@ import os
 import shutil
 
 from latentloom.engines.interface import Engine
-from latentloom.runs import fitted
+from latentloom.runs import memory_plan
 from latentloom.runs.checkpoint import write_shard, write_state
 from latentloom.runs.job import Job
 from latentloom.system.atomic import sync
 
 
-def save(job: Job, engine: Engine, rank: int, updates: int) -> None:
+def save(job: Job, engine: Engine, rank: int, steps: int) -> None:
     """Every rank calls it. Where state is sharded, each writes its own and none holds it all."""
     folder, plan = job.folder, job.plan
     if rank == 0:
@@ -25,10 +25,10 @@ def save(job: Job, engine: Engine, rank: int, updates: int) -> None:
             sync(*write_shard(folder.draft, state, rank, shards))
         engine.gather(0)
         if rank == 0:
-            sync(write_state(folder.draft, state, updates, job.identity, shards))
-            fitted.remember(job)
+            sync(write_state(folder.draft, state, steps, job.identity, shards))
+            memory_plan.remember(job)
             keep = job.settings.train.checkpointer.max_to_keep
-            folder.publish(updates, final=updates == plan.updates, keep=keep)
+            folder.publish(steps, final=steps == plan.steps, keep=keep)
     except BaseException:
         shutil.rmtree(folder.draft, ignore_errors=True)  # On a full disk, give the room back.
         raise

@@ -1,4 +1,4 @@
-"""Updates that were skipped because a loss or a gradient was not finite."""
+"""Steps that were skipped because a loss or a gradient was not finite."""
 
 import math
 from collections import deque
@@ -14,17 +14,17 @@ class Skips:
     def __init__(self, is_fp16: bool) -> None:
         self._is_fp16 = is_fp16
         self._in_a_row = 0
-        self.recent: deque[int] = deque()  # updates that were skipped for no routine reason
+        self.recent: deque[int] = deque()  # steps that were skipped for no routine reason
 
-    def record(self, update: int, outcome: Outcome) -> bool:
-        """Whether this update was such a one."""
+    def record(self, step: int, outcome: Outcome) -> bool:
+        """Whether this step was such a one."""
         self._in_a_row = 0 if outcome.applied else self._in_a_row + 1
-        while self.recent and self.recent[0] <= update - OF_LAST:
+        while self.recent and self.recent[0] <= step - OF_LAST:
             self.recent.popleft()
         is_routine = self._is_fp16 and math.isfinite(outcome.loss)
         if outcome.applied or (is_routine and self._in_a_row <= OVERFLOWS_IN_A_ROW):
             return False
-        self.recent.append(update)
+        self.recent.append(step)
         return True
 
     @property

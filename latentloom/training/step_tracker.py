@@ -1,4 +1,4 @@
-"""Account for each update once its result is known: its time, its report, and whether it counts."""
+"""Account for each step once its result is known: its time, its report, and whether it counts."""
 
 import logging
 import time
@@ -10,34 +10,34 @@ from typing import NamedTuple
 from latentloom.engines.interface import Pending
 from latentloom.runs.job import Job
 from latentloom.system.errors import UserError, listing
-from latentloom.training.data_loader import Feed
-from latentloom.training.progress import Progress, Update
+from latentloom.training.data_loader import DataLoader
+from latentloom.training.progress import Progress, StepMetrics
 from latentloom.training.skips import Skips
 
 log = logging.getLogger(__name__)
 
 
 class _Entry(NamedTuple):
-    update: int
+    step: int
     result: Pending
     seconds: float
     data_seconds: float
 
 
-class Ledger:
-    """A GPU's result is read one update late, so that it always has the next one queued."""
+class StepTracker:
+    """A GPU's result is read one step late, so that it always has the next one queued."""
 
-    def __init__(self, job: Job, feed: Feed, progress: Progress | None) -> None:
-        self._feed, self._progress, self._rates = feed, progress, job.rates()
+    def __init__(self, job: Job, data_loader: DataLoader, progress: Progress | None) -> None:
+        self._data_loader, self._progress, self._rates = data_loader, progress, job.learning_rates()
         self._lag = int(job.plan.engine == "torch" and job.plan.hardware.device == "cuda")
-        self._steps = job.resume_from.optimizer_steps if job.resume_from else 0
+        self._optimizer_steps = job.resume_from.optimizer_steps if job.resume_from else 0
         self._skips = Skips(job.plan.precision == "fp16")
         self._open: deque[_Entry] = deque()
         self._applied, self._data_seconds = True, 0.0
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """The time since the last update belongs to none."""
+        """The time since the last step belongs to none."""
         self._clock = time.perf_counter()
 
     @contextmanager
@@ -46,12 +46,12 @@ class Ledger:
         yield
         self._data_seconds = time.perf_counter() - began
 
-    def add(self, update: int, result: Pending) -> None:
-        self._open.append(_Entry(update, result, self._lap(), self._data_seconds))
-        self.settle(self._lag)
+    def add(self, step: int, result: Pending) -> None:
+        self._open.append(_Entry(step, result, self._lap(), self._data_seconds))
+        self.flush(self._lag)
 
-    def settle(self, leaving: int = 0) -> bool:
-        """Whether the last update that was settled was applied."""
+    def flush(self, leaving: int = 0) -> bool:
+        """Whether the last step that was settled was applied."""
         while len(self._open) > leaving:
             self._close(self._open.popleft())
         return self._applied
@@ -62,22 +62,28 @@ class Ledger:
         return self._clock - began
 
     def _close(self, entry: _Entry) -> None:
-        outcome, done, lr = entry.result(), entry.update + 1, float(self._rates[self._steps])
+        outcome, done, lr = (
+            entry.result(),
+            entry.step + 1,
+            float(self._rates[self._optimizer_steps]),
+        )
         times = entry.seconds + self._lap(), entry.data_seconds
-        # A skipped update uses its samples up, but takes no step of the schedule or the average.
+        # A skipped step uses its samples up, but takes no step of the schedule or the average.
         self._applied = outcome.applied
-        self._steps += outcome.applied
+        self._optimizer_steps += outcome.applied
         if self._progress:
-            counts = self._feed.bad_samples, done - self._steps
-            self._progress.record(Update(entry.update, outcome.loss, lr, *times, *counts))
-        if self._skips.record(entry.update, outcome):
+            counts = self._data_loader.bad_samples, done - self._optimizer_steps
+            self._progress.record(StepMetrics(entry.step, outcome.loss, lr, *times, *counts))
+        if self._skips.record(entry.step, outcome):
             if self._progress:
-                log.warning("Skipped update %d: its loss or gradient is not finite.", done)
+                log.warning("Skipped step %d: its loss or gradient is not finite.", done)
             if self._skips.are_too_many:
                 raise self._diverged()
 
     def _diverged(self) -> UserError:
-        lines = [f"update {u + 1}: {', '.join(self._feed.names(u))}" for u in self._skips.recent]
+        lines = [
+            f"step {u + 1}: {', '.join(self._data_loader.names(u))}" for u in self._skips.recent
+        ]
         return UserError(
             "The loss or its gradient is not finite again and again. Lower optim.lr, avoid fp16, "
             f"or look at these samples:{listing(lines)}"

@@ -15,9 +15,9 @@ from latentloom.system.errors import UserError
 
 
 class Writer(Protocol):
-    def numbers(self, updates: int, values: Mapping[str, float]) -> None: ...
+    def numbers(self, steps: int, values: Mapping[str, float]) -> None: ...
 
-    def picture(self, updates: int, grid: Image) -> None: ...
+    def image(self, steps: int, grid: Image) -> None: ...
 
     def close(self) -> None: ...
 
@@ -40,15 +40,15 @@ class _TensorBoard:
         from tensorboardX import SummaryWriter
 
         # Purging hides what an earlier start wrote past the checkpoint.
-        stale = job.first_update + 1 if job.resume_from else 0
+        stale = job.first_step + 1 if job.resume_from else 0
         self._events = SummaryWriter(str(job.folder.path / "tensorboard"), purge_step=stale)
 
-    def numbers(self, updates: int, values: Mapping[str, float]) -> None:
+    def numbers(self, steps: int, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            self._events.add_scalar(name, value, updates)
+            self._events.add_scalar(name, value, steps)
 
-    def picture(self, updates: int, grid: Image) -> None:
-        self._events.add_image("samples", np.asarray(grid), updates, dataformats="HWC")
+    def image(self, steps: int, grid: Image) -> None:
+        self._events.add_image("samples", np.asarray(grid), steps, dataformats="HWC")
 
     def close(self) -> None:
         self._events.close()
@@ -79,11 +79,11 @@ class _WeightsAndBiases:
         # Its own step cannot go back, as a resumed run does.
         self._run.define_metric("*", step_metric="updates")
 
-    def numbers(self, updates: int, values: Mapping[str, float]) -> None:
-        self._run.log({"updates": updates, **values})
+    def numbers(self, steps: int, values: Mapping[str, float]) -> None:
+        self._run.log({"updates": steps, **values})
 
-    def picture(self, updates: int, grid: Image) -> None:
-        self._run.log({"updates": updates, "samples": self._image(grid)})
+    def image(self, steps: int, grid: Image) -> None:
+        self._run.log({"updates": steps, "samples": self._image(grid)})
 
     def close(self) -> None:
         self._run.finish()

@@ -52,7 +52,7 @@ class WeightFile(StoredWeights):
         self.path = path
         self.metadata: dict[str, str] = {}
         if path.suffix.lower() == ".gguf":
-            raise UserError(f"{path} is a quantised GGUF file. Use the model's .safetensors file.")
+            raise UserError(f"{path} is a quantized GGUF file. Use the model's .safetensors file.")
         with self._reading():
             if path.suffix.lower() == ".safetensors":
                 self._zip = None

@@ -159,7 +159,7 @@ def test_a_secret_is_named_and_not_copied(convert):
     ("words", "cause"),
     [
         (["train.py"], "train.py is not a script that can be converted"),
-        (["benchmark.py", "--colour=red"], "benchmark.py has no --colour."),
+        (["benchmark.py", "--color=red"], "benchmark.py has no --color."),
         (["benchmark.py", "--batch_size=big"], "--batch_size: invalid int value"),
         (["train_dreambooth.py"], "required: --pretrained_model_name_or_path"),
         (["train_dreambooth.py", *SUBJECT, "--with_prior_preservation"], "needs --class_data_dir"),

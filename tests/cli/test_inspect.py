@@ -10,7 +10,7 @@ from harness import (
     latentloom,
     put,
     run,
-    write_noise_pictures,
+    write_noise_images,
 )
 from PIL import Image
 
@@ -18,7 +18,7 @@ from latentloom.cli import main
 
 
 def test_the_report(tmp_path, capfd):
-    wide = [encoded(Image.new("RGB", (128, 64), colour)) for colour in ("red", "blue")]
+    wide = [encoded(Image.new("RGB", (128, 64), color)) for color in ("red", "blue")]
     files = {"a.png": wide[0], "a.txt": "red " * 30, "copy.png": wide[0], "copy.txt": "x"}
     files |= {"b.png": wide[1], "small.png": encoded(), "small.txt": "x", "cut.png": wide[0][:60]}
     data, sheet = put(tmp_path / "data", files | {"clip.mov": "x"}), tmp_path / "sheet.png"
@@ -37,12 +37,12 @@ def test_the_report(tmp_path, capfd):
     ):
         assert words in report
     assert "cut.png is damaged" in said.err
-    colours = {colour for _, colour in Image.open(sheet).getcolors(10**6)}
-    assert {(255, 0, 0), (0, 0, 255)} <= colours
+    colors = {color for _, color in Image.open(sheet).getcolors(10**6)}
+    assert {(255, 0, 0), (0, 0, 255)} <= colors
 
 
 def test_the_dump_is_what_training_sees(tmp_path):
-    data = put(write_noise_pictures(tmp_path / "3_sks", 1), {})
+    data = put(write_noise_images(tmp_path / "3_sks", 1), {})
     assert main(["inspect", str(data), "--size=16", "--dump", str(tmp_path / "dump")]) == 0
     (row,) = map(json.loads, (tmp_path / "dump/samples.jsonl").read_text().splitlines())
     assert (row["source"], row["caption"]) == (str(data / "0.png"), "sks")

@@ -5,7 +5,7 @@ import shutil
 import socket
 
 import pytest
-from harness import ENGINE, ROOT, write_noise_pictures
+from harness import ENGINE, ROOT, write_noise_images
 
 from latentloom.system.shipped import DEMO_MODEL
 
@@ -29,9 +29,9 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         (["train", "prior_preservation", "--demo", "--class-data=a/b/c"], "no folder can be made"),
         (["train", "lora", "--demo", "model.train_vae=True"], "cannot hold a VAE"),
         ([*DEMO, "--class-data=typo", "--class-prompt=x"], "typo, which is not a folder"),
-        ([*DEMO, "--data=.", "--out=/nowhere"], "has no pictures"),
+        ([*DEMO, "--data=.", "--out=/nowhere"], "has no images"),
         ([*DEMO, "--data=."], "is inside the data"),
-        ([*DEMO, "--data=some/pictures"], "HF_HUB_OFFLINE is set"),
+        ([*DEMO, "--data=some/images"], "HF_HUB_OFFLINE is set"),
         ([*DEMO, "--data=nothing://here"], "Protocol not known"),
         ([*DEMO, "--data=s3://me:secret@bucket"], "holds a token or a password"),
         ([*DEMO, "--allow-change=optim.lr"], "Add --resume"),
@@ -48,7 +48,7 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         ([*DEMO, "--prompt", "a", "photo"], "a value with spaces needs quotes"),
         ([*DEMO, "--engine", "torch" if ENGINE == "oneflow" else "oneflow"], "is not installed"),
         ([*DEMO, "--eval-only", "--overwrite"], "Leave --overwrite out"),
-        ([*DEMO, "optim._target_=fractions.Fraction"], "an optimiser"),
+        ([*DEMO, "optim._target_=fractions.Fraction"], "an optimizer"),
         ([*DEMO, "model.clip_skip=9"], "skips the whole text encoder"),
         ([*DEMO, "model.zero_terminal_snr=True", "model.prediction_type=epsilon"], "v_prediction"),
         ([*DEMO, "optim.params.text_encoder_lr=1e-5"], "text_encoder_lr"),
@@ -59,7 +59,7 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         ([*BOFT, "model.boft_block_size=4", "model.boft_block_num=4"], "Give only one"),
         ([*BOFT, "model.adapter_layers=[resnet]"], "linear layers only"),
         ([*BOFT, "model.adapter_layers=[to_z]"], "'to_z' matches no layer"),
-        ([*TOKENS, "--prompt=a dog"], "nothing would be learnt"),
+        ([*TOKENS, "--prompt=a dog"], "nothing would be learned"),
         ([*TOKENS, "model.initializer_token=zebra", "model.num_vectors=1"], "or more vectors"),
         ([*TOKENS, "model.train_with_lora=True"], "the new token alone"),
         (["benchmark", "--steps=0"], "--steps must be at least 1"),
@@ -80,8 +80,8 @@ def test_a_port_in_use(refusal, monkeypatch):
         assert f"Cannot use port {port}" in refusal(*DEMO, "--nproc=2")
 
 
-def test_every_broken_picture_is_named(refusal, tmp_path):
-    data = write_noise_pictures(tmp_path / "data", 2)
+def test_every_broken_image_is_named(refusal, tmp_path):
+    data = write_noise_images(tmp_path / "data", 2)
     (data / "cut.png").write_bytes((data / "0.png").read_bytes()[:200])
     (data / "empty.jpg").touch()
     message = refusal(*DEMO, "--data", data)

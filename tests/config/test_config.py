@@ -36,7 +36,7 @@ def test_each_load_starts_afresh():
 
 
 @pytest.mark.parametrize(
-    ("recipe", "lr", "updates", "text_encoder", "lora"),
+    ("recipe", "lr", "steps", "text_encoder", "lora"),
     [
         ("text_to_image", 1e-4, 20, False, False),
         ("dreambooth", 5e-6, 800, False, False),
@@ -44,9 +44,9 @@ def test_each_load_starts_afresh():
         ("lora", 5e-4, 800, False, True),
     ],
 )
-def test_recipes_keep_libai_s_numbers(recipe, lr, updates, text_encoder, lora):
+def test_recipes_keep_libai_s_numbers(recipe, lr, steps, text_encoder, lora):
     s = settings_of(recipe)
-    assert (s.optim.lr, s.train.train_iter, s.train.warmup_ratio) == (lr, updates, 0.01)
+    assert (s.optim.lr, s.train.train_iter, s.train.warmup_ratio) == (lr, steps, 0.01)
     assert (s.model.train_text_encoder, s.model.train_with_lora) == (text_encoder, lora)
     assert s.model.model_path == "CompVis/stable-diffusion-v1-4"
     assert s.train.amp.enabled and s.graph.enabled

@@ -4,7 +4,7 @@ import shutil
 import sys
 
 import pytest
-from harness import EAGER, ROOT, latentloom, put, read_pictures, run
+from harness import EAGER, ROOT, latentloom, put, read_images, run
 
 from latentloom import engines, load_config
 from latentloom.cli import main
@@ -67,7 +67,7 @@ def test_its_inference_scripts_need_no_import_of_latentloom(tmp_path):
     put(tmp_path, {"a.py": SCRIPT % (full, "", "a.png"), "b.py": SCRIPT % (full, lora, "b.png")})
     for script in ("a.py", "b.py"):
         run(sys.executable, script, cwd=tmp_path)
-    plain, adapted = read_pictures(tmp_path)
+    plain, adapted = read_images(tmp_path)
     assert plain.std() > 0 and (plain != adapted).any()
 
 

@@ -20,16 +20,16 @@ from harness import (
     numbered_tar,
     put,
     slow_on_oneflow,
-    write_noise_pictures,
+    write_noise_images,
 )
 from PIL import Image
 
 from latentloom import UserError
 from latentloom.cli import main
-from latentloom.data.encodings import IDLE_UPDATES
+from latentloom.data.encodings import IDLE_STEPS
 from latentloom.data.rows import Rows
 from latentloom.system.cache_store import Store, key_of
-from latentloom.training.data_loader import Feed
+from latentloom.training.data_loader import DataLoader
 from latentloom.weights.files import WeightFile, write_weights
 
 ON = "train.cache.enabled=True"
@@ -37,10 +37,10 @@ ON = "train.cache.enabled=True"
 
 @pytest.fixture
 def captioned(tmp_path):
-    """Four wide pictures and two tall ones, of which one has a caption of two chunks."""
+    """Four wide images and two tall ones, of which one has a caption of two chunks."""
     data = tmp_path / "data"
-    write_noise_pictures(data / "wide", 4, size=(60, 20))
-    write_noise_pictures(data / "tall", 2, size=(20, 60), seed=1)
+    write_noise_images(data / "wide", 4, size=(60, 20))
+    write_noise_images(data / "tall", 2, size=(20, 60), seed=1)
     texts = {
         f"wide/{n}.txt": f"a {word}" for n, word in enumerate(("red", "blue", "cross", "grey"))
     }
@@ -79,16 +79,16 @@ def test_exactly_what_changed_is_encoded_again(tiny, captioned, tmp_path, cache)
         found = re.search(r"latents (\d+), captions (\d+)", said)
         return tuple(map(int, found.groups())) if found else (0, 0)
 
-    Image.new("RGB", (20, 60), "red").save(picture := captioned / "tall/1.png", "BMP")
+    Image.new("RGB", (20, 60), "red").save(image := captioned / "tall/1.png", "BMP")
     time.sleep(2.1)  # so that the files' digests are remembered
     assert encoded_by_a_run() == (6, 6)
     (captioned / "wide").rename(captioned / "moved")
     assert encoded_by_a_run() == (0, 0)
 
-    before = picture.stat()
-    Image.new("RGB", (20, 60), "blue").save(picture, "BMP")
-    os.utime(picture, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert picture.stat().st_size == before.st_size
+    before = image.stat()
+    Image.new("RGB", (20, 60), "blue").save(image, "BMP")
+    os.utime(image, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert image.stat().st_size == before.st_size
     time.sleep(2.1)
     assert encoded_by_a_run() == (1, 0)
     (captioned / "tall/1.txt").write_text("a triangle")
@@ -100,7 +100,7 @@ def test_exactly_what_changed_is_encoded_again(tiny, captioned, tmp_path, cache)
 
 
 @pytest.mark.parametrize(
-    ("override", "parts", "reason"),
+    ("override", "components", "reason"),
     [
         ("model.train_vae=True", ("text_encoder",), "the VAE is trained"),
         ("model.train_text_encoder=True", ("vae",), "the text encoder is trained"),
@@ -109,9 +109,9 @@ def test_exactly_what_changed_is_encoded_again(tiny, captioned, tmp_path, cache)
         ("train.cache.max_gb=1e-9", (), "would not fit train.cache.max_gb"),
     ],
 )
-def test_what_cannot_be_cached_is_not(override, parts, reason, captioned):
+def test_what_cannot_be_cached_is_not(override, components, reason, captioned):
     caching = job_for("text_to_image", ON, override, model="@demo", data=captioned).caching
-    assert caching.parts == parts and reason in caching.reasons[0]
+    assert caching.components == components and reason in caching.reasons[0]
 
 
 @pytest.mark.engine("torch")
@@ -127,17 +127,17 @@ def test_shards_are_encoded_as_they_come_and_the_encoder_is_then_freed(tmp_path,
     encoders, calls = [], []
 
     def load_encoder():
-        def encode(part, array):
-            calls.append(part)
+        def encode(component, array):
+            calls.append(component)
             return array.astype(np.float32)
 
         encoders.append(weakref.ref(encode))
         return encode
 
     batches = job_for("text_to_image", ON, model="@demo", data=data, size=8).batches(load_encoder)
-    for position in range(3 + IDLE_UPDATES):
+    for position in range(3 + IDLE_STEPS):
         batches.at([position])
-    assert sorted(calls) == ["text_encoder"] * 3 + ["vae"]  # The three pictures are the same.
+    assert sorted(calls) == ["text_encoder"] * 3 + ["vae"]  # The three images are the same.
     assert [encoder() for encoder in encoders] == [None]
 
     for entry in Store("encodings").entries():  # A damaged entry is encoded again.
@@ -199,9 +199,9 @@ def test_the_command_shows_and_clears(cache, capfd):
 def test_a_full_cache_is_searched_in_one_epoch(tiny, captioned, cache, monkeypatch):
     words = ON, "train.train_iter=100000", f"{DATASET}.flip=True", f"{DATASET}.caption_dropout=0.2"
     job = job_for("text_to_image", *words, model=tiny, data=captioned, size=16)
-    Feed(job, 0).fill_cache()
+    DataLoader(job, 0).fill_cache()
     assert len(Store("encodings").entries()) == 6 * 3 * 2 + 7
     visited, at = [], Rows.at
     monkeypatch.setattr(Rows, "at", lambda rows, k: visited.append(k) or at(rows, k))
-    Feed(job, 0).fill_cache()
+    DataLoader(job, 0).fill_cache()
     assert visited == list(range(6))

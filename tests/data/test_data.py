@@ -5,7 +5,7 @@ from itertools import permutations
 
 import numpy as np
 import pytest
-from harness import DATASET, PROMPT, batches_of, encoded, job_for, put, write_noise_pictures
+from harness import DATASET, PROMPT, batches_of, encoded, job_for, put, write_noise_images
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -43,7 +43,7 @@ def test_the_draws_never_change(photos):
 
 
 def test_pairs_use_both_folders_evenly(tmp_path, photos):
-    flags = dict(prompt="sks", class_data=write_noise_pictures(tmp_path, 4), class_prompt="any")
+    flags = dict(prompt="sks", class_data=write_noise_images(tmp_path, 4), class_prompt="any")
     batches = rows_of("dreambooth", photos, f"{DATASET}.prior_loss_weight=0.5", **flags)
     pairs = [batches.rows.at(position) for position in range(12)]
     assert set(Counter(instance.sample for instance, _ in pairs).values()) == {4}
@@ -67,7 +67,7 @@ def test_datasets_are_mixed_by_size_or_by_weight(weights, counts, tmp_path, phot
 
 @pytest.fixture
 def tagged(tmp_path):
-    """300 draws from one picture, dark on its left, with the given dataset keys."""
+    """300 draws from one image, dark on its left, with the given dataset keys."""
     ramp = Image.fromarray(np.tile(np.arange(0, 240, 10, dtype=np.uint8), (8, 1)))
     put(tmp_path, {"a.png": encoded(ramp), "a.txt": "sks, dog,a,b , c"})
 
@@ -97,7 +97,7 @@ def test_crops_flips_dropout_and_tags(tagged):
 
 
 @given(st.integers(1, 90), st.integers(1, 90), st.floats(0, 1), st.integers(1, 5))
-def test_a_crop_never_leaves_the_picture(width, height, place, eighths):
+def test_a_crop_never_leaves_the_image(width, height, place, eighths):
     view = View.of(Size(width, height), Size(16, 8 * eighths), place)
     pixels = view.pixels(encoded(Image.new("RGB", (width, height), "white")))
     np.testing.assert_array_equal(pixels, np.ones((3, 8 * eighths, 16), np.float32))

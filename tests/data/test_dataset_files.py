@@ -54,11 +54,9 @@ def test_onetrainer_s_masks_are_never_samples(tmp_path):
 def test_jpeg_xl_is_read_or_its_package_is_named(tmp_path, monkeypatch):
     import pillow_jxl  # noqa: F401
 
-    picture = Image.fromarray(
-        np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8)
-    )
-    picture.save(file := io.BytesIO(), "JXL", lossless=True)
-    assert images.decode(file.getvalue()).tobytes() == picture.tobytes()
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(6, 9, 3), dtype=np.uint8))
+    image.save(file := io.BytesIO(), "JXL", lossless=True)
+    assert images.decode(file.getvalue()).tobytes() == image.tobytes()
     assert len(corpus_of(put(tmp_path / "with", {"a.jxl": file.getvalue()}), captioned=False)) == 1
     monkeypatch.setattr(images, "_readable_formats", lambda: ("PNG",))
     with pytest.raises(UserError, match=r"a\.jxl is JPEG XL, which needs"):
@@ -132,7 +130,7 @@ def test_deleting_the_cache_while_a_shard_unpacks_spoils_no_sample(
     monkeypatch.setattr(tar, "decompress", interrupted)
     corpus = corpus_of(put(tmp_path, {"0.tar.gz": gzip.compress(numbered_tar(range(3)))}))
     shutil.rmtree(cache)
-    source = corpus.parts[0].pictures.source
+    source = corpus.subsets[0].images.source
     source.__setstate__(source.__getstate__())  # as a rank gets it, with no shard open
     assert captions_of(corpus) == ["0", "1", "2"] and len(calls) == 4
 

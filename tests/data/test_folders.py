@@ -98,7 +98,7 @@ def test_a_caption_column_chooses_between_files(tmp_path):
 
 ROWS = [{"file_name": "in/a.png", "text": "a dog, asleep"}, {"file_name": "é.png", "text": "1984"}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-PICTURES = {"in/a.png": PNG, unicodedata.normalize("NFD", "é.png"): PNG}
+IMAGES = {"in/a.png": PNG, unicodedata.normalize("NFD", "é.png"): PNG}
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ PICTURES = {"in/a.png": PNG, unicodedata.normalize("NFD", "é.png"): PNG}
     ids=range(9),
 )
 def test_tables(name, content, tmp_path):
-    assert read(tmp_path, PICTURES | {name: content}) == ["1984", "a dog, asleep"]
+    assert read(tmp_path, IMAGES | {name: content}) == ["1984", "a dog, asleep"]
 
 
 def test_a_parquet_table_and_a_choice_of_captions(tmp_path):
@@ -141,7 +141,7 @@ def test_a_parquet_table_and_a_choice_of_captions(tmp_path):
         ("metadata.csv", "file_name,text\na.png,a dog, asleep", "line 2 has more cells"),
         ("metadata.csv", 'file_name,text\na.png,"a dog\n', "line 2 has a stray quotation mark"),
         ("metadata.csv", "file_name,text\nb.png,x", "line 2 names b.png, and there is no such"),
-        ("metadata.csv", "file_name,text\n../outside.png,x", "no such picture"),
+        ("metadata.csv", "file_name,text\n../outside.png,x", "no such image"),
         ("metadata.csv", "file_name,text\na.png,", "a.png has no caption"),
         ("metadata.csv", "a.png,a dog", "has no header"),
         ("metadata.csv", "file_name,en\na.png,x", "caption_column to one of: file_name, en"),
@@ -173,9 +173,9 @@ def test_held_out_splits_are_left_out_unless_chosen(tmp_path):
 @pytest.mark.parametrize(
     ("files", "words"),
     [
-        ({"notes.txt": "x"}, "has no pictures"),
+        ({"notes.txt": "x"}, "has no images"),
         ({"photos.zip": "x"}, "Unpack photos.zip"),
-        ({"a.png": PNG, "b.tar": "x"}, "both pictures .* and shards"),
+        ({"a.png": PNG, "b.tar": "x"}, "both images .* and shards"),
         ({"a.png": PNG, "metadata.csv": "", "metadata.jsonl": ""}, "Keep one"),
     ],
 )

@@ -42,8 +42,8 @@ def test_a_bucket_s_last_batch_is_filled_from_its_next_epoch(sizes, batch, seed,
         order = Order([[flat(n, seed)] for n in sizes], [Fraction(sum(sizes))], batch, seed)
     for epochs in (1, 2, 5):
         drawn = [[] for _ in sizes]
-        for update in range(sum(math.ceil(epochs * n / batch) for n in sizes)):
-            samples = [order.at(position) for position in positions(update, batch, 0, 1)]
+        for step in range(sum(math.ceil(epochs * n / batch) for n in sizes)):
+            samples = [order.at(position) for position in positions(step, batch, 0, 1)]
             (bucket,) = {bucket for bucket, _, _ in samples}
             drawn[bucket] += [index for _, _, index in samples]
         for n, indices in zip(sizes, drawn, strict=True):

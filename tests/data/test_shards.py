@@ -36,9 +36,9 @@ WRITTEN = sorted(path.name for path in SHARDS.iterdir())
 def test_shards_from_the_real_writers(name):
     corpus = pickle.loads(pickle.dumps(corpus_of(SHARDS / name)))
     assert captions_of(corpus) == [f"sample {i} é" for i in range(6)]
-    pictures = [decode(corpus.parts[0].pictures.source.read(i).image) for i in range(6)]
+    images = [decode(corpus.parts[0].images.source.read(i).image) for i in range(6)]
     expected = [np.full((8, 16, 3), (20 * i, 0, 200)) for i in range(6)]
-    np.testing.assert_allclose(np.array(list(map(np.asarray, pictures)), int), expected, atol=4)
+    np.testing.assert_allclose(np.array(list(map(np.asarray, images)), int), expected, atol=4)
 
 
 @pytest.mark.parametrize("name", ["webdataset", "parquet", "arrow"])
@@ -126,7 +126,7 @@ def test_a_run_counts_and_logs_bad_samples_up_to_the_share(tiny, tmp_path):
     batch = ("train.train_micro_batch_size=4", "dataloader.train.max_bad_share=0.003")
     said = latentloom("train", "text_to_image", *words, *batch, status=2)
     assert metrics(tmp_path / "run", "bad_samples") == [1, 2, 3]
-    assert "0.tar, sample 2 is not a picture" in (tmp_path / "run/log.txt").read_text()
+    assert "0.tar, sample 2 is not an image" in (tmp_path / "run/log.txt").read_text()
     assert "4 of 16 samples were bad" in said.stderr and "max_bad_share" in said.stderr
 
 

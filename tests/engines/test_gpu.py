@@ -22,15 +22,15 @@ from harness import (
     job_for,
     latentloom,
     metrics,
-    read_pictures,
-    run_updates,
+    read_images,
+    run_steps,
     slow,
-    write_noise_pictures,
+    write_noise_images,
 )
 from judge import is_subject
 
 from latentloom import engines
-from latentloom.adapters.trained import overlay_of
+from latentloom.adapters.trained import patch_of
 from latentloom.adapters.writing import write_for_peft
 from latentloom.system.errors import FastPathFailed
 
@@ -82,9 +82,9 @@ def never_waiting():
 
 
 def assert_trains_as_on_a_cpu(job, *words, recordings=1, **flags):
-    plain, expected = run_updates(job("cpu", *words, *PLAIN, **flags))
-    engine, losses = run_updates(job("cuda", *words, FP32, **flags))
-    assert len(engine._replay.recordings) == recordings
+    plain, expected = run_steps(job("cpu", *words, *PLAIN, **flags))
+    engine, losses = run_steps(job("cuda", *words, FP32, **flags))
+    assert len(engine._graph_runner.recordings) == recordings
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
     ours, theirs = engine.state(), plain.state()
     assert distance(ours.moments, theirs.moments, ".exp_avg") < 1e-4
@@ -103,8 +103,8 @@ def test_inductor_s_code_for_whole_blocks_keeps_the_maths(method, job, rehearsal
     if rehearsal:
         rehearsal.compiler = None
     words = (*METHODS[method], CHECKPOINTED, "graph.cuda_graphs=False", FP32)
-    ours = run_updates(job("cuda", *words))[0].state()
-    theirs = run_updates(job("cpu", *words, *PLAIN))[0].state()
+    ours = run_steps(job("cuda", *words))[0].state()
+    theirs = run_steps(job("cpu", *words, *PLAIN))[0].state()
     assert distance(ours.moments, theirs.moments, ".exp_avg") < 1e-4
 
 
@@ -115,7 +115,7 @@ def test_steps_have_the_same_operators_and_scalars_and_never_wait(method, job, r
     words = EAGER, "graph.cuda_graphs=False", "train.amp.dtype=fp16", "train.warmup_iter=4"
     engine = engines.create(made := job("cuda", *METHODS[method], *words), 0)
     batches, outlines = batches_of(made), []
-    engine.update(batches.at([0, 1]))()
+    engine.step(batches.at([0, 1]))()
     for positions in ([2, 3], [4, 5]):
         (staged,) = engine._staged(batches.at(positions))
         with Tape() as tape:
@@ -125,14 +125,14 @@ def test_steps_have_the_same_operators_and_scalars_and_never_wait(method, job, r
     if not rehearsal:
         engine._stepper.steps.zero_()
         with never_waiting():
-            pending = engine.update(batches.at([6, 7]))
+            pending = engine.step(batches.at([6, 7]))
         assert np.isfinite(pending().loss)
 
 
 @pytest.fixture
 def two_buckets(tmp_path):
-    write_noise_pictures(tmp_path / "wide", 2, (64, 22))
-    write_noise_pictures(tmp_path / "tall", 2, (22, 64))
+    write_noise_images(tmp_path / "wide", 2, (64, 22))
+    write_noise_images(tmp_path / "tall", 2, (22, 64))
     return dict(data=tmp_path, buckets=2, size=32)
 
 
@@ -140,14 +140,14 @@ def test_buckets_share_compiled_code_and_their_recordings_run_in_any_order(job, 
     import torch
 
     words = "lora", "train.train_iter=10", "train.cache.enabled=True"
-    expected = run_updates(job("cpu", *words, *PLAIN, **two_buckets))[1]
+    expected = run_steps(job("cpu", *words, *PLAIN, **two_buckets))[1]
     engine = engines.create(made := job("cuda", *words, FP32, **two_buckets), 0)
     batches, losses = [batches_of(made).at([2 * n, 2 * n + 1]) for n in range(10)], []
     assert sum(a.shapes != b.shapes for a, b in pairwise(batches)) > 2
     for batch in batches:
         with torch.compiler.set_stance("fail_on_recompile" if losses else "default"):
-            losses.append(engine.update(batch)().loss)
-    assert len(engine._replay.recordings) == 2
+            losses.append(engine.step(batch)().loss)
+    assert len(engine._graph_runner.recordings) == 2
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
 
 
@@ -159,34 +159,34 @@ def test_recordings_give_way_to_a_new_bucket_that_would_not_fit(free, kept, job,
     first, other = {batch.shapes: batch for batch in batches}.values()
     engine._runtime.spare_bytes = lambda: (free, 10)
     for batch in (first, first, other):
-        engine.update(batch)()
-    assert len(engine._replay.recordings) == kept
-    assert all(engine.update(batch)().applied for batch in (first, other, first))
-    assert len(engine._replay.recordings) == 2
+        engine.step(batch)()
+    assert len(engine._graph_runner.recordings) == kept
+    assert all(engine.step(batch)().applied for batch in (first, other, first))
+    assert len(engine._graph_runner.recordings) == 2
 
 
 def test_validation_between_replays_changes_nothing(job):
-    expected = run_updates(made := job("cuda", "lora", EAGER, FP32))[1]
+    expected = run_steps(made := job("cuda", "lora", EAGER, FP32))[1]
     engine, losses = engines.create(made, 0), []
-    for update in range(5):
-        batch = batches_of(made).at([2 * update, 2 * update + 1])
-        if update == 3:
+    for step in range(5):
+        batch = batches_of(made).at([2 * step, 2 * step + 1])
+        if step == 3:
             assert engine.loss(batch) == pytest.approx(expected[3], rel=1e-4)
-        losses.append(engine.update(batch)().loss)
+        losses.append(engine.step(batch)().loss)
     np.testing.assert_allclose(losses, expected, rtol=1e-4)
 
 
 def test_fp16_trains_sdxl_and_a_recording_skips_an_overflow(job):
     words = ("lora", TEXT, "train.ema.enabled=True")
-    expected = run_updates(job("cpu", *words, *PLAIN, family="sdxl"))[1]
-    engine, losses = run_updates(half := job("cuda", *words, "train.amp.dtype=fp16", family="sdxl"))
-    assert engine._replay.recordings
+    expected = run_steps(job("cpu", *words, *PLAIN, family="sdxl"))[1]
+    engine, losses = run_steps(half := job("cuda", *words, "train.amp.dtype=fp16", family="sdxl"))
+    assert engine._graph_runner.recordings
     np.testing.assert_allclose(losses, expected, rtol=0.02)
 
     engine._stepper.steps.fill_(4)
     before, batch = engine.state(), batches_of(half).at([0, 1])
     arrays = {x: copy.deepcopy(dict(getattr(before, x))) for x in ("weights", "moments", "ema")}
-    assert not engine.update(batch._replace(weight=batch.weight * 1e8))().applied
+    assert not engine.step(batch._replace(weight=batch.weight * 1e8))().applied
     after = engine.state()
     assert (after.optimizer_steps, after.loss_scale["scale"]) == (4, before.loss_scale["scale"] / 2)
     assert not any(distance(getattr(after, kind), old) for kind, old in arrays.items())
@@ -196,7 +196,7 @@ def test_a_step_that_waits_for_the_host_asks_for_a_run_without_cuda_graphs(job):
     engine = engines.create(made := job("cuda", "lora", EAGER), 0)
     engine.model.unet.conv_out.register_forward_hook(lambda _, __, y: y * bool(y.isfinite().all()))
     with pytest.raises(FastPathFailed, check=lambda failure: failure.path == "cuda_graphs"):
-        run_updates(made, engine)
+        run_steps(made, engine)
     assert int(engine._stepper.steps) == 1
 
 
@@ -205,9 +205,9 @@ def test_a_step_that_waits_for_the_host_asks_for_a_run_without_cuda_graphs(job):
     [*METHODS.values(), ("lora", "optim._target_=torch.optim.Adamax")],
     ids=[*METHODS, "adamax"],
 )
-def test_every_method_and_another_optimiser_train_in_half_precision(words, job):
-    expected = run_updates(job("cpu", *words, *PLAIN))[1]
-    np.testing.assert_allclose(run_updates(job("cuda", *words, EAGER))[1], expected, rtol=0.02)
+def test_every_method_and_another_optimizer_train_in_half_precision(words, job):
+    expected = run_steps(job("cpu", *words, *PLAIN))[1]
+    np.testing.assert_allclose(run_steps(job("cuda", *words, EAGER))[1], expected, rtol=0.02)
 
 
 @pytest.mark.gpu
@@ -223,8 +223,8 @@ def test_peft_with_its_cuda_extension_reads_two_butterfly_factors(job, families,
     from diffusers import UNet2DConditionModel
     from peft import PeftModel
 
-    engine, _ = run_updates(trained := job("cpu", "boft", "optim.lr=0.05", *PLAIN))
-    (adapter,) = overlay_of(trained.settings.model, engine.weights(), "").adapters
+    engine, _ = run_steps(trained := job("cpu", "boft", "optim.lr=0.05", *PLAIN))
+    (adapter,) = patch_of(trained.settings.model, engine.weights(), "").adapters
     write_for_peft(tmp_path, adapter, trained.settings.model, None)
     unet = UNet2DConditionModel.from_pretrained(families / "sd1/unet").cuda()
     inputs = torch.randn(1, 4, 8, 8), torch.ones(1), torch.randn(1, 5, 16)
@@ -237,7 +237,7 @@ def test_peft_with_its_cuda_extension_reads_two_butterfly_factors(job, families,
 
 
 @pytest.mark.gpu
-def test_the_demo_is_learnt_and_watched(tmp_path):
+def test_the_demo_is_learned_and_watched(tmp_path):
     watch = (
         f"--sample-prompt={PROMPT}",
         "train.evaluation.enabled=True",
@@ -249,7 +249,7 @@ def test_the_demo_is_learnt_and_watched(tmp_path):
     assert "bf16" in said and "No CUDA graphs" not in said and said.count("Validation loss") == 2
     draw = ("--num=16", "--steps=20", "--guidance=3", f"--prompt={PROMPT}", f"--out={tmp_path}/x")
     latentloom("generate", f"--model={tmp_path}/model_sd_for_inference", *draw, cold=True)
-    assert np.mean(list(map(is_subject, read_pictures(tmp_path / "x")))) >= 0.75
+    assert np.mean(list(map(is_subject, read_images(tmp_path / "x")))) >= 0.75
 
 
 @pytest.mark.gpu

@@ -26,13 +26,13 @@ def inspect_graphs(jobs):
         if job.plan.zero_stage:  # It compiles on a CPU, but would abort at its first step.
             graph = engine.compile(batch.map(engine._placement.rows))
         else:
-            facts["loss"] = engine.update(batch)().loss
+            facts["loss"] = engine.step(batch)().loss
             (graph,) = engine.graphs.values()
             state = engine.state()
             facts["loss_scale"] = state.loss_scale
             facts["moment"] = np.linalg.norm(state.moments["unet.conv_in.weight.exp_avg"])
         ops = graph._compiled_graph_proto.net.op
-        facts["recomputed"] = sum("checkpointing" in op.name.lower() for op in ops)
+        facts["checkpointed_share"] = sum("checkpointing" in op.name.lower() for op in ops)
         variables = [op.variable_conf for op in ops if op.name.startswith("model.unet")]
         sizes = [
             (math.prod(v.shape.dim), "S" in "".join(v.nd_sbp)) for v in variables if v.shape.dim
@@ -66,7 +66,7 @@ def test_zero_splits_the_graph_s_variables(stage, graphs):
 
 @pytest.mark.slow
 def test_activation_checkpointing_adds_recomputation(graphs):
-    assert graphs["plain"]["recomputed"] == 0 < graphs["amp"]["recomputed"]
+    assert graphs["plain"]["checkpointed_share"] == 0 < graphs["amp"]["checkpointed_share"]
 
 
 @pytest.mark.slow

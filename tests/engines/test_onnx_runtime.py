@@ -15,7 +15,7 @@ from harness import (
     job_for,
     latentloom,
     metrics,
-    write_noise_pictures,
+    write_noise_images,
 )
 
 from latentloom import UserError, engines
@@ -34,11 +34,11 @@ def compare(jobs, file):
 
     results = []
     for job in jobs:
-        batches = [batches_of(job).at([update]) for update in range(job.plan.updates)]
+        batches = [batches_of(job).at([step]) for step in range(job.plan.steps)]
         for engine in (engines.create(x, 0) for x in (job, job.replanned(compiled=False))):
-            losses = [engine.update(batch)().loss for batch in batches[:-1]]
+            losses = [engine.step(batch)().loss for batch in batches[:-1]]
             with torch.profiler.profile() as profile:
-                losses.append(engine.update(batches[-1])().loss)
+                losses.append(engine.step(batches[-1])().loss)
             operators = {event.key for event in profile.key_averages()}
             results.append((losses, dict(engine.state().moments), operators))
         assert len({batch.shapes for batch in batches}) == len(job.corpus.shapes)
@@ -51,7 +51,7 @@ def check_against_eager(jobs, folder):
     for ours, eager in zip(results[::2], results[1::2], strict=True):
         np.testing.assert_allclose(ours[0], eager[0], atol=1e-5)
         print(gap := distance(ours[1], eager[1], "exp_avg"))
-        assert gap < 1e-4  # The first moment is a weighted sum of every update's gradient.
+        assert gap < 1e-4  # The first moment is a weighted sum of every step's gradient.
         heavy = {"aten::convolution", "aten::convolution_backward", "aten::native_group_norm"}
         assert heavy <= eager[2] and not heavy & ours[2]
         assert "_ORTModuleFunctionBackward" in ours[2]
@@ -69,8 +69,8 @@ def test_full_and_lora_gradients_are_eager_s_and_ort_computes_them(tiny, photos,
 
 @pytest.mark.slow
 def test_buckets_odd_sizes_text_encoders_and_sdxl(families, tmp_path):
-    write_noise_pictures(tmp_path / "data/wide", 2, (64, 40))
-    write_noise_pictures(tmp_path / "data/square", 2, (48, 48))
+    write_noise_images(tmp_path / "data/wide", 2, (64, 40))
+    write_noise_images(tmp_path / "data/square", 2, (48, 48))
     flags = dict(data=tmp_path / "data", size=48, buckets=2)
     jobs = [
         job("lora", "model.train_text_encoder=True", model=families / "sdxl", **flags),

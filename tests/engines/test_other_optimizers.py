@@ -1,11 +1,11 @@
-"""Any optimiser by LazyCall: it gets its arguments, and its state is stored exactly."""
+"""Any optimizer by LazyCall: it gets its arguments, and its state is stored exactly."""
 
 import json
 import shutil
 
 import numpy as np
 import pytest
-from harness import EAGER, PROMPT, job_for, latentloom, metrics, run_updates
+from harness import EAGER, PROMPT, job_for, latentloom, metrics, run_steps
 
 from latentloom.runs.checkpoint import Checkpoint
 
@@ -25,9 +25,7 @@ def test_torch_s_adamw_trains_as_ours_does(tiny, photos):
     flags = dict(model=tiny, data=photos, prompt=PROMPT, size=16)
     theirs = job_for(*words, "optim._target_=torch.optim.AdamW", **flags)
     assert theirs.settings.optim.target == "torch.optim.AdamW"
-    np.testing.assert_allclose(
-        run_updates(theirs)[1], run_updates(job_for(*words, **flags))[1], 1e-5
-    )
+    np.testing.assert_allclose(run_steps(theirs)[1], run_steps(job_for(*words, **flags))[1], 1e-5)
 
 
 def test_8_bit_adamw_learns_and_resumes_to_the_same_bytes(tmp_path):

@@ -15,14 +15,14 @@ from harness import (
     metrics,
     slow_on_oneflow,
     stock,
-    write_noise_pictures,
+    write_noise_images,
     zero,
 )
 
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.system.shipped import DEMO_MODEL
 
-UPDATES, GLOBAL_BATCH, CLASS_PROMPT = 10, 8, "a circle's edge"
+STEPS, GLOBAL_BATCH, CLASS_PROMPT = 10, 8, "a circle's edge"
 # Half of the promised 1e-4, so that any two layouts are within it of each other.
 TOLERANCE = 5e-5
 
@@ -67,7 +67,7 @@ LAYOUTS = [
 @pytest.fixture(scope="module")
 def plain_run(tmp_path_factory, tiny, photos):
     """For a method: the arguments that train it, and what the plain loop made of the same rows."""
-    classes = write_noise_pictures(tmp_path_factory.mktemp("classes"), 4, seed=1)
+    classes = write_noise_images(tmp_path_factory.mktemp("classes"), 4, seed=1)
 
     @functools.cache
     def result(name):
@@ -87,7 +87,7 @@ def plain_run(tmp_path_factory, tiny, photos):
             "train.warmup_ratio=0.3",
             "train.train_micro_batch_size=None",
             f"train.global_batch_size={GLOBAL_BATCH}",
-            f"train.train_iter={UPDATES}",
+            f"train.train_iter={STEPS}",
         ]
         if method.lora:
             overrides += ["model.train_with_lora=True", "model.lora_rank=3", "model.lora_alpha=5"]
@@ -95,7 +95,7 @@ def plain_run(tmp_path_factory, tiny, photos):
         arguments += [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
 
         batches = batches_of(job_for("prior_preservation", *overrides, **flags))
-        rows = [batches.at(range(t * GLOBAL_BATCH, (t + 1) * GLOBAL_BATCH)) for t in range(UPDATES)]
+        rows = [batches.at(range(t * GLOBAL_BATCH, (t + 1) * GLOBAL_BATCH)) for t in range(STEPS)]
         drawn = ("image", "timestep", "noise", "posterior_noise")
         inputs = {key: np.stack([getattr(batch, key) for batch in rows]) for key in drawn}
         if method.lora:  # At a rate of 0, a run ends on its first weights.
@@ -104,7 +104,7 @@ def plain_run(tmp_path_factory, tiny, photos):
             inputs |= Checkpoint.open(folder / "first/model_final").weights
         np.savez(folder / "inputs.npz", **inputs)
         task = dict(method._asdict(), model=str(model), prompts=[PROMPT, CLASS_PROMPT], warmup=3)
-        task |= dict(updates=UPDATES, global_batch=GLOBAL_BATCH, prior_loss_weight=0.6)
+        task |= dict(steps=STEPS, global_batch=GLOBAL_BATCH, prior_loss_weight=0.6)
         (folder / "task.json").write_text(json.dumps(dict(task, weight_decay=0.3, eps=1e-5)))
         stock("plain_loop.py", folder)
         return arguments, dict(np.load(folder / "results.npz"))
@@ -127,7 +127,7 @@ def assert_same_run(out, expected):
 
 
 @pytest.mark.parametrize(("method", "flags"), [case for cases in LAYOUTS for case in cases])
-def test_ten_updates_match_a_plain_loop(method, flags, plain_run, tmp_path):
+def test_ten_steps_match_a_plain_loop(method, flags, plain_run, tmp_path):
     arguments, expected = plain_run(method)
     latentloom(*arguments, *flags, f"--out={tmp_path}")
     assert_same_run(tmp_path, expected)
@@ -142,6 +142,6 @@ def test_v_prediction_matches_a_plain_loop(plain_run, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["full", "lora"])
-def test_the_comparison_has_clipped_and_unclipped_updates(method, plain_run):
+def test_the_comparison_has_clipped_and_unclipped_steps(method, plain_run):
     norms = plain_run(method)[1]["norms"]
     assert norms.min() < METHODS[method].clip < norms.max()

@@ -17,10 +17,10 @@ from harness import (
     job_for,
     latentloom,
     metrics,
-    run_updates,
+    run_steps,
+    steps_logged,
     stored,
-    updates_logged,
-    write_noise_pictures,
+    write_noise_images,
 )
 from hypothesis import given
 from hypothesis import strategies as st
@@ -44,8 +44,8 @@ def job(tiny, photos):
 
 
 def assert_same_gradients(tuned, plain):
-    """By their running mean: in the first update, a LoRA's down matrix has none."""
-    ours, theirs = (run_updates(job)[0].state().moments for job in (tuned, plain))
+    """By their running mean: in the first step, a LoRA's down matrix has none."""
+    ours, theirs = (run_steps(job)[0].state().moments for job in (tuned, plain))
     assert distance(ours, theirs, ".exp_avg") < 1e-4
 
 
@@ -98,19 +98,21 @@ def test_every_kernel_is_the_layer_that_it_replaces(tile, shape, outputs):
 def wide(tmp_path_factory):
     """A model with enough channels for Winograd's kernels."""
     shapes = dict(layers_per_block=1, block_out_channels=[128] * 3, cross_attention_dim=64)
-    unet = ARCHITECTURES["sdxl"].parts["unet"] | shapes | dict(attention_head_dim=2)
+    unet = ARCHITECTURES["sdxl"].components["unet"] | shapes | dict(attention_head_dim=2)
     unet |= dict(transformer_layers_per_block=1, addition_embed_type=None)
-    vae = ARCHITECTURES["sd15"].parts["vae"] | dict(block_out_channels=[32] * 4, layers_per_block=1)
+    vae = ARCHITECTURES["sd15"].components["vae"] | dict(
+        block_out_channels=[32] * 4, layers_per_block=1
+    )
     text = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1)
-    parts = dict(unet=unet, vae=vae, text_encoder=text | dict(vocab_size=1024))
-    write_model(parts, folder := tmp_path_factory.mktemp("wide") / "model")
+    components = dict(unet=unet, vae=vae, text_encoder=text | dict(vocab_size=1024))
+    write_model(components, folder := tmp_path_factory.mktemp("wide") / "model")
     return folder
 
 
 @pytest.fixture
 def bucketed(job, wide, tmp_path):
     for number, size in enumerate([(360, 180), (256, 256), (180, 300)]):
-        write_noise_pictures(tmp_path / "data" / str(number), 1, size)
+        write_noise_images(tmp_path / "data" / str(number), 1, size)
     return partial(job, model=wide, data=tmp_path / "data", size=256, buckets=3)
 
 
@@ -127,13 +129,13 @@ def test_three_buckets_take_the_fast_kernels_and_compile_once(bucketed):
         *(("Winograd", 4), ("Winograd", 2), ("PackedConvolution", None), ("PackedLinear", None)),
         ("UnpackedLinear", None),
     }
-    assert len({batches.at([update]).shapes for update in range(4)}) == 3
-    for update in range(4):
-        stance = torch.compiler.set_stance("fail_on_recompile" if update else "default")
+    assert len({batches.at([step]).shapes for step in range(4)}) == 3
+    for step in range(4):
+        stance = torch.compiler.set_stance("fail_on_recompile" if step else "default")
         with stance, torch.profiler.profile() as profile:
-            engine.update(batches.at([update]))()
+            engine.step(batches.at([step]))()
     assert sum("CompiledFxGraph" in event.name for event in profile.events()) >= 2
-    plain = run_updates(bucketed(*words, EAGER, "graph.tuned=False"))[0]
+    plain = run_steps(bucketed(*words, EAGER, "graph.tuned=False"))[0]
     assert distance(engine.state().moments, plain.state().moments, ".exp_avg") < 1e-4
 
 
@@ -142,9 +144,9 @@ def test_a_killed_compiled_run_with_buckets_resumes_to_the_same_bytes(bucketed, 
     words += "--size=256", "--buckets=3", FP32, "train.train_iter=7", "train.checkpointer.period=1"
     assert "torch.compile" in latentloom(*words, f"--out={tmp_path / 'unbroken'}").stdout
     out = tmp_path / "killed"
-    for updates in (2, 4):  # Each start meets another bucket first.
+    for steps in (2, 4):  # Each start meets another bucket first.
         started = Started(*words, f"--out={out}", "--resume")
-        started.wait_until(lambda updates=updates: updates_logged(out) >= updates)
+        started.wait_until(lambda steps=steps: steps_logged(out) >= steps)
         ranks = started.ranks
         started.kill()
         assert have_ended([started.pid, *ranks])
@@ -157,10 +159,10 @@ def test_each_layer_is_planned_for_the_size_that_reaches_it():
     import torch
 
     from latentloom.engines.pytorch.frozen import _depth
-    from latentloom.model.parts import empty_part
+    from latentloom.model.components import empty_component
 
     with torch.device("meta"):
-        unet, sides = empty_part("unet", ARCHITECTURES["sd15"].parts["unet"]), {}
+        unet, sides = empty_component("unet", ARCHITECTURES["sd15"].components["unet"]), {}
         for path, layer in unet.named_modules():
             if isinstance(layer, torch.nn.Conv2d):
                 layer.register_forward_pre_hook(
@@ -176,7 +178,7 @@ def test_an_image_stays_in_channels_last_through_a_transformer(family, job, fami
     for module in engine.model.unet.modules():
         if type(module).__name__ == "Transformer2DModel":
             module.register_forward_hook(lambda _, __, y: strides.append(y[0].stride(1)))
-    engine.update(batches_of(made).at([0]))()
+    engine.step(batches_of(made).at([0]))()
     assert set(strides) == {1}
 
 
@@ -187,7 +189,7 @@ def test_the_benchmark_s_unets_have_the_published_sizes(name, published):
     import torch
 
     with torch.device("meta"):
-        shapes = engines.meter("torch").shapes("unet", ARCHITECTURES[name].parts["unet"])
+        shapes = engines.meter("torch").shapes("unet", ARCHITECTURES[name].components["unet"])
     assert sum(map(np.prod, shapes.values())) == published
 
 
@@ -206,7 +208,7 @@ def test_the_break_even_step_is_where_the_totals_cross(job, monkeypatch):
     from latentloom.benchmark import timing
 
     seconds = {"cold": [62, 3, 2, 2, 2], "warm": [12, 2, 2], "eager": [5, 4, 4, 4, 4]}
-    device = dict(flops_per_image=10, matrix_rate=20, peak_bytes=2**30)
+    device = dict(flops_per_image=10, matmul_flops=20, peak_bytes=2**30)
     monkeypatch.setattr(
         timing, "_timed", lambda job, _, name, **__: timing.Timing(job, seconds[name], device)
     )

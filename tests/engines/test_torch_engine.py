@@ -31,15 +31,15 @@ def test_amp_computes_in_half_precision_and_keeps_fp32_weights(precision, build)
     seen = set()
     mixed.model.unet.conv_out.register_forward_hook(lambda _, __, out: seen.add(str(out.dtype)))
     for _ in range(3):
-        assert mixed.update(batch)().loss == pytest.approx(exact.update(batch)().loss, 0.03)
+        assert mixed.step(batch)().loss == pytest.approx(exact.step(batch)().loss, 0.03)
     assert seen == {"torch.bfloat16" if precision == "bf16" else "torch.float16"}
     assert {weight.dtype for weight in mixed.state().weights.values()} == {np.dtype(np.float32)}
 
 
-def test_an_fp16_overflow_skips_the_update_and_halves_the_scale(build):
+def test_an_fp16_overflow_skips_the_step_and_halves_the_scale(build):
     engine, batch = build(precision="fp16")
     before = {name: p.detach().clone() for name, p in engine.model.trained().items()}
-    engine.update(batch._replace(weight=batch.weight * 1e6))()
+    engine.step(batch._replace(weight=batch.weight * 1e6))()
     state = engine.state()
     assert (state.optimizer_steps, state.loss_scale["scale"]) == (0, 2**15)
     assert all(np.array_equal(state.weights[name], weight) for name, weight in before.items())
@@ -53,7 +53,7 @@ def test_activation_checkpointing_saves_fewer_tensors(recipe, build):
         engine, batch = build(f"train.activation_checkpoint.enabled={enabled}", recipe=recipe)
         kept = []
         with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
-            engine.update(batch)()
+            engine.step(batch)()
         return len(kept)
 
     assert saved(True) < saved(False) / 2
@@ -72,17 +72,17 @@ def share_held(tensors):
 
 
 def measure_shares(job):
-    """Runs on each rank: how much of the optimiser's state and of the frozen weights it holds."""
+    """Runs on each rank: how much of the optimizer's state and of the frozen weights it holds."""
     rank = int(os.environ["RANK"])
     engine = engines.create(job, rank)
     batch = batches_of(job).at([rank])
-    engine.update(batch)()
+    engine.step(batch)()
     shares = [
         share_held(engine._stepper.optimizer.state().values()),
         share_held(p for p in engine.model.parameters() if not p.requires_grad),
     ]
-    # In fp16, an overflow on one rank must make every rank skip the update.
-    engine.update(batch._replace(weight=batch.weight * (1e8 if rank else 1)))()
+    # In fp16, an overflow on one rank must make every rank skip the step.
+    engine.step(batch._replace(weight=batch.weight * (1e8 if rank else 1)))()
     return shares, engine.state().optimizer_steps
 
 

@@ -8,23 +8,23 @@ import pytest
 from harness import EAGER, PROMPT, batches_of, job_for
 
 from latentloom import engines
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.benchmark import inputs
 from latentloom.benchmark.architectures import ARCHITECTURES
 from latentloom.engines.interface import Prompt
 from latentloom.families.clip_tokenizer import Tokenizers
-from latentloom.families.pretrained import BaseModel
-from latentloom.training.data_loader import Feed
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.training.data_loader import DataLoader
 
 pytestmark = pytest.mark.engine("torch")
 
 
 @functools.cache
-def shapes_of(name, part):
+def shapes_of(name, component):
     import torch
 
     with torch.device("meta"):
-        return engines.meter("torch").shapes(part, ARCHITECTURES[name].parts[part])
+        return engines.meter("torch").shapes(component, ARCHITECTURES[name].components[component])
 
 
 @pytest.fixture
@@ -33,13 +33,17 @@ def weightless(tmp_path, monkeypatch, cache):
     from fake_vram import Zeros
 
     def folder_of(name):
-        parts = ARCHITECTURES[name].parts
-        shapes = {part: shapes_of(name, part) for part in parts}
+        components = ARCHITECTURES[name].components
+        shapes = {component: shapes_of(name, component) for component in components}
         monkeypatch.setattr(inputs, "random_weight", lambda *_, seed: np.zeros(1, np.float32))
-        monkeypatch.setattr(engines.meter("torch"), "shapes", lambda part, _: shapes[part])
-        inputs.write_model(parts, tmp_path / name)
         monkeypatch.setattr(
-            BaseModel, "weights", lambda base, part: Zeros(base.weight_file(part), shapes[part])
+            engines.meter("torch"), "shapes", lambda component, _: shapes[component]
+        )
+        inputs.write_model(components, tmp_path / name)
+        monkeypatch.setattr(
+            PretrainedModel,
+            "weights",
+            lambda base, component: Zeros(base.weight_file(component), shapes[component]),
         )
         return tmp_path / name
 
@@ -63,12 +67,12 @@ def test_loading_takes_no_more_than_it_keeps_and_the_run_fits(
     assert job.plan.precision == "bf16"
     rehearse(monkeypatch, DEVICE)
     with counting() as vram:
-        Feed(job, 0).fill_cache()
+        DataLoader(job, 0).fill_cache()
         encoding, left_over = vram.peak(), vram.live
         engine = engines.create(job, 0)
         loading, loaded = vram.peak(), vram.live
-        for update in range(2):
-            engine.update(batches_of(job).at([update]))
+        for step in range(2):
+            engine.step(batches_of(job).at([step]))
         training = vram.peak()
     print(f"GiB: {encoding=:.2f} {loading=:.2f} {loaded=:.2f} {training=:.2f}")
     weights = sum(map(np.prod, shapes_of(name, "unet").values())) / 2**30
@@ -82,11 +86,11 @@ def test_loading_takes_no_more_than_it_keeps_and_the_run_fits(
 def test_decoding_four_images_takes_no_more_than_one(name, weightless):
     from fake_vram import DEVICE, counting
 
-    base = BaseModel.find(str(weightless(name)))
+    base = PretrainedModel.find(str(weightless(name)))
     tokens = np.stack([Tokenizers(base, {})(x) for x in ("", PROMPT)])
     shape, peaks = base.latent_shape(base.native_size), {}
     with counting() as vram:
-        sampler = engines.sampler_class("torch")(base, Overlay(), None, False, True, DEVICE)
+        pipeline = engines.pipeline_class("torch")(base, WeightPatch(), None, False, True, DEVICE)
         gc.collect()
         loading, loaded = vram.peak(), vram.live
 
@@ -94,10 +98,10 @@ def test_decoding_four_images_takes_no_more_than_one(name, weightless):
             peaks["denoising"] = vram.peak()
             return (latents,)
 
-        sampler._pipeline.scheduler.step = last_step
+        pipeline._pipeline.scheduler.step = last_step
         for count in (1, 4):
             prompt, latents = Prompt(tokens, False, count), np.zeros((count, *shape), np.float32)
-            images, _ = sampler([prompt], latents, [0] * count, num_inference_steps=1)
+            images, _ = pipeline([prompt], latents, [0] * count, num_inference_steps=1)
             assert len(images) == count
             peaks[count] = vram.peak()
     print(f"GiB: {loading=:.2f} {loaded=:.2f} {peaks=}")

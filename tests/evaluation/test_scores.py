@@ -4,10 +4,10 @@ import json
 
 import numpy as np
 import pytest
-from harness import EAGER, PROMPT, latentloom, read_pictures, write_noise_pictures
+from harness import EAGER, PROMPT, latentloom, read_images, write_noise_images
 from PIL import Image
 
-from latentloom.evaluation.scores import Scorer, merit
+from latentloom.evaluation.scores import Scorer, overall_score
 from latentloom.system import shipped
 
 pytestmark = pytest.mark.engine("torch")
@@ -32,12 +32,12 @@ def clip(tmp_path_factory):
 def test_clip_s_scores_are_mean_cosines(clip, tmp_path):
     import transformers
 
-    pictures = list(map(Image.fromarray, read_pictures(write_noise_pictures(tmp_path, 5))))
+    images = list(map(Image.fromarray, read_images(write_noise_images(tmp_path, 5))))
     prompts = ["a red circle", "a cross", "a photo of a blue square"]
-    scores = Scorer(pictures[3:], None, str(clip))(pictures[:3], prompts)
+    scores = Scorer(images[3:], None, str(clip))(images[:3], prompts)
 
     model = transformers.CLIPModel.from_pretrained(clip).requires_grad_(False)
-    pixels = transformers.CLIPImageProcessorPil.from_pretrained(clip)(pictures, return_tensors="pt")
+    pixels = transformers.CLIPImageProcessorPil.from_pretrained(clip)(images, return_tensors="pt")
     tokenizer = transformers.CLIPTokenizer.from_pretrained(clip)
     out = model(**pixels, **tokenizer(prompts, padding=True, return_tensors="pt"))
     expected = {
@@ -49,7 +49,7 @@ def test_clip_s_scores_are_mean_cosines(clip, tmp_path):
 
 def test_the_best_checkpoint_balances_likeness_and_the_prompt():
     rows = [dict(dino=d, clip_t=t) for d, t in ((-0.9, -0.9), (0.3, 0.33), (0.7, 0.3), (0.8, 0.2))]
-    assert np.argmax(list(map(merit, rows))) == 2
+    assert np.argmax(list(map(overall_score, rows))) == 2
 
 
 @pytest.mark.slow

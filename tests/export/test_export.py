@@ -12,7 +12,7 @@ from harness import (
     ROOT,
     STOCK_PYTHON,
     latentloom,
-    read_pictures,
+    read_images,
     run,
     slow_on_oneflow,
     stock,
@@ -86,9 +86,9 @@ def drawn(work, tiny):
     return dict(np.load(work / "diffusers.npz"))
 
 
-def assert_draws(picture, name, drawn, levels=0.25):
-    assert np.abs(picture - drawn[name]).max() < levels
-    assert np.abs(picture - drawn["base"]).max() > 10
+def assert_draws(image, name, drawn, levels=0.25):
+    assert np.abs(image - drawn[name]).max() < levels
+    assert np.abs(image - drawn["base"]).max() > 10
 
 
 def test_exports_load_in_stock_diffusers(drawn):
@@ -115,9 +115,9 @@ def test_exports_load_in_onediff(work, drawn, tiny):
     }
     write_task(work, cases)
     run(sys.executable, ROOT / "tests/scripts/draw_with_onediff.py", work)
-    pictures = np.load(work / "onediff.npz")
+    images = np.load(work / "onediff.npz")
     for case in cases:
-        assert_draws(pictures[case], case.partition("/")[0], drawn)
+        assert_draws(images[case], case.partition("/")[0], drawn)
 
 
 @pytest.mark.parametrize("name", ["full", "text_lora"])
@@ -126,9 +126,9 @@ def test_generate_draws_what_stock_diffusers_draws(name, work, drawn, tiny, tmp_
     model = ["--model", export] if name == "full" else ["--model", tiny, "--adapter", export]
     options = ["--prompt", PROMPT, "--steps", STEPS, "--seed", SEED - 1, "--num", 2]
     said = latentloom("generate", *model, *options, "--out", tmp_path)
-    other, picture = read_pictures(tmp_path)
-    assert_draws(picture, name, drawn, levels=1)
-    assert (other != picture).any()
+    other, image = read_images(tmp_path)
+    assert_draws(image, name, drawn, levels=1)
+    assert (other != image).any()
     assert said.stdout.split() == sorted(map(str, tmp_path.iterdir())) and not said.stderr
 
 
@@ -137,7 +137,7 @@ def test_generate_reads_all_of_a_long_prompt(tiny, tmp_path):
     for last in ("red", "blue"):
         prompt = f"--prompt={'a circle ' * 20}{last}"
         latentloom("generate", "--model", tiny, prompt, "--steps=2", "--out", tmp_path)
-    first, second = read_pictures(tmp_path)
+    first, second = read_images(tmp_path)
     assert (first != second).any()
 
 
@@ -168,7 +168,7 @@ def test_a_bin_base_trains_to_the_same_weights(work, tiny_flags, tmp_path):
         np.testing.assert_allclose(ours[name], theirs[name], atol=1e-6)
 
 
-def test_export_refuses_what_it_cannot_honour(work, refusal, tmp_path):
+def test_export_refuses_what_it_cannot_honor(work, refusal, tmp_path):
     assert "trained none" in refusal("export", work / "full", "--merge", "--out=x")
     assert "--merge" in refusal("export", work / "text_lora", "--format=onediff", "--out=x")
     assert "already exists" in refusal("export", work / "full", "--out", work / "lora")

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import yaml
-from harness import EAGER, job_for, run_updates
+from harness import EAGER, job_for, run_steps
 
 from latentloom import generate
 from latentloom.cli import main
@@ -59,7 +59,7 @@ def draw_live(job, model):
     pipe.unet = model.unet
     with torch.no_grad():
         model.rotations and model.rotations()
-        text = embedding([getattr(model, p) for p in job.base.text_parts], torch.tensor(tokens))
+        text = embedding([getattr(model, p) for p in job.base.text_encoders], torch.tensor(tokens))
     context, pooled = conditions(text, job.base.pooled_width)
     if job.base.is_xl:  # Its pipeline zeroes an absent negative prompt.
         return draw(pipe, prompt_embeds=context[1:], pooled_prompt_embeds=pooled[1:])
@@ -75,9 +75,9 @@ def trained(families, photos, tmp_path_factory):
         usual = (EAGER, "graph.tuned=False", "train.amp.enabled=False", "train.train_iter=4")
         flags = dict(model=base, data=photos, prompt=PROMPT, size=16, out=out)
         job = job_for(recipe, *usual, "optim.lr=0.08", *words, **flags)
-        engine, _ = run_updates(job)
+        engine, _ = run_steps(job)
         job.folder.metrics.touch()
-        save(job, engine, 0, job.plan.updates)
+        save(job, engine, 0, job.plan.steps)
         live = draw_live(job, engine.model)
         assert np.abs(live - draw(pipeline(base))).max() > 5
 
@@ -85,12 +85,12 @@ def trained(families, photos, tmp_path_factory):
             assert main(["export", str(out), *flags, f"--out={out / name}"]) == 0
             return out / name
 
-        def check(picture, levels=0.1):
-            assert np.abs(np.asarray(picture) - live).max() < levels
+        def check(image, levels=0.1):
+            assert np.abs(np.asarray(image) - live).max() < levels
 
         def check_generate(model=base, **options):
-            (picture,) = generate(model, PROMPT, steps=STEPS, size=16, **options)
-            check(picture, levels=0.6)
+            (image,) = generate(model, PROMPT, steps=STEPS, size=16, **options)
+            check(image, levels=0.6)
 
         checks = dict(export=export, check=check, check_generate=check_generate)
         return SimpleNamespace(job=job, engine=engine, base=base, out=out, **checks)
@@ -115,9 +115,9 @@ def test_the_model_card_s_code_loads_the_export(family, method, trained, monkeyp
     assert yaml.safe_load(card.split("---")[1])["instance_prompt"] == PROMPT
     assert str(run.base.parent) not in card
     monkeypatch.chdir(run.base.parent)
-    loading, drawing = re.search(r"```python\n(.*)\n(picture.*?)\n```", card, re.S).groups()
+    loading, drawing = re.search(r"```python\n(.*)\n(image.*?)\n```", card, re.S).groups()
     exec(loading, names := {"HERE": str(folder)})
-    assert drawing == f"picture = pipe({PROMPT!r}).images[0]"
+    assert drawing == f"image = pipe({PROMPT!r}).images[0]"
     run.check(draw(names["pipe"]))
     if method == "full":
         run.check_generate(folder)
@@ -175,9 +175,7 @@ def test_a_ckpt_trains_as_its_folder_does(family, trained, photos, tmp_path):
 
     def losses(model, *words):
         words = (EAGER, TEXT, WIDE, "train.train_iter=3", "optim.lr=0.1", *words)
-        return run_updates(job_for("lora", *words, model=model, data=photos, prompt="x", size=16))[
-            1
-        ]
+        return run_steps(job_for("lora", *words, model=model, data=photos, prompt="x", size=16))[1]
 
     assert losses(ckpt, f"model.base_config={run.base}") == losses(run.export("base"))
 
@@ -192,8 +190,11 @@ def test_embeddings_for_the_uis(family, trained):
     )
     if family == "sdxl":  # as diffusers' documentation loads these
         for key, end in (("clip_l", ""), ("clip_g", "_2")):
-            parts = {part: getattr(pipe, part + end) for part in ("tokenizer", "text_encoder")}
-            pipe.load_textual_inversion(load_file(file)[key], token="<subject>", **parts)
+            components = {
+                component: getattr(pipe, component + end)
+                for component in ("tokenizer", "text_encoder")
+            }
+            pipe.load_textual_inversion(load_file(file)[key], token="<subject>", **components)
         # The UIs pool at the end of the text, and diffusers would at the new token.
         pipe.text_encoder_2.text_model.eos_token_id = pipe.tokenizer_2.eos_token_id
     else:
@@ -208,10 +209,10 @@ def test_textual_inversion_changes_no_other_row(family, trained):
 
     run = trained(family, "tokens")
     assert run.job.settings.optim.weight_decay > 0
-    assert len(run.engine.weights()) == len(run.job.base.text_parts)
-    for part in run.job.base.text_parts:
-        stock = getattr(pipeline(run.base), part).get_input_embeddings().weight
-        ours = text_model(getattr(run.engine.model, part)).embeddings.token_embedding
+    assert len(run.engine.weights()) == len(run.job.base.text_encoders)
+    for component in run.job.base.text_encoders:
+        stock = getattr(pipeline(run.base), component).get_input_embeddings().weight
+        ours = text_model(getattr(run.engine.model, component)).embeddings.token_embedding
         assert ours.base.weight.equal(stock) and ours.added.shape == (2, stock.shape[1])
         assert (ours.added != stock[run.job.initial_tokens()]).all()
 
@@ -245,7 +246,7 @@ def test_a_run_continues_from_a_lora_of_another_alpha(trained, photos):
     words = (EAGER, TEXT, "graph.tuned=False", "train.amp.enabled=False", "train.train_iter=1")
     flags = dict(model=run.base, data=photos, prompt=PROMPT, size=16)
     job = job_for("lora", *words, "optim.lr=0", f"model.lora_weights={file}", **flags)
-    run.check(draw_live(job, run_updates(job)[0].model))
+    run.check(draw_live(job, run_steps(job)[0].model))
 
 
 @pytest.mark.parametrize(

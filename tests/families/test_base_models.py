@@ -9,16 +9,16 @@ import shutil
 import numpy as np
 import pytest
 import yaml
-from harness import DATASET, EAGER, PROMPT, job_for, latentloom, put, read_pictures, run_updates
+from harness import DATASET, EAGER, PROMPT, job_for, latentloom, put, read_images, run_steps
 
 from latentloom import UserError, generate
-from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.cli import main
 from latentloom.export.single_file import write_single_file
 from latentloom.families.clip_tokenizer import TokenizerFiles, Tokenizers
 from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.overrides import Usage
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.overrides import ModelOverrides
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs import identity
 from latentloom.weights.files import WeightFile, write_weights
 
@@ -31,7 +31,10 @@ def edit(file, **changes):
 
 
 def weights_of(base):
-    return {part: dict(PartWeights(part, base.weights(part), Overlay())) for part in base.parts}
+    return {
+        component: dict(PatchedWeights(component, base.weights(component), WeightPatch()))
+        for component in base.components
+    }
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +44,7 @@ def original(families, tmp_path_factory):
     @functools.cache
     def tensors(family):
         file = tmp_path_factory.mktemp("single") / "x.safetensors"
-        write_single_file(file, BaseModel.find(str(families / family)), Overlay(), None)
+        write_single_file(file, PretrainedModel.find(str(families / family)), WeightPatch(), None)
         return {name: x for name, x in WeightFile(file).items() if name != "v_pred"}
 
     return lambda family="sd1": dict(tensors(family))
@@ -49,10 +52,11 @@ def original(families, tmp_path_factory):
 
 @pytest.fixture
 def single(families, tmp_path):
-    def find(tensors, family="sd1", header=None, **usage):
+    def find(tensors, family="sd1", header=None, **overrides):
         write_weights(file := tmp_path / "model.safetensors", tensors, header)
-        return BaseModel.find(
-            str(file), usage=Usage(**{"base_config": str(families / family)} | usage)
+        return PretrainedModel.find(
+            str(file),
+            overrides=ModelOverrides(**{"base_config": str(families / family)} | overrides),
         )
 
     return find
@@ -72,7 +76,7 @@ def test_shards_as_diffusers_and_transformers_write_them(variant, families, phot
     pipe = DiffusionPipeline.from_pretrained(whole, dtype=torch.float32)
     pipe.save_pretrained(tmp_path, max_shard_size="40KB", variant=variant)
     assert {file.parent.name for file in tmp_path.glob("*/*.index.*")} >= {"unet", "text_encoder_2"}
-    np.testing.assert_equal(*(weights_of(BaseModel.find(str(x))) for x in (tmp_path, whole)))
+    np.testing.assert_equal(*(weights_of(PretrainedModel.find(str(x))) for x in (tmp_path, whole)))
 
     flags = dict(model=tmp_path, data=photos, prompt="x", size=16)
     before, shard = job_for("lora", **flags).identity, sorted(tmp_path.glob("unet/*-of-*"))[-1]
@@ -80,7 +84,7 @@ def test_shards_as_diffusers_and_transformers_write_them(variant, families, phot
     assert "model" in identity.differences(before, job_for("lora", **flags).identity)
     shard.unlink()
     with pytest.raises(UserError, match=re.escape(shard.name)):
-        BaseModel.find(str(tmp_path))
+        PretrainedModel.find(str(tmp_path))
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
@@ -136,7 +140,7 @@ XL_YAML = "model: {params: {denoiser_config: {params: {scaling_config: {target: 
 )
 def test_marks_of_the_prediction(tensors, header, config, expected, original, single, tmp_path):
     put(tmp_path, {"model.yaml": config} if config else {})
-    assert single(original() | tensors, header=header).usage.prediction_type == expected
+    assert single(original() | tensors, header=header).overrides.prediction_type == expected
 
 
 def without(prefix):
@@ -175,7 +179,7 @@ def test_a_single_file_is_refused_by_name(family, change, header, words, origina
         ("scheduler/scheduler_config.json", dict(_class_name="IPNDMScheduler"), "IPNDM"),
         ("scheduler/scheduler_config.json", dict(beta_end=None), "has no beta_end"),
         ("scheduler/scheduler_config.json", dict(use_flow_sigmas=True), "use_flow_sigmas"),
-        ("vae/config.json", dict(latents_mean=[1, 2, 3, 4]), "normalised latents"),
+        ("vae/config.json", dict(latents_mean=[1, 2, 3, 4]), "normalized latents"),
         ("vae/config.json", dict(shift_factor=0.1), "shifted latents"),
         ("unet/config.json", dict(time_cond_proj_dim=8), "LCM"),
         ("unet/config.json", dict(in_channels=9), "an inpainting model"),
@@ -222,8 +226,10 @@ def test_another_vae(form, families, original, single, tmp_path):
         "diffusers-file": families / "sd2/vae/diffusion_pytorch_model.safetensors",
         "original-file": tmp_path / "vae.safetensors",
     }[form]
-    expected = weights_of(BaseModel.find(str(families / "sd2")))["vae"]
-    folder = BaseModel.find(str(families / "sd1"), usage=Usage(vae_path=str(path)))
+    expected = weights_of(PretrainedModel.find(str(families / "sd2")))["vae"]
+    folder = PretrainedModel.find(
+        str(families / "sd1"), overrides=ModelOverrides(vae_path=str(path))
+    )
     for base in (folder, single(without(VAE)(original()), vae_path=str(path))):
         np.testing.assert_equal(weights_of(base)["vae"], expected)
 
@@ -234,7 +240,9 @@ def test_a_vae_that_does_not_suit_is_refused(families):
         ("sd1/text_encoder/model.safetensors", "not a VAE"),
     ):
         with pytest.raises(UserError, match=words):
-            BaseModel.find(str(families / "sd1"), usage=Usage(vae_path=str(families / path)))
+            PretrainedModel.find(
+                str(families / "sd1"), overrides=ModelOverrides(vae_path=str(families / path))
+            )
 
 
 def test_a_run_s_vae_and_tokenizer_reach_its_samples_and_exports(model, families, photos, tmp_path):
@@ -257,12 +265,12 @@ def test_a_run_s_vae_and_tokenizer_reach_its_samples_and_exports(model, families
     assert "cannot hold one" in latentloom(*words, cwd=tmp_path).stdout
 
     assert main(["export", str(tmp_path / "run"), "--merge", f"--out={tmp_path / 'merged'}"]) == 0
-    merged = BaseModel.find(str(tmp_path / "merged"))
+    merged = PretrainedModel.find(str(tmp_path / "merged"))
     assert TokenizerFiles(merged.folder / "tokenizer").specials["pad"] == "!"
-    expected = weights_of(BaseModel.find(str(families / "sd2")))["vae"]
+    expected = weights_of(PretrainedModel.find(str(families / "sd2")))["vae"]
     np.testing.assert_equal(weights_of(merged)["vae"], expected)
-    (picture,) = generate(merged.folder, PROMPT, steps=2, size=16)
-    assert np.abs(read_pictures(tmp_path / "run/samples")[-1] - np.asarray(picture, int)).max() <= 1
+    (image,) = generate(merged.folder, PROMPT, steps=2, size=16)
+    assert np.abs(read_images(tmp_path / "run/samples")[-1] - np.asarray(image, int)).max() <= 1
 
     put(tokenizer, {"added_tokens.json": '{"<new>": 9999}'})
     assert "tokenizer: its vocabulary" in latentloom(*words, cwd=tmp_path, status=2).stderr
@@ -272,16 +280,21 @@ def test_sdxl_pools_at_the_end_of_a_prompt_with_a_new_token(families):
     import torch
 
     from latentloom.adapters.changes import Adapter
+    from latentloom.model.components import load_components
     from latentloom.model.encoders import conditions, embedding
-    from latentloom.model.parts import load_parts
 
-    base = BaseModel.find(str(families / "sdxl"))
-    rows = {part: np.ones((1, base.text_width(part)), np.float32) for part in base.text_parts}
-    parts = load_parts(base, Overlay(adapters=[Adapter(tokens={"<x>": rows})]))
-    tokenizers, second = Tokenizers(base, {"<x>": 1}), parts["text_encoder_2"]
+    base = PretrainedModel.find(str(families / "sdxl"))
+    rows = {
+        component: np.ones((1, base.text_width(component)), np.float32)
+        for component in base.text_encoders
+    }
+    components = load_components(base, WeightPatch(adapters=[Adapter(tokens={"<x>": rows})]))
+    tokenizers, second = Tokenizers(base, {"<x>": 1}), components["text_encoder_2"]
     prompts = "a <x> on white", "a <x> on a black square"
     tokens = torch.tensor(np.stack(list(map(tokenizers, prompts))))
-    pooled = conditions(embedding([parts["text_encoder"], second], tokens), base.pooled_width)[1]
+    pooled = conditions(embedding([components["text_encoder"], second], tokens), base.pooled_width)[
+        1
+    ]
     hidden = second(tokens[:, 0, base.token_limit :]).last_hidden_state
     ends = [1 + tokenizers.each[1].count(prompt) for prompt in prompts]
     torch.testing.assert_close(pooled, second.text_projection(hidden[[0, 1], ends]))
@@ -294,7 +307,7 @@ def test_a_v_prediction_export_comes_with_a1111_s_config(families, photos, tmp_p
     flags = dict(model=families / "sd2", data=photos, prompt="x", size=16, out=tmp_path)
     job = job_for("dreambooth", EAGER, "train.train_iter=1", **flags)
     job.folder.metrics.touch()
-    save(job, run_updates(job)[0], 0, 1)
+    save(job, run_steps(job)[0], 0, 1)
     export = "export", str(tmp_path), "--format=single-file", f"--out={tmp_path / 'x.safetensors'}"
     assert main(export) == 0 and "ModelSamplingDiscrete" in capfd.readouterr().out
     assert (
@@ -312,9 +325,11 @@ def test_a1111_s_config_has_the_published_sizes(families, monkeypatch):
     from latentloom.benchmark.architectures import ARCHITECTURES
     from latentloom.export.v_prediction import _config
 
-    base, parts = BaseModel.find(str(families / "sd2")), ARCHITECTURES["sd2"].parts
+    base, components = PretrainedModel.find(str(families / "sd2")), ARCHITECTURES["sd2"].components
     scheduler = {"scheduler": base.config("scheduler")}
-    monkeypatch.setattr(BaseModel, "config", lambda _, part: (parts | scheduler)[part])
+    monkeypatch.setattr(
+        PretrainedModel, "config", lambda _, component: (components | scheduler)[component]
+    )
     model = _config(base)["model"]["params"]
     unet = dict(model_channels=320, channel_mult=[1, 2, 4, 4], attention_resolutions=[1, 2, 4])
     unet |= dict(num_head_channels=64, context_dim=1024, use_linear_in_transformer=True)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from harness import DATASET, EAGER, PROMPT, batches_of, job_for, run_updates
+from harness import DATASET, EAGER, PROMPT, batches_of, job_for, run_steps
 from PIL import Image
 
 pytestmark = pytest.mark.engine("torch")
-UPDATES, RATE, TEXT_RATE, GAMMA, BATCH = 4, 1e-3, 1e-4, 0.7, 3
+STEPS, RATE, TEXT_RATE, GAMMA, BATCH = 4, 1e-3, 1e-4, 0.7, 3
 V = ("model.prediction_type=v_prediction",)
 CASES = {
     "sd1": (),
@@ -25,7 +25,7 @@ CASES = {
 def job(families, photos):
     def of(*overrides, family="sd1", data=photos, recipe="dreambooth"):
         usual = (EAGER, "train.amp.enabled=False", f"train.train_micro_batch_size={BATCH}")
-        usual += (f"train.train_iter={UPDATES}", f"optim.lr={RATE}", "optim.eps=1e-5")
+        usual += (f"train.train_iter={STEPS}", f"optim.lr={RATE}", "optim.eps=1e-5")
         usual += ("train.warmup_ratio=0", "train.scheduler.alpha=1", "optim.weight_decay=0")
         flags = dict(model=families / family, data=data, prompt=PROMPT, size=16)
         return job_for(recipe, *usual, *overrides, **flags)
@@ -50,8 +50,8 @@ def plain_losses(job, case):
     text = [] if "frozen" in case else [p for encoder in encoders for p in encoder.parameters()]
     groups = [{"params": pipe.unet.parameters()}, {"params": text, "lr": TEXT_RATE * gain}]
     optimizer = torch.optim.AdamW(groups, RATE * gain, eps=1e-5, weight_decay=0)
-    for update in range(UPDATES):
-        batch = batches_of(job).at(range(update * BATCH, (update + 1) * BATCH)).map(torch.tensor)
+    for step in range(STEPS):
+        batch = batches_of(job).at(range(step * BATCH, (step + 1) * BATCH)).map(torch.tensor)
         noise, steps = batch.noise, batch.timestep.long()
         with torch.no_grad():
             posterior = pipe.vae.encode(batch.image).latent_dist
@@ -84,10 +84,10 @@ def test_the_losses_are_a_plain_loop_s(case, job):
     words, family = (*words, *CASES[case]), case.partition("-")[0]
     expected = list(plain_losses(job(*words, family=family), case))
     cached = job(*words, "train.cache.enabled=True", family=family)
-    np.testing.assert_allclose(run_updates(cached)[1], expected, rtol=2e-5)
+    np.testing.assert_allclose(run_steps(cached)[1], expected, rtol=2e-5)
 
 
-def test_sdxl_is_told_the_picture_s_size_and_its_crop(job):
+def test_sdxl_is_told_the_image_s_size_and_its_crop(job):
     sizes = batches_of(job(f"{DATASET}.center_crop=True", family="sdxl")).at([0]).sizes
     # 40 x 32 is scaled to 20 x 16. The order is diffusers': height, width, top, left, the target.
     assert sizes.tolist() == [[32, 40, 0, 2, 16, 16]]
@@ -101,11 +101,11 @@ def test_a_noise_offset_shifts_each_channel_as_a_whole(job):
 
 
 @pytest.mark.parametrize("kind", ["alpha", "folder"])
-def test_a_mask_follows_its_picture_and_hides_the_rest_from_the_loss(kind, job, tmp_path):
+def test_a_mask_follows_its_image_and_hides_the_rest_from_the_loss(kind, job, tmp_path):
     mask = Image.new("L", (48, 32))
     mask.paste(255, (0, 0, 20, 32))
-    picture = Image.merge("RGBA", [mask, mask, mask, mask]) if kind == "alpha" else mask
-    for name, image in (("data", picture), ("masks", mask)):
+    photo = Image.merge("RGBA", [mask, mask, mask, mask]) if kind == "alpha" else mask
+    for name, image in (("data", photo), ("masks", mask)):
         (tmp_path / name).mkdir()
         image.save(tmp_path / name / "a.png")
     where = "alpha" if kind == "alpha" else tmp_path / "masks"
@@ -116,14 +116,14 @@ def test_a_mask_follows_its_picture_and_hides_the_rest_from_the_loss(kind, job, 
     np.testing.assert_allclose(batch.weight, brightness, atol=0.1)
     assert len({row.tobytes() for row in batch.weight}) > 3
 
-    engine = run_updates(masked)[0]
+    engine = run_steps(masked)[0]
     other_target = batch._replace(c_z=batch.c_z + 9 * (batch.weight == 0))
     assert engine.loss(other_target) == pytest.approx(engine.loss(batch)) != 0
 
 
 def test_pretraining_starts_from_its_seed_and_not_from_the_base(job):
     def start(*overrides):
-        return run_updates(job("optim.lr=0", *overrides))[0].weights()["unet.conv_in.weight"]
+        return run_steps(job("optim.lr=0", *overrides))[0].weights()["unet.conv_in.weight"]
 
     first, again, other = (start("model.from_scratch=True", f"train.seed={n}") for n in (1, 1, 2))
     assert (first == again).all() and (first != other).all() and (first != start()).all()

@@ -138,7 +138,7 @@ def test_a_hub_model_trains_and_then_works_offline(hub, tmp_path):
     latentloom("export", "run", "--merge", "--out=merged", **offline)
     assert len(WeightFile(tmp_path / "merged" / TEXT)) == len(WeightFile(DEMO_MODEL / TEXT))
     generate = ("generate", "--model=org/model", "--revision=v1", "--adapter=run", "--steps=2")
-    latentloom(*generate, "--prompt=x", "--out=pictures", **offline)
+    latentloom(*generate, "--prompt=x", "--out=images", **offline)
     assert len(list((tmp_path / "pictures").iterdir())) == 1
 
 

@@ -115,8 +115,8 @@ def test_the_image_has_the_engine_s_packages_and_the_code_is_whole(submit, tmp_p
 
 def test_assets_patterns_and_indexes_become_inputs(submit, tmp_path):
     key = "dataloader.train.dataset.0.folder_name"
-    job = submit("text_to_image", "--model=owner/name", "--data=azureml:pictures:3")
-    assert [entry["path"] for entry in job["inputs"].values()] == ["azureml:pictures:3"]
+    job = submit("text_to_image", "--model=owner/name", "--data=azureml:images:3")
+    assert [entry["path"] for entry in job["inputs"].values()] == ["azureml:images:3"]
 
     shards = put(tmp_path / "shards", {"0.tar": numbered_tar(range(2))})
     job = submit("text_to_image", "--demo", f"--data={shards}/*.tar")
@@ -125,8 +125,8 @@ def test_assets_patterns_and_indexes_become_inputs(submit, tmp_path):
         "${{inputs.data_0}}/*.tar",
     )
 
-    picture = (shipped.DEMO_SUBJECT / "0.png").read_bytes()
-    put(tmp_path, {"own/a.png": picture, "own/metadata.csv": "file_name,text\na.png,a circle\n"})
+    image = (shipped.DEMO_SUBJECT / "0.png").read_bytes()
+    put(tmp_path, {"own/a.png": image, "own/metadata.csv": "file_name,text\na.png,a circle\n"})
     job = submit("text_to_image", "--demo", "--data=own/metadata.csv")
     assert job["inputs"]["data_0"] == dict(
         type="uri_folder", path=str(tmp_path / "own"), mode="ro_mount"

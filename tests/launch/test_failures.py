@@ -24,7 +24,7 @@ from harness import (
     put,
     slow,
     slow_on_oneflow,
-    write_noise_pictures,
+    write_noise_images,
 )
 
 from latentloom.engines.interface import Outcome
@@ -47,13 +47,13 @@ core = pytest.mark.engine("torch")  # for what no engine has a hand in
 
 @pytest.fixture
 def training(tiny_flags, tmp_path):
-    """Start a run in tmp_path/run, and wait for its first update."""
+    """Start a run in tmp_path/run, and wait for its first step."""
     started = []
 
     def start(*words, **options):
         out = f"--out={tmp_path / 'run'}"
         started.append(job := Started("train", "lora", *tiny_flags, EAGER, out, *words, **options))
-        job.wait_until(lambda: "update " in job.stdout)
+        job.wait_until(lambda: "step " in job.stdout)
         return job
 
     yield start
@@ -72,13 +72,13 @@ def test_a_signal_saves_and_stops_all_ranks(number, everyone, training, tmp_path
     for pid in (job.pid, *ranks[: 2 * everyone]):
         os.kill(pid, number)
     job.finish(128 + number, timeout=60)
-    done = RunFolder(out := tmp_path / "run").latest().updates
+    done = RunFolder(out := tmp_path / "run").latest().steps
     assert len(metrics(out)) == done and f"Stopped, with {done} of 100000" in job.stderr
     assert have_ended(ranks) and not (out / "model_sd_for_inference").exists()
 
 
 @core
-def test_a_signal_before_the_first_update_stops_at_once(tiny_flags, tmp_path):
+def test_a_signal_before_the_first_step_stops_at_once(tiny_flags, tmp_path):
     job = Started("train", "lora", *tiny_flags, f"--out={tmp_path}", cold=True)
     job.wait_until(lambda: "Loading" in job.stdout and job.ranks)
     os.kill(job.pid, signal.SIGTERM)
@@ -99,7 +99,7 @@ def test_a_killed_process_takes_the_others_with_it(victim, training, tmp_path):
 
 @core
 def test_a_loader_that_fails_ends_the_job_with_its_cause(training, tmp_path):
-    data = write_noise_pictures(tmp_path / "data", 2)
+    data = write_noise_images(tmp_path / "data", 2)
     job = training(ENDLESS, "--nproc=2", f"--data={data}", "train.cache.enabled=False")
     ranks = job.ranks
     data.rename(tmp_path / "unmounted")
@@ -112,15 +112,15 @@ def test_a_crash_is_restarted_as_often_as_allowed(training, tmp_path):
     words = ("train.train_iter=80", "train.checkpointer.period=5")
     training(*words, f"--out={tmp_path / 'unbroken'}").finish()
     job = training(*words, "--max-restarts=1")
-    job.wait_until(lambda: "update 12/" in job.stdout)
+    job.wait_until(lambda: "step 12/" in job.stdout)
     os.kill(job.ranks[0], signal.SIGSEGV)  # as a decoder in a loader's thread would
     assert "SIGSEGV. Restart 1 of 1" in job.finish().stdout
-    assert job.stdout.count("update 1/") == 1
+    assert job.stdout.count("step 1/") == 1
     assert metrics(tmp_path / "run") == metrics(tmp_path / "unbroken")
 
     job = training(ENDLESS, "--overwrite", "--max-restarts=1")
     os.kill(job.ranks[0], signal.SIGSEGV)
-    job.wait_until(lambda: job.stdout.count("update 1/") == 2)
+    job.wait_until(lambda: job.stdout.count("step 1/") == 2)
     os.kill(job.ranks[0], signal.SIGSEGV)
     assert "Segmentation fault" in job.finish(1, timeout=60).stderr
 
@@ -162,17 +162,17 @@ def test_a_full_disk_leaves_the_last_checkpoint_and_the_export_whole(small_disk,
     export = {file: file.read_bytes() for file in out.glob("model_sd_for_inference/**/*.*")}
 
     job = Started(*words, ENDLESS)
-    job.wait_until(lambda: "update 12/" in job.stdout)
+    job.wait_until(lambda: "step 12/" in job.stdout)
     os.kill(rank := job.ranks[0], signal.SIGSTOP)
     fill(small_disk, leaving=100_000)
     os.kill(rank, signal.SIGCONT)
     assert re.search(r"The disk filled up while writing .*safetensors", job.finish(2).stderr)
-    assert RunFolder(out).latest().updates >= 10 and not list(out.glob(".partial*"))
+    assert RunFolder(out).latest().steps >= 10 and not list(out.glob(".partial*"))
     assert export and all(file.read_bytes() == content for file, content in export.items())
 
     assert "of checkpoints, and" in latentloom(*words, ENDLESS, status=2).stderr
     (small_disk / "filler").unlink()
-    latentloom(*words, f"train.train_iter={RunFolder(out).latest().updates + 1}")
+    latentloom(*words, f"train.train_iter={RunFolder(out).latest().steps + 1}")
 
 
 @core
@@ -207,7 +207,7 @@ def test_nan_is_skipped_and_counted_and_when_repeated_names_the_sample(layout, t
     table[ClipTokenizer(model / "tokenizer", 24)("purple")[0, 1]] = np.nan
     write_weights(file, weights)
     captions = {f"{n}.txt": "purple" if n == 4 else "red" for n in range(6)}
-    data, out = put(write_noise_pictures(tmp_path / "data", 6), captions), tmp_path / "run"
+    data, out = put(write_noise_images(tmp_path / "data", 6), captions), tmp_path / "run"
 
     words = (f"--model={model}", f"--data={data}", "--size=16", f"--out={out}", *layout, ENDLESS)
     words += (
@@ -219,9 +219,9 @@ def test_nan_is_skipped_and_counted_and_when_repeated_names_the_sample(layout, t
     said = latentloom("train", "text_to_image", "model.train_with_lora=True", *words, status=2)
     lost = [loss is None for loss in metrics(out)]
     assert sum(lost) == 11 and metrics(out, "skipped_updates") == np.cumsum(lost).tolist()
-    assert said.stdout.count("Skipped update") == said.stderr.count("4.png") == 11
+    assert said.stdout.count("Skipped step") == said.stderr.count("4.png") == 11
     checkpoint = RunFolder(out).latest()
-    assert checkpoint.optimizer_steps == lost[: checkpoint.updates].count(False) > 15
+    assert checkpoint.optimizer_steps == lost[: checkpoint.steps].count(False) > 15
     state = checkpoint.state()
     for tensors in (state.weights, state.moments, state.ema):
         assert all(np.isfinite(tensor).all() for tensor in tensors.values())
@@ -239,10 +239,10 @@ def test_nan_is_skipped_and_counted_and_when_repeated_names_the_sample(layout, t
     ],
 )
 def test_when_skips_are_too_many(pattern, is_fp16, stops):
-    """A dot is an applied update, n a NaN loss, and o an overflow of the gradient alone."""
+    """A dot is an applied step, n a NaN loss, and o an overflow of the gradient alone."""
     skips, verdicts = Skips(is_fp16), []
-    for update, kind in enumerate(pattern):
-        skips.record(update, Outcome(np.nan if kind == "n" else 1.0, kind == "."))
+    for step, kind in enumerate(pattern):
+        skips.record(step, Outcome(np.nan if kind == "n" else 1.0, kind == "."))
         verdicts.append(skips.are_too_many)
     assert any(verdicts) == stops
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentloom import UserError
-from latentloom.launch import failures, meeting
+from latentloom.launch import failures, rendezvous
 from latentloom.launch.cluster import Cluster, free_port
 from latentloom.launch.peers import Peers
 from latentloom.system.stopping import Stopped
@@ -21,7 +21,7 @@ def on_three(act):
     port = free_port()
 
     def launcher(index):
-        with Peers.meet(Cluster(launchers=3, index=index, port=port)) as peers:
+        with Peers.connect(Cluster(launchers=3, index=index, port=port)) as peers:
             return act(peers)
 
     with ThreadPoolExecutor(3) as pool:
@@ -73,17 +73,19 @@ def test_files_are_copied_only_to_those_that_lack_them(tmp_path):
 def test_a_stranger_on_the_port_is_passed_over():
     def scan():
         def connects():
-            with socket.socket() as stranger:
-                return not stranger.connect_ex(("127.0.0.1", port)) and stranger.send(b"GET /")
+            with socket.socket() as foreign_file:
+                return not foreign_file.connect_ex(("127.0.0.1", port)) and foreign_file.send(
+                    b"GET /"
+                )
 
         wait_until(connects)
-        with Peers.meet(Cluster(launchers=2, index=1, port=port)) as peers:
+        with Peers.connect(Cluster(launchers=2, index=1, port=port)) as peers:
             peers.exchange("second")
 
     port = free_port()
     with ThreadPoolExecutor() as pool:
         pool.submit(scan)
-        with Peers.meet(Cluster(launchers=2, port=port)) as peers:
+        with Peers.connect(Cluster(launchers=2, port=port)) as peers:
             assert peers.exchange("first") == ["first", "second"]
 
 
@@ -91,9 +93,9 @@ def test_a_stranger_on_the_port_is_passed_over():
     ("index", "cause"), [(0, r"\[1\] have not joined"), (1, "No launcher answers")]
 )
 def test_nobody_waits_for_ever(monkeypatch, index, cause):
-    monkeypatch.setattr(meeting, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(rendezvous, "PATIENCE_SECONDS", 0.1)
     with pytest.raises(UserError, match=cause):
-        meeting.meet(Cluster(launchers=2, index=index, port=free_port()))
+        rendezvous.connect(Cluster(launchers=2, index=index, port=free_port()))
 
 
 BY_BLAME = [

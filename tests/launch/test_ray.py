@@ -19,11 +19,11 @@ from harness import (
     have_ended,
     latentloom,
     metrics,
-    read_pictures,
+    read_images,
     run,
     slow,
+    steps_logged,
     stored,
-    updates_logged,
 )
 from serving_samples import KEY, adapter_files, address_of
 
@@ -53,13 +53,13 @@ def exposed(sealed):
 def test_two_workers_give_an_unbroken_run_s_weights(loses_one, words, sealed, cache, tmp_path):
     out = tmp_path / "ray"
     job = Started(*words, *RAY, "--out", out, **sealed)
-    job.wait_until(lambda: updates_logged(out) >= 4)
+    job.wait_until(lambda: steps_logged(out) >= 4)
     processes = family(job)
     if loses_one:
         next(p for p in processes if "RayTrainWorker" in str(p.cmdline())).kill()
     said = job.finish().stdout
     assert ("Ray has replaced its workers. Restart 1" in said) == loses_one
-    assert "update 12/12" in said
+    assert "step 12/12" in said
     assert "pid=" not in said + job.stderr
     assert have_ended([process.pid for process in processes])
     # The workers have divided the encoding between them.
@@ -98,7 +98,7 @@ def test_on_a_cluster_it_stops_and_resumes_sharded(words, sealed, cluster, tmp_p
     words = *words, "train.train_iter=30", "train.zero_optimization.enabled=True"
     there = *words, *RAY, f"--ray-address={cluster}", "--out", tmp_path / "ray"
     job = Started(*there, **sealed)
-    job.wait_until(lambda: "update 10/30" in job.stdout)
+    job.wait_until(lambda: "step 10/30" in job.stdout)
     os.kill(job.pid, signal.SIGTERM)
     assert "Stopped, with" in job.finish(143).stderr
     assert "resuming after" in latentloom(*there, "--resume", **sealed).stdout
@@ -115,7 +115,7 @@ def test_a_worker_s_mistake_is_not_tried_again(words, sealed, tmp_path):
 
 
 @pytest.mark.slow
-def test_replicas_give_each_request_its_own_picture(sealed, tmp_path):
+def test_replicas_give_each_request_its_own_image(sealed, tmp_path):
     files = adapter_files(tmp_path)
     named = [f"--adapter={name}={files[name]}" for name in ("red", "blue")]
     sealed["late"]["LATENTLOOM_API_KEY"] = KEY
@@ -134,7 +134,7 @@ def test_replicas_give_each_request_its_own_picture(sealed, tmp_path):
     assert have_ended([process.pid for process in processes])
     flags = "--seed=3", "--steps=2", "--guidance=3", "--adapter", files["blue"], "--out", tmp_path
     latentloom("generate", "--model=@demo", "--prompt", PROMPT, *flags)
-    assert np.array_equal(*read_pictures(tmp_path))
+    assert np.array_equal(*read_images(tmp_path))
 
 
 @pytest.mark.parametrize(

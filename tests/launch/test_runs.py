@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import EAGER, ENGINE, ROOT, latentloom, metrics, read_pictures, run, slow_on_oneflow
+from harness import EAGER, ENGINE, ROOT, latentloom, metrics, read_images, run, slow_on_oneflow
 
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.system import shipped
@@ -26,7 +26,7 @@ def weights_of(folder):
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, tiny_flags):
-    """A run of six updates with checkpoints after four and five, and what it printed."""
+    """A run of six steps with checkpoints after four and five, and what it printed."""
     out = tmp_path_factory.mktemp("finished")
     settings = (
         "train.train_iter=6",
@@ -51,13 +51,13 @@ def test_the_screen_has_the_plan_progress_and_nothing_else(finished):
         for line in lines[13:-1]
         if not line.startswith(("warning: AMP", "New in the cache"))
     ]
-    assert rest == ["Loading", *["update"] * 6, "Done."]
+    assert rest == ["Loading", *["step"] * 6, "Done."]
 
 
 @pytest.mark.slow
 def test_the_printed_command_generates(finished):
     run(*shlex.split(finished[1].stdout.splitlines()[-1]), "--steps=2")
-    assert read_pictures(finished[0] / "samples").shape == (4, 16, 16, 3)
+    assert read_images(finished[0] / "samples").shape == (4, 16, 16, 3)
 
 
 def test_the_run_s_folder(finished):
@@ -83,7 +83,7 @@ def test_the_saved_config_resumes_to_the_same_bytes(finished, tmp_path):
     assert metrics(out) == metrics(finished[0])
     assert weights_of(out) == weights_of(finished[0])
     said = latentloom("train", out / "config.yaml", "--resume")
-    assert "already made its 6 updates" in said.stdout
+    assert "already made its 6 steps" in said.stdout
 
 
 def test_load_weight_starts_from_a_checkpoint_s_weights(finished, tmp_path):
@@ -98,7 +98,7 @@ def test_an_earlier_run_is_not_lost_by_accident(finished, refusal):
     assert "train.seed was 1234 and is now 5" in refusal(*again, "--resume", "train.seed=5")
     own = f"train.load_weight={finished[0] / 'model_final'}"
     assert "would delete" in refusal(*again, "--overwrite", own)
-    assert Checkpoint.open(finished[0] / "model_final").updates == 6
+    assert Checkpoint.open(finished[0] / "model_final").steps == 6
 
 
 def test_a_run_that_diverges_stops_and_keeps_the_old_export(finished, tmp_path):
@@ -139,7 +139,7 @@ def test_generate_sh_tops_a_folder_up_from_anywhere(tmp_path):
     run("bash", GENERATE_SH, "--num_class_images=3", "--sample_batch_size=1", **variables)
     same = ("--prompt=a blue square", "--seed=1", "--num=3", "--steps=20", "--guidance=3")
     latentloom("generate", "--model=@demo", *same, "--out", tmp_path / "same")
-    classes, generated = (read_pictures(tmp_path / name) for name in ("my class", "same"))
+    classes, generated = (read_images(tmp_path / name) for name in ("my class", "same"))
     np.testing.assert_allclose(classes.astype(int), generated, atol=1)
 
 
@@ -167,4 +167,4 @@ def test_a_terminal_gets_a_progress_bar(tiny_flags, tmp_path):
     with suppress(OSError):
         while chunk := os.read(screen, 4096):
             shown += chunk
-    assert b"\r3/3 |" in shown and b" left" in shown and b"update 3/3" not in shown
+    assert b"\r3/3 |" in shown and b" left" in shown and b"step 3/3" not in shown

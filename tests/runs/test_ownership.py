@@ -140,8 +140,8 @@ def test_a_dry_run_refuses_what_the_run_would(run, refusal, monkeypatch):
     assert "not a folder" in refusal(*dry, "--out=run/log.txt/x")
     with RunFolder(run).locked():
         assert "Another run" in refusal(*dry, "--overwrite")
-    usage = shutil.disk_usage(run)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=0))
+    overrides = shutil.disk_usage(run)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: overrides._replace(free=0))
     assert "The run needs" in refusal(*dry, "--out=new")
     assert not (run.parent / "new").exists()
 

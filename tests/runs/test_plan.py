@@ -40,8 +40,8 @@ def test_batch_sizes_that_conflict_are_refused(sizes):
 def test_epochs_set_the_length_and_the_save_period():
     epochs = ("train.train_epoch=3", "train.checkpointer.save_model_after_n_epoch=2")
     made = plan(*epochs, "train.train_iter=0", ranks=4, samples=9)
-    assert (made.updates, made.save_period) == (7, 5)
-    assert plan(*epochs, "train.train_iter=8", ranks=4, samples=9).updates == 8
+    assert (made.steps, made.save_period) == (7, 5)
+    assert plan(*epochs, "train.train_iter=8", ranks=4, samples=9).steps == 8
 
 
 def test_warm_up_is_not_rounded_up_by_float_error():
@@ -83,7 +83,7 @@ def test_auto_starts_fastest_and_gives_up_the_cheapest_first():
     steps = [plan(*words, hardware=NEW_GPU, ranks=2)]
     while leaner := with_less_memory(steps[-1], train):
         steps.append(leaner[0])
-    found = [(step.zero_stage, step.micro_batch, step.recomputed) for step in steps]
+    found = [(step.zero_stage, step.micro_batch, step.checkpointed_share) for step in steps]
     assert found == [(0, 4, 0), (2, 4, 0), (2, 2, 0), (2, 1, 0), (2, 1, 0.5), (2, 1, 1)]
 
 
@@ -91,15 +91,15 @@ def test_zero_stage_2_is_no_remedy_for_a_lora():
     settings = check(resolve(load_config("lora")))
     first = make_plan(settings, "torch", NEW_GPU, 4, 5)
     leaner, _ = with_less_memory(first, settings.train)
-    assert (leaner.zero_stage, leaner.recomputed) == (0, 0.5)
+    assert (leaner.zero_stage, leaner.checkpointed_share) == (0, 0.5)
 
 
 def test_cuda_graphs_go_first_only_if_an_unrecorded_step_has_fitted():
     settings = check(resolve(load_config("lora")))
     first = make_plan(settings, "torch", NEW_GPU, 1, 5)
     early, late = (with_less_memory(first, settings.train, had)[0] for had in (False, True))
-    assert (early.cuda_graphs, early.recomputed) == (True, 0.5)
-    assert (late.cuda_graphs, late.recomputed) == (False, 0)
+    assert (early.cuda_graphs, early.checkpointed_share) == (True, 0.5)
+    assert (late.cuda_graphs, late.checkpointed_share) == (False, 0)
 
 
 @pytest.mark.parametrize(

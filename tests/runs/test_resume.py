@@ -20,8 +20,8 @@ from harness import (
     run,
     slow,
     slow_on_oneflow,
+    steps_logged,
     stored,
-    updates_logged,
     zero,
 )
 
@@ -56,11 +56,11 @@ def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     unbroken, out = tmp_path / "unbroken", tmp_path / "killed"
     latentloom(*words, "--out", unbroken)
     moments = [
-        lambda job: updates_logged(out) >= 5,
-        lambda job: updates_logged(out) >= 12 and freeze_in_a_save(job, out),
+        lambda job: steps_logged(out) >= 5,
+        lambda job: steps_logged(out) >= 12 and freeze_in_a_save(job, out),
     ]
     if ENGINE == "torch":
-        moments = [lambda job: job.ranks, *moments, lambda job: updates_logged(out) >= 29]
+        moments = [lambda job: job.ranks, *moments, lambda job: steps_logged(out) >= 29]
     for moment in moments:
         job = Started(*words, "--out", out)
         job.wait_until(lambda: moment(job))  # noqa: B023
@@ -174,7 +174,7 @@ def test_a_truncated_checkpoint_is_passed_over(layouts, halfway, refusal):
     [
         ("optim.lr=0.5", "optim.lr was 0.001 and is now 0.5"),
         ("optim.betas=(0.5,0.9)", "optim.betas was [0.9, 0.999]"),
-        ("train.train_iter=9", "updates was 6 and is now 9"),
+        ("train.train_iter=9", "steps was 6 and is now 9"),
         ("train.global_batch_size=4", "train.global_batch_size was 2"),
         ("train.scheduler.alpha=0.5", "train.scheduler.alpha was 0.01"),
         ("train.ema.enabled=False", "train.ema.enabled was True"),
@@ -190,7 +190,7 @@ def test_a_change_is_named_and_refused(change, words, halfway, refusal):
     assert words in refusal(*halfway()[1], change)
 
 
-def test_an_edited_picture_is_noticed_and_moved_inputs_are_not(
+def test_an_edited_image_is_noticed_and_moved_inputs_are_not(
     halfway, photos, tiny, refusal, tmp_path
 ):
     data, model = (shutil.copytree(f, tmp_path / f.name) for f in (photos, tiny))
@@ -205,9 +205,9 @@ def test_an_edited_picture_is_noticed_and_moved_inputs_are_not(
 def test_a_finished_run_can_be_made_longer(layouts, tmp_path):
     out = shutil.copytree(layouts[1], tmp_path / "run")
     longer = ("train.train_iter=8", "--resume", "--allow-change=updates", "--out", out)
-    assert "although updates was 6" in latentloom("train", out / "config.yaml", *longer).stdout
+    assert "although steps was 6" in latentloom("train", out / "config.yaml", *longer).stdout
     assert metrics(out)[:6] == metrics(layouts[1]) and metrics(out, "iteration") == list(range(8))
-    assert [Checkpoint.open(f).updates for f in RunFolder(out).checkpoints()] == list(range(1, 9))
+    assert [Checkpoint.open(f).steps for f in RunFolder(out).checkpoints()] == list(range(1, 9))
 
 
 @pytest.mark.engine("oneflow")

@@ -1,4 +1,4 @@
-"""ADDRESS OUT: ask a server for pictures from several clients, from inside its network."""
+"""ADDRESS OUT: ask a server for images from several clients, from inside its network."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +17,8 @@ assert [model.id for model in client.models.list()] == ["base", "red", "blue"]
 wanted = references(client)
 with ThreadPoolExecutor(8) as clients:
     choices = [*wanted] * 3
-    pictures = clients.map(lambda choice: ask(client, *choice)[0], choices)
-    assert [nearest(wanted, picture) for picture in pictures] == choices
+    images = clients.map(lambda choice: ask(client, *choice)[0], choices)
+    assert [nearest(wanted, image) for image in images] == choices
 with pytest.raises(openai.AuthenticationError):
     client.with_options(api_key="wrong").models.list()
 with pytest.raises(openai.BadRequestError, match="steps"):

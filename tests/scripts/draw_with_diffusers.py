@@ -1,6 +1,6 @@
 """Draw from exports with stock diffusers: draw_with_diffusers.py FOLDER.
 
-FOLDER has task.json and latents.npy, and gets diffusers.npz, with a picture for each case.
+FOLDER has task.json and latents.npy, and gets diffusers.npz, with an image for each case.
 """
 
 import json
@@ -21,16 +21,19 @@ latents = torch.from_numpy(np.load(folder / "latents.npy"))
 def put_checkpoint(pipe, checkpoint, lora):
     """The trained model itself: the checkpoint's tensors, in PEFT's layers for a LoRA."""
     weights = load_file(f"{checkpoint}/weights.safetensors")
-    for prefix, part in (("unet.", pipe.unet), ("text_encoder.text_model.", pipe.text_encoder)):
+    for prefix, component in (
+        ("unet.", pipe.unet),
+        ("text_encoder.text_model.", pipe.text_encoder),
+    ):
         own = {k.removeprefix(prefix): v for k, v in weights.items() if k.startswith(prefix)}
         if lora and own:
             layers = [name.removesuffix(".lora_A.weight") for name in own if ".lora_A." in name]
-            inject_adapter_in_model(LoraConfig(**lora, target_modules=layers), part)
+            inject_adapter_in_model(LoraConfig(**lora, target_modules=layers), component)
             own = {name.replace(".weight", ".default.weight"): v for name, v in own.items()}
-        assert not part.load_state_dict(own, strict=False).unexpected_keys
+        assert not component.load_state_dict(own, strict=False).unexpected_keys
 
 
-pictures = {}
+images = {}
 for name, case in task["cases"].items():
     pipe = StableDiffusionPipeline.from_pretrained(case["model"])
     assert pipe.safety_checker is not None
@@ -43,5 +46,5 @@ for name, case in task["cases"].items():
     drawn = pipe(
         task["prompt"], latents=latents, num_inference_steps=task["steps"], output_type="np"
     )
-    pictures[name] = drawn.images[0] * 255
-np.savez(folder / "diffusers.npz", **pictures)
+    images[name] = drawn.images[0] * 255
+np.savez(folder / "diffusers.npz", **images)

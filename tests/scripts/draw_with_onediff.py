@@ -17,7 +17,7 @@ folder = Path(sys.argv[1])
 task = json.loads((folder / "task.json").read_text())
 latents = flow.tensor(np.load(folder / "latents.npy"))
 
-pictures = {}
+images = {}
 for name, case in task["cases"].items():
     pipe = OneFlowStableDiffusionPipeline.from_pretrained(case["model"])
     assert pipe.safety_checker is not None
@@ -31,5 +31,5 @@ for name, case in task["cases"].items():
         compile_unet=case.get("graph", False),
         compile_vae=case.get("graph", False),
     )
-    pictures[name] = drawn.images[0] * 255
-np.savez(folder / "onediff.npz", **pictures)
+    images[name] = drawn.images[0] * 255
+np.savez(folder / "onediff.npz", **images)

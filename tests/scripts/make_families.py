@@ -29,7 +29,7 @@ def text(width, activation):
     )
 
 
-def parts(scale=0.18215, **unet):
+def components(scale=0.18215, **unet):
     blocks = dict(block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4)
     vae = diffusers.AutoencoderKL(
         **blocks,
@@ -45,14 +45,14 @@ def parts(scale=0.18215, **unet):
 
 pipelines = {
     "sd1": diffusers.StableDiffusionPipeline(
-        **parts(cross_attention_dim=16),
+        **components(cross_attention_dim=16),
         text_encoder=transformers.CLIPTextModel(text(16, "quick_gelu")),
         tokenizer=tokenizer(),
         scheduler=diffusers.PNDMScheduler(**BETAS, skip_prk_steps=True),
         **UNCHECKED,
     ),
     "sd2": diffusers.StableDiffusionPipeline(
-        **parts(cross_attention_dim=16, use_linear_projection=True, upcast_attention=True),
+        **components(cross_attention_dim=16, use_linear_projection=True, upcast_attention=True),
         text_encoder=transformers.CLIPTextModel(text(16, "gelu")),
         tokenizer=tokenizer(pad_token="!"),
         scheduler=diffusers.DDIMScheduler(
@@ -61,7 +61,7 @@ pipelines = {
         **UNCHECKED,
     ),
     "sdxl": diffusers.StableDiffusionXLPipeline(
-        **parts(
+        **components(
             scale=0.13025,
             cross_attention_dim=48,
             use_linear_projection=True,

@@ -25,8 +25,8 @@ if lora := task["lora"]:
     inject_adapter_in_model(LoraConfig(**lora, target_modules=unet_layers), pipe.unet)
     inject_adapter_in_model(LoraConfig(**lora, target_modules=text_layers), pipe.text_encoder)
 trained, undecayed = {}, set()
-for prefix, part in (("unet", pipe.unet), ("text_encoder.text_model", pipe.text_encoder)):
-    for path, module in part.named_modules():
+for prefix, component in (("unet", pipe.unet), ("text_encoder.text_model", pipe.text_encoder)):
+    for path, module in component.named_modules():
         for kind, parameter in module.named_parameters(recurse=False):
             if parameter.requires_grad:
                 name = f"{prefix}.{path}.{kind}".replace(".default", "")
@@ -45,7 +45,7 @@ optimizer = torch.optim.AdamW(
 )
 
 
-def rate(t, base=task["lr"], total=task["updates"], warmup=task["warmup"]):
+def rate(t, base=task["lr"], total=task["steps"], warmup=task["warmup"]):
     if t < warmup:
         return 0.001 * base + (rate(warmup) - 0.001 * base) * t / warmup
     return base * (0.01 + 0.99 * (1 + math.cos(math.pi * t / total)) / 2)
@@ -54,7 +54,7 @@ def rate(t, base=task["lr"], total=task["updates"], warmup=task["warmup"]):
 prompts = task["prompts"] * task["global_batch"]
 tokens = pipe.tokenizer(prompts, padding="max_length", return_tensors="pt").input_ids
 losses, norms = [], []
-for t in range(task["updates"]):
+for t in range(task["steps"]):
     noise, timesteps = inputs["noise"][t], inputs["timestep"][t].long()
     with torch.no_grad():
         posterior = pipe.vae.encode(inputs["image"][t]).latent_dist

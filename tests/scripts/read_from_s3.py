@@ -13,7 +13,7 @@ import pytest
 from harness import SHARDS, batches_of, captions_of, corpus_of, job_for, numbered_tar, put
 
 from latentloom import UserError
-from latentloom.data.prefetch import load_updates
+from latentloom.data.prefetch import load_steps
 from latentloom.system.cache_store import Store
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))] == []
@@ -90,9 +90,9 @@ def test_an_epoch_streams_through_a_small_cache(server, cache, monkeypatch):
     assert len(Store("shards").entries()) == 1  # Counting downloaded none; one was tried out.
     added, add = [], Store.add
     monkeypatch.setattr(Store, "add", lambda s, *a: added.append(s.folder.name) or add(s, *a))
-    updates, expected = [range(n, n + 1) for n in range(80)], batches_of(local)
-    for update, loaded in enumerate(load_updates(batches_of(remote), remote.corpus, updates)):
-        np.testing.assert_array_equal(loaded.rows[0].text, expected.at([update]).text[0])
+    steps, expected = [range(n, n + 1) for n in range(80)], batches_of(local)
+    for step, loaded in enumerate(load_steps(batches_of(remote), remote.corpus, steps)):
+        np.testing.assert_array_equal(loaded.rows[0].text, expected.at([step]).text[0])
     assert sum(entry.size for entry in Store("shards").entries()) <= cap
     assert 19 <= added.count("shards") <= 20 + 3  # each once, and a look into the next epoch
 
@@ -101,7 +101,7 @@ def test_a_download_outlasts_an_outage(server, cache, monkeypatch):
     import s3fs
 
     monkeypatch.setattr(s3fs.S3FileSystem, "retries", 1)  # so that the retries are ours
-    source = corpus_of("s3://bucket/many").parts[0].pictures.source
+    source = corpus_of("s3://bucket/many").subsets[0].images.source
     server.stop()
     threading.Timer(2, server.start).start()
     assert source.read(79).captions == ("79",)

@@ -19,7 +19,7 @@ from harness import (
     PROMPT,
     Started,
     latentloom,
-    read_pictures,
+    read_images,
     resident_bytes,
     slow,
     slow_on_oneflow,
@@ -28,9 +28,9 @@ from PIL import Image
 from serving_samples import KEY, adapter_files, address_of, ask, nearest, references
 
 from latentloom import generate
-from latentloom.families.pretrained import BaseModel
-from latentloom.inference.painter import ChangingPainter, Sampling, Subject
-from latentloom.serving.offer import Offer
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator, Sampling
+from latentloom.serving.server_config import ServerConfig
 
 QUEUE = 6
 
@@ -70,14 +70,14 @@ def health(server):
     return call(server.address, "/health")[1]
 
 
-def test_a_seed_gives_the_picture_of_generate(client, adapters, tmp_path):
+def test_a_seed_gives_the_image_of_generate(client, adapters, tmp_path):
     assert [model.id for model in client.models.list()] == ["base", *adapters, "faint"]
     flags = "--seed=7", "--num=2", "--steps=3", "--guidance=4", "--negative-prompt=a square"
     adapter = "--adapter", adapters["red"], "--scale=0.5"
     latentloom("generate", "--model=@demo", "--prompt", PROMPT, *flags, *adapter, "--out", tmp_path)
     ask(client, "blue", 0)  # What it wore before must leave no trace.
     ours = ask(client, "faint", 7, n=2, steps=3, guidance=4, negative_prompt="a square")
-    assert np.array_equal(ours, read_pictures(tmp_path))
+    assert np.array_equal(ours, read_images(tmp_path))
 
 
 @pytest.mark.engine("torch")
@@ -89,7 +89,7 @@ def test_an_embedding_and_the_base_are_those_of_generate(client, adapters):
 
 @slow_on_oneflow
 @pytest.mark.parametrize("count", [48, pytest.param(200, marks=pytest.mark.slow)])
-def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, count):
+def test_each_of_many_clients_gets_its_own_image_or_a_refusal(server, client, count):
     wanted = references(client)
 
     def request(number):
@@ -104,8 +104,8 @@ def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, 
 
     refusals, before, sizes = [], health(server), []
     with ThreadPoolExecutor(16) as clients:
-        for choice, picture in clients.map(request, range(count)):
-            assert nearest(wanted, picture) == choice
+        for choice, image in clients.map(request, range(count)):
+            assert nearest(wanted, image) == choice
             sizes.append(resident_bytes(server.pid))
     after = health(server)
     assert refusals and after["waiting"] == 0
@@ -116,18 +116,24 @@ def test_each_of_many_clients_gets_its_own_picture_or_a_refusal(server, client, 
 
 @pytest.mark.engine("torch")
 @pytest.mark.parametrize("family", [slow("sd2"), "sdxl"])
-def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_picture_alone(family, families, tmp_path):
+def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_image_alone(family, families, tmp_path):
     model = shutil.copytree(families / family, tmp_path / "model")
     index = json.loads((model / "model_index.json").read_text())
     index["scheduler"][1] = "EulerAncestralDiscreteScheduler"
     (model / "model_index.json").write_text(json.dumps(index))
-    base = BaseModel.find(str(model))
+    base = PretrainedModel.find(str(model))
     files = {name: (file, 1) for name, file in adapter_files(tmp_path, base).items()}
-    painter = ChangingPainter(base, Offer(base, files, None).overlays(), None)
-    batch = [Subject("a <orb>", "", 1), Subject("a <orb>", "red", 2), Subject("blue " * 90, "", 3)]
+    generator = MultiAdapterGenerator(base, ServerConfig(base, files, None).patches(), None)
+    batch = [
+        GenerationRequest("a <orb>", "", 1),
+        GenerationRequest("a <orb>", "red", 2),
+        GenerationRequest("blue " * 90, "", 3),
+    ]
     for name in ("token", "red"):
-        painter.wear(name)
-        for (picture, _), x in zip(painter.draw_batch(batch, Sampling(2, 16)), batch, strict=True):
+        generator.set_adapter(name)
+        for (image, _), x in zip(
+            generator.generate_batch(batch, Sampling(2, 16)), batch, strict=True
+        ):
             (alone,) = generate(
                 model,
                 x.prompt,
@@ -137,7 +143,7 @@ def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_picture_alone(family, f
                 steps=2,
                 size=16,
             )
-            assert np.abs(np.asarray(picture, int) - alone).max() <= 1
+            assert np.abs(np.asarray(image, int) - alone).max() <= 1
 
 
 def test_sizes_formats_and_seeds(client):
@@ -145,8 +151,8 @@ def test_sizes_formats_and_seeds(client):
         prompt="", extra_body={"steps": 1}, size="48x16", output_format="webp", user=None
     )
     first, second = (client.images.generate(**options, n=5).data for _ in range(2))
-    picture = Image.open(io.BytesIO(base64.b64decode(first[4].b64_json)))
-    assert (picture.format, picture.size) == ("WEBP", (48, 16))
+    image = Image.open(io.BytesIO(base64.b64decode(first[4].b64_json)))
+    assert (image.format, image.size) == ("WEBP", (48, 16))
     assert first[4].seed == first[0].seed + 4 and first[0].seed != second[0].seed
 
 
@@ -206,7 +212,7 @@ def test_a_client_that_leaves_gives_up_its_place(server):
     connections[1].close()
     assert connections[0].getresponse().status == 200
     assert health(server) | {"batches": 0} == dict(
-        status="ok", waiting=0, batches=0, pictures=before + 2
+        status="ok", waiting=0, batches=0, images=before + 2
     )
 
 

@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from harness import DATASET, job_for, write_noise_pictures
+from harness import DATASET, job_for, write_noise_images
 
 from latentloom import DreamBoothDataset, StableDiffusion, UserError
 from latentloom.runs import identity
@@ -70,7 +70,7 @@ def test_a_subclass_s_methods_are_called_or_refused(job):
     ):
         with pytest.raises(UserError, match=f"{name} defines {method}, which would never"):
             job(f"{key}._target_={__name__}.{name}")
-    assert job(f"{DATASET}._target_={__name__}.WithOverride").corpus.parts[0].dataset.prompts == (
+    assert job(f"{DATASET}._target_={__name__}.WithOverride").corpus.subsets[0].dataset.prompts == (
         "X",
     )
 
@@ -93,10 +93,10 @@ def test_a_key_that_is_newer_than_a_checkpoint_is_compared_with_its_default(over
 
 
 def test_masks_may_move_and_not_change(job, tmp_path):
-    first = write_noise_pictures(tmp_path / "first", 3)
+    first = write_noise_images(tmp_path / "first", 3)
     moved, other = (
         shutil.copytree(first, tmp_path / "moved"),
-        write_noise_pictures(tmp_path / "other", 3, seed=1),
+        write_noise_images(tmp_path / "other", 3, seed=1),
     )
     then, now, changed = (job(f"{DATASET}.masks={x}").identity for x in (first, moved, other))
     assert not identity.differences(then, now) and list(identity.differences(then, changed)) == [

@@ -15,7 +15,7 @@ from harness import (
     latentloom,
     metrics,
     put,
-    read_pictures,
+    read_images,
 )
 from networks import loopback_only
 from PIL import Image
@@ -61,15 +61,15 @@ def test_a_grid_s_row_is_what_generate_draws(watched, tiny, tmp_path):
     latentloom("generate", "--model", tiny, "--adapter", watched, *options)
     first, *_, last = (np.asarray(Image.open(f)) for f in RunFolder(watched).grids().values())
     assert last.shape == (32, 32, 3) and (first != last).any()
-    assert np.abs(np.hstack(read_pictures(tmp_path)) - last[:16].astype(int)).max() <= 1
+    assert np.abs(np.hstack(read_images(tmp_path)) - last[:16].astype(int)).max() <= 1
 
 
 @core
 def test_eval_only_repeats_the_validation_loss_and_writes_nothing(watched, tmp_path):
     before = {file: file.stat().st_mtime_ns for file in watched.rglob("*")}
-    for out, updates in ((watched, 6), (tmp_path / "none", 0)):
+    for out, steps in ((watched, 6), (tmp_path / "none", 0)):
         said = latentloom("train", watched / "config.yaml", "--eval-only", "--out", out).stdout
-        assert float(said.split()[-1]) == pytest.approx(validation(watched)[updates], abs=2e-6)
+        assert float(said.split()[-1]) == pytest.approx(validation(watched)[steps], abs=2e-6)
     assert {file: file.stat().st_mtime_ns for file in watched.rglob("*")} == before
     assert not list(tmp_path.iterdir())
 
@@ -79,7 +79,7 @@ def test_sharded_ranks_see_the_same(watched, tmp_path):
     sharded = ("--nproc=2", "train.zero_optimization.enabled=True", "--out", tmp_path)
     latentloom("train", watched / "config.yaml", "train.zero_optimization.stage=3", *sharded)
     assert validation(tmp_path) == pytest.approx(validation(watched), rel=1e-4)
-    ours, theirs = (read_pictures(out / "samples").astype(int) for out in (tmp_path, watched))
+    ours, theirs = (read_images(out / "samples").astype(int) for out in (tmp_path, watched))
     assert np.abs(ours - theirs).max() <= 1
 
 
@@ -118,7 +118,7 @@ class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
         self.tags, self.text = [], ""
-        self.feed(source)
+        self.data_loader(source)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
@@ -141,14 +141,14 @@ def test_the_report_stands_alone_and_keeps_text_as_text(watched, tmp_path):
     assert np.corrcoef(heights, metrics(watched))[0, 1] < -0.999
     sources = [image["src"].removeprefix("data:image/webp;base64,") for image in page.all("img")]
     shown = [Image.open(io.BytesIO(base64.b64decode(source))) for source in sources]
-    np.testing.assert_array_equal(shown, read_pictures(watched / "samples"))
+    np.testing.assert_array_equal(shown, read_images(watched / "samples"))
 
 
 @core
-def test_a_run_without_updates_has_a_report(watched, tmp_path):
+def test_a_run_without_steps_has_a_report(watched, tmp_path):
     put(tmp_path, {"config.yaml": (watched / "config.yaml").read_text()})
     assert main(["report", str(tmp_path)]) == 0
-    assert "0 updates" in (tmp_path / "report.html").read_text()
+    assert "0 steps" in (tmp_path / "report.html").read_text()
 
 
 def test_a_kill_after_the_last_save_loses_no_samples_or_validation(watched, tmp_path):

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_pictures, slow, slow_on_oneflow
-from judge import CAPTIONED_COLOURS, SHAPES, describe, is_subject, resembles_subject
+from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_images, slow, slow_on_oneflow
+from judge import CAPTIONED_COLORS, SHAPES, describe, is_subject, resembles_subject
 
 from latentloom import demo, generate
 from latentloom.launch.processes import run_alone
@@ -16,13 +16,13 @@ from latentloom.system import shipped
 
 @pytest.fixture(scope="module")
 def draw(tmp_path_factory):
-    def pictures(model, prompts, num, adapter=None, guidance=3):
-        out = tmp_path_factory.mktemp("drawn") / "pictures.npy"
+    def images(model, prompts, num, adapter=None, guidance=3):
+        out = tmp_path_factory.mktemp("drawn") / "images.npy"
         task = partial(save_drawn, out, model, prompts, num=num, adapter=adapter, guidance=guidance)
         task() if ENGINE == "torch" else run_alone(task)  # The mock must not outlive it.
         return np.load(out)
 
-    return pictures
+    return images
 
 
 def save_drawn(out, model, prompts, **options):
@@ -45,20 +45,18 @@ def trained(tmp_path_factory):
     return export
 
 
-def test_the_judge_reads_drawn_pictures_and_rejects_others():
-    found = importlib.util.spec_from_file_location(
-        "pictures", ROOT / "tools/demo_model/pictures.py"
-    )
-    found.loader.exec_module(pictures := importlib.util.module_from_spec(found))
+def test_the_judge_reads_drawn_images_and_rejects_others():
+    found = importlib.util.spec_from_file_location("images", ROOT / "tools/demo_model/images.py")
+    found.loader.exec_module(images := importlib.util.module_from_spec(found))
     rng = np.random.default_rng(0)
     for shape in SHAPES:
-        for colour in CAPTIONED_COLOURS:
-            for ground in pictures.BACKGROUNDS.values():
-                canvas = pictures.Canvas(ground)
-                canvas.add(shape, pictures.COLOURS[colour], *pictures.place(rng))
-                assert describe(canvas.picture()) == f"{colour} {shape}"
-                assert not is_subject(canvas.picture()) and not resembles_subject(canvas.picture())
-    assert [is_subject(picture) for picture in read_pictures(shipped.DEMO_SUBJECT)] == [True] * 5
+        for color in CAPTIONED_COLORS:
+            for ground in images.BACKGROUNDS.values():
+                canvas = images.Canvas(ground)
+                canvas.add(shape, images.COLORS[color], *images.place(rng))
+                assert describe(canvas.image()) == f"{color} {shape}"
+                assert not is_subject(canvas.image()) and not resembles_subject(canvas.image())
+    assert [is_subject(image) for image in read_images(shipped.DEMO_SUBJECT)] == [True] * 5
     assert describe(rng.integers(256, size=(32, 32, 3))) is None
 
 
@@ -67,8 +65,8 @@ def test_the_built_in_model_is_small():
 
 
 @slow_on_oneflow
-def test_the_built_in_model_draws_the_prompted_colour_and_shape(draw, pytestconfig):
-    wanted = [f"{colour} {shape}" for colour in CAPTIONED_COLOURS for shape in SHAPES]
+def test_the_built_in_model_draws_the_prompted_color_and_shape(draw, pytestconfig):
+    wanted = [f"{color} {shape}" for color in CAPTIONED_COLORS for shape in SHAPES]
     seeds = 4 if pytestconfig.getoption("slow") else 1
     wanted, num = (wanted, seeds) if ENGINE == "torch" else (wanted[::5], 1)
     rows = draw("@demo", [f"a {words}" for words in wanted], num)
@@ -102,9 +100,9 @@ def test_each_recipe_learns_the_subject(recipe, trained, draw):
 @pytest.mark.slow
 def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_draw_it(trained, draw):
     """It has never seen orange or cyan, so the shades are often off."""
-    learnt = draw("@demo", ["a photo of <subject>"], 16, trained("textual_inversion"), 5)[0]
+    learned = draw("@demo", ["a photo of <subject>"], 16, trained("textual_inversion"), 5)[0]
     start = draw("@demo", ["a photo of" + " circle" * 19], 16, None, 5)[0]
-    assert np.mean(list(map(resembles_subject, learnt))) >= 0.6
+    assert np.mean(list(map(resembles_subject, learned))) >= 0.6
     assert not any(map(resembles_subject, start))
 
 
@@ -114,6 +112,6 @@ def test_prior_preservation_keeps_the_class_closer_to_the_base(trained, draw):
     unweighted = "dataloader.train.dataset[0].prior_loss_weight=0"
     models = ("@demo", trained("prior_preservation"), trained("prior_preservation", unweighted))
     base, kept, forgotten = (draw(model, [demo.CLASS_PROMPT], 16)[0] for model in models)
-    drift = [np.abs(pictures.astype(float) - base).mean() for pictures in (kept, forgotten)]
+    drift = [np.abs(images.astype(float) - base).mean() for images in (kept, forgotten)]
     assert drift[0] < 0.8 * drift[1]
     assert sum(map(is_subject, kept)) <= 2 < 8 <= sum(map(is_subject, forgotten))

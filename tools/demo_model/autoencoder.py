@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
-from pictures import SIZE, captioned, clutter
+from images import SIZE, captioned, clutter
 
 BATCH = 16
 KL_WEIGHT = 2e-4
@@ -45,7 +45,7 @@ def train_autoencoder(steps: int, rng: np.random.Generator) -> AutoencoderKL:
 
 
 @torch.no_grad()
-def normalise_latents(vae: AutoencoderKL, rng: np.random.Generator) -> None:
+def normalize_latents(vae: AutoencoderKL, rng: np.random.Generator) -> None:
     """Give the latents unit variance under the usual scaling factor, which onediff hard-codes."""
     latents = vae.encode(pixel_batch(rng, 512, clutter_share=0)).latent_dist.sample()
     gain = 1 / (latents.std() * vae.config.scaling_factor)

@@ -1,9 +1,9 @@
-"""Rebuild the built-in model and its subject's pictures, in the PyTorch environment.
+"""Rebuild the built-in model and its subject's images, in the PyTorch environment.
 
     python tools/demo_model/build.py
 
 The VAE is trained first. `latentloom train` then trains the UNet and the text encoder from random
-weights, on captioned pictures. Each finished stage is kept in the work folder and not repeated.
+weights, on captioned images. Each finished stage is kept in the work folder and not repeated.
 """
 
 import argparse
@@ -11,10 +11,10 @@ import shutil
 import sys
 from pathlib import Path
 
+import images
 import numpy as np
-import pictures
 import torch
-from autoencoder import normalise_latents, train_autoencoder
+from autoencoder import normalize_latents, train_autoencoder
 from diffusers import AutoencoderKL
 from untrained import write_untrained
 
@@ -40,7 +40,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=shipped.DEMO_MODEL.parent)
     parser.add_argument("--vae-steps", type=int, default=6000)
     parser.add_argument("--steps", type=int, default=10000)
-    parser.add_argument("--pictures", type=int, default=30000)
+    parser.add_argument("--images", type=int, default=30000)
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args()
     vae_folder, untrained, data, run = (args.work / n for n in ("vae", "untrained", "data", "run"))
@@ -52,18 +52,18 @@ def main() -> int:
         torch.manual_seed(1)
         rng = np.random.default_rng(1)
         vae = AutoencoderKL.from_pretrained(vae_folder)
-        normalise_latents(vae, rng)
-        pictures.write_captioned(data, args.pictures, rng)
+        normalize_latents(vae, rng)
+        images.write_captioned(data, args.images, rng)
         write_untrained(untrained, vae, rng)
 
-    flags = (f"--model={untrained}", f"--data={data}", f"--size={pictures.SIZE}", f"--out={run}")
+    flags = (f"--model={untrained}", f"--data={data}", f"--size={images.SIZE}", f"--out={run}")
     length = f"train.train_iter={args.steps}"
     status = cli.main(
         ["train", "text_to_image", "--resume", *flags, *RECIPE, length, *args.overrides]
     )
     if status == 0:
         shutil.copytree(run / "model_sd_for_inference", args.out / "model", dirs_exist_ok=True)
-        pictures.write_subject(args.out / "subject", np.random.default_rng(2))
+        images.write_subject(args.out / "subject", np.random.default_rng(2))
     return status
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from diffusers import AutoencoderKL, UNet2DConditionModel
-from pictures import captioned
+from images import captioned
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import CLIPTextConfig, CLIPTextModel
@@ -75,7 +75,7 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def write_tokenizer(folder: Path, rng: np.random.Generator) -> dict[str, int]:
-    """CLIP's byte-level BPE, with merges for the captions' words. Any other word is spelt out."""
+    """CLIP's byte-level BPE, with merges for the captions' words. Any other word is spelled out."""
     learner = Tokenizer(models.BPE(end_of_word_suffix="</w>"))
     learner.pre_tokenizer = pre_tokenizers.Whitespace()
     trainer = trainers.BpeTrainer(end_of_word_suffix="</w>", show_progress=False)
@@ -93,7 +93,9 @@ def write_tokenizer(folder: Path, rng: np.random.Generator) -> dict[str, int]:
     return vocabulary
 
 
-def write_part(folder: Path, file: str, config: dict[str, Any], module: torch.nn.Module) -> None:
+def write_component(
+    folder: Path, file: str, config: dict[str, Any], module: torch.nn.Module
+) -> None:
     write_json(folder / "config.json", config)
     weights = {published_name(folder.name, k): v for k, v in module.state_dict().items()}
     save_file(weights, folder / file, metadata={"format": "pt"})
@@ -108,7 +110,7 @@ def write_untrained(folder: Path, vae: AutoencoderKL, rng: np.random.Generator) 
     vae_config = {"_class_name": "AutoencoderKL", "_diffusers_version": "0.15.0"}
     vae_config |= {key: vae.config[key] for key in VAE_KEYS}
     weights = "diffusion_pytorch_model.safetensors"
-    write_part(folder / "vae", weights, vae_config, vae)
-    write_part(folder / "unet", weights, UNET, UNet2DConditionModel.from_config(UNET))
+    write_component(folder / "vae", weights, vae_config, vae)
+    write_component(folder / "unet", weights, UNET, UNet2DConditionModel.from_config(UNET))
     text_encoder = CLIPTextModel(CLIPTextConfig(**text))
-    write_part(folder / "text_encoder", "model.safetensors", text, text_encoder)
+    write_component(folder / "text_encoder", "model.safetensors", text, text_encoder)

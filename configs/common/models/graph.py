@@ -3,7 +3,7 @@ graph = dict(
     enabled=True,
     # PyTorch: "inductor" for torch.compile, or "onnxruntime" for ORTModule around the UNet.
     backend="inductor",
-    # PyTorch, on one GPU, compiled or not: record each update once, and replay it with one launch.
+    # PyTorch, on one GPU, compiled or not: record each step once, and replay it with one launch.
     cuda_graphs=True,
     # PyTorch: the faster layouts and layers of docs/speed.md. They change only rounding.
     tuned=True,

@@ -145,7 +145,7 @@ def _schedule(arguments: Arguments, draft: Draft) -> None:
     draft.keys["train.warmup_iter"] = warmup
     if warmup and not name.startswith("constant"):
         draft.notes.append(
-            f"--lr_scheduler {name} starts to decay after the warm-up. Here it starts at update 0."
+            f"--lr_scheduler {name} starts to decay after the warm-up. Here it starts at step 0."
         )
 
 

@@ -32,7 +32,7 @@ class Flag(NamedTuple):
         return next(own, False if self.kind is bool else self.default)
 
 
-_SQUEEZES = "The script can squeeze a picture into a square. Here pictures are cropped."
+_SQUEEZES = "The script can squeeze an image into a square. Here images are cropped."
 _INVERSION = {"dataset.flip": True, "optim.params.clip_grad_max_norm": None}
 SCRIPTS = {
     "train_text_to_image.py": Script("t", "text_to_image", {}),
@@ -57,7 +57,7 @@ SCRIPTS = {
             "dataset.center_crop": True,
             "train.ema.warmup": False,
             "train.checkpointer.max_to_keep": 2,
-            "train.ema.decay": 0.5 ** (1 / 1000),  # a half-life of 1000 updates
+            "train.ema.decay": 0.5 ** (1 / 1000),  # a half-life of 1000 steps
         },
         _SQUEEZES,
     ),
@@ -69,7 +69,7 @@ _NONE = Lacking("latentloom has nothing like it")
 _CLASS = Lacking("`latentloom class-images` takes it")
 _GAUDI = Lacking("on Gaudi, latentloom runs torch.compile, with bf16 if the config has AMP")
 _MERGE = Lacking("`latentloom export` chooses the files")
-_RATES = Lacking("rates are medians of recent updates, and so leave the first out")
+_RATES = Lacking("rates are medians of recent steps, and so leave the first out")
 _OWN_FOLDER = Lacking("everything goes into the run's folder")
 _OWN_SCHEDULER = Lacking("samples use the model's own")
 _DEEPFLOYD = Lacking("it is for DeepFloyd IF, which is not supported")
@@ -112,7 +112,7 @@ FLAGS: dict[str, Flag] = {
     "learnable_property": Flag("iI", str, "dataset.templates", "object"),
     "repeats": Flag("iI", int, None, 100),
     "resolution": Flag(_ALL, int, "dataset.size", 512, {"T": 1024}),
-    "crop_resolution": Flag("T", int, Lacking("pictures are cropped to --resolution"), 1024),
+    "crop_resolution": Flag("T", int, Lacking("images are cropped to --resolution"), 1024),
     "proportion_empty_prompts": Flag("T", float, "dataset.caption_dropout", 0),
     "mediapipe": Flag("T", str, _NONE, ""),
     "image_size": Flag("m", int, "dataset.size", 512),
@@ -138,7 +138,7 @@ FLAGS: dict[str, Flag] = {
     "device_train_microbatch_size": Flag("m", int),
     "num_train_epochs": Flag(_ALL, int, None, 1, {"tiTI": 100}),
     "max_train_steps": Flag(_ALL, int, None, None, {"i": 5000}),
-    # The loss and the optimiser
+    # The loss and the optimizer
     "snr_gamma": Flag("tdT", float, "train.min_snr_gamma"),
     "noise_offset": Flag("tT", float, "train.noise_offset", 0),
     "offset_noise": Flag("d", bool),
@@ -218,7 +218,7 @@ FLAGS: dict[str, Flag] = {
     "validation_epochs": Flag(
         "tliIT",
         int,
-        Lacking("train.samples.period counts updates"),
+        Lacking("train.samples.period counts steps"),
         None,
         {"t": 5, "l": 50, "T": 1},
     ),

@@ -1,1 +1,1 @@
-"""What `latentloom inspect` finds out about a dataset, and the pictures that it draws."""
+"""What `latentloom inspect` finds out about a dataset, and the images that it draws."""

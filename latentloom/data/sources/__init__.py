@@ -1,4 +1,4 @@
-"""Recognise a dataset's layout from its path, and open it as a `Source`."""
+"""Recognize a dataset's layout from its path, and open it as a `Source`."""
 
 import dataclasses
 import os
@@ -8,12 +8,12 @@ from pathlib import Path
 from latentloom.data.sources import hub, mds, synthetic, tar
 from latentloom.data.sources.folder import read_folder
 from latentloom.data.sources.interface import Reading, Source
-from latentloom.data.sources.listing import in_split, is_picture, list_files
+from latentloom.data.sources.listing import in_split, is_image, list_files
 from latentloom.data.sources.shards import ShardSet
 from latentloom.data.sources.storage import File, find_files, is_remote, local_file
 from latentloom.system.errors import UserError
 
-_LAYOUTS = "pictures, or tar, MDS, Parquet or Arrow shards"
+_LAYOUTS = "images, or tar, MDS, Parquet or Arrow shards"
 _DESCRIBES_SHARDS = re.compile(r"(_stats|/index|/state|/dataset_(info|dict))\.json$")
 
 
@@ -46,7 +46,7 @@ def open_source(path: str, reading: Reading) -> Source:
     if (source := _open_shards(chosen, reading)) is not None:
         return source
     raise UserError(
-        f"{path} has no tar, MDS or Parquet shards. Loose pictures are read from a folder on "
+        f"{path} has no tar, MDS or Parquet shards. Loose images are read from a folder on "
         "this machine: pass that to --data."
     )
 
@@ -55,14 +55,14 @@ def _open_folder(folder: Path, reading: Reading, metadata: str | None = None) ->
     everything = list_files(folder)
     names = in_split(everything, reading.split, folder)
     held_out = sorted(set(everything) - set(names))
-    pictures = [name for name in names if is_picture(folder, name)]
-    if pictures and (shard := next(filter(_is_shard, names), None)):
+    images = [name for name in names if is_image(folder, name)]
+    if images and (shard := next(filter(_is_shard, names), None)):
         raise UserError(
-            f"{folder} holds both pictures ({pictures[0]}) and shards ({shard}). Move one kind "
+            f"{folder} holds both images ({images[0]}) and shards ({shard}). Move one kind "
             f"away, or name the shards with a pattern such as '{folder}/*.tar'."
         )
-    if pictures:
-        source = read_folder(folder, names, pictures, reading, metadata)
+    if images:
+        source = read_folder(folder, names, images, reading, metadata)
         return dataclasses.replace(source, passed_over=[*source.passed_over, *held_out])
     files = [local_file(folder / name) for name in names if (folder / name).is_file()]
     if (shards := _open_shards(files, reading)) is not None:

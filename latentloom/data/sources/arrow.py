@@ -1,4 +1,4 @@
-"""Parquet and Arrow files with the pictures inside, as Hugging Face `datasets` writes them."""
+"""Parquet and Arrow files with the images inside, as Hugging Face `datasets` writes them."""
 
 import mmap
 from concurrent.futures import ThreadPoolExecutor
@@ -74,18 +74,18 @@ def _to_arrow(parquet: Path, out: Path) -> None:
 
 
 def _columns(file: File, schema: Any, reading: Reading) -> tuple[str, str | None]:
-    pictures = [column.name for column in schema if "binary" in str(column.type)]
-    if not pictures:
+    images = [column.name for column in schema if "binary" in str(column.type)]
+    if not images:
         raise UserError(
-            f"{file.url} holds no pictures; its columns are {', '.join(schema.names)}. "
+            f"{file.url} holds no images; its columns are {', '.join(schema.names)}. "
             "If they are addresses, download them first, for instance with img2dataset."
         )
-    only = pictures if len(pictures) == 1 else []
-    if not (image := find_column(pictures, reading.image_column, (*IMAGE_COLUMNS, *only))):
-        raise no_column(file.url, "image_column", reading.image_column, pictures)
+    only = images if len(images) == 1 else []
+    if not (image := find_column(images, reading.image_column, (*IMAGE_COLUMNS, *only))):
+        raise no_column(file.url, "image_column", reading.image_column, images)
     if not reading.captioned:
         return image, None
-    texts = [c.name for c in schema if "string" in str(c.type) and c.name not in pictures]
+    texts = [c.name for c in schema if "string" in str(c.type) and c.name not in images]
     caption = find_column(texts, reading.caption_column, CAPTION_COLUMNS)
     if not caption and (texts or reading.caption_column):
         raise no_column(file.url, "caption_column", reading.caption_column, texts)
@@ -96,5 +96,5 @@ def _read(images: Any, captions: Any, offset: int) -> Record:
     image = images[offset].as_py()
     image = image.get("bytes") if isinstance(image, dict) else image
     if not isinstance(image, bytes):
-        raise BadSample("has no picture's bytes in its image column")
+        raise BadSample("has no image's bytes in its image column")
     return Record(image, () if captions is None else as_captions(captions[offset].as_py()))

@@ -106,7 +106,7 @@ class Captions:
                     yield image, Found(row.place, row.captions)
                 else:
                     self.problems.append(
-                        f"{row.place} names {row.file}, and there is no such picture"
+                        f"{row.place} names {row.file}, and there is no such image"
                     )
 
     def _chosen_rows(self, metadata: str) -> Iterator[tuple[str, Found]]:
@@ -121,7 +121,7 @@ class Captions:
             if image:
                 yield image, Found(f"{file}, {key},", captions)
             else:
-                self.problems.append(f"{file} names {key}, and there is no such picture")
+                self.problems.append(f"{file} names {key}, and there is no such image")
 
     @cached_property
     def _kohya_s(self) -> dict[str, dict[str, tuple[str, ...]]]:

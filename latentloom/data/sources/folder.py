@@ -1,4 +1,4 @@
-"""Pictures in a folder, captioned by files beside them, a table or kohya's folder names."""
+"""Images in a folder, captioned by files beside them, a table or kohya's folder names."""
 
 import errno
 import posixpath
@@ -63,28 +63,28 @@ class Folder(Source):
 
 
 def read_folder(
-    root: Path, names: list[str], pictures: list[str], reading: Reading, metadata: str | None = None
+    root: Path, names: list[str], images: list[str], reading: Reading, metadata: str | None = None
 ) -> Folder:
-    """`names` are all files to consider, relative to `root`, and `pictures` are among them."""
-    captions = Captions(root, names, pictures, reading, metadata)
+    """`names` are all files to consider, relative to `root`, and `images` are among them."""
+    captions = Captions(root, names, images, reading, metadata)
     entries, of_several_lines, has_unread = [], [], False
-    for picture in counted(pictures, len(pictures), "Reading captions"):
-        repeats, fallback = _kohya(root, picture)
+    for image in counted(images, len(images), "Reading captions"):
+        repeats, fallback = _kohya(root, image)
         if not reading.captioned:
-            has_unread |= captions.exist_for(picture)
-            entries.append(Entry(picture, fallback, repeats))
+            has_unread |= captions.exist_for(image)
+            entries.append(Entry(image, fallback, repeats))
             continue
         try:
-            for place, own in captions.of(picture):
+            for place, own in captions.of(image):
                 if not reading.caption_per_line and any("\n" in caption for caption in own):
                     of_several_lines.append(place)
                 own = on_one_line(own or fallback, reading.caption_per_line)
-                entries.append(Entry(picture, own, repeats))
+                entries.append(Entry(image, own, repeats))
         except Unusable as error:
             captions.problems.append(str(error))
         except NotText as error:
             captions.problems.append(f"{place} {error}")
-    used = {*pictures, *captions.used}
+    used = {*images, *captions.used}
     unused = [name for name in names if name not in used]
     kind = "a folder" + (
         f" with {posixpath.basename(captions.tables[0])}" if captions.listed else ""
@@ -92,9 +92,9 @@ def read_folder(
     return Folder(root, entries, captions.problems, unused, kind, has_unread, of_several_lines)
 
 
-def _kohya(root: Path, picture: str) -> tuple[int, tuple[str, ...]]:
+def _kohya(root: Path, image: str) -> tuple[int, tuple[str, ...]]:
     """The repeats and the fallback caption that a folder such as `10_sks dog` gives."""
-    for folder in (*reversed(picture.split("/")[:-1]), root.name):
+    for folder in (*reversed(image.split("/")[:-1]), root.name):
         if match := _KOHYA.fullmatch(folder):
             return int(match[1]), on_one_line(as_captions(match[2]), per_line=False)
     return 1, ()

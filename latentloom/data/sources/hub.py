@@ -63,7 +63,7 @@ def _snapshot(path: str, split: str | None) -> Path:
 
 
 def _wanted(files: list[str], folder: str, split: str | None, path: str) -> list[str]:
-    """Shards if there are any, and so not the pictures on the dataset's card."""
+    """Shards if there are any, and so not the images on the dataset's card."""
     files = in_split([f for f in files if f.startswith(os.path.join(folder, ""))], split, path)
     if not files:
         raise UserError(f"{path} has no files on the hub.")

@@ -49,7 +49,7 @@ class Source(ABC):
 
     @abstractmethod
     def stamp(self, index: int) -> str | None:
-        """Text that changes if the picture does, without reading it. None if nothing does."""
+        """Text that changes if the image does, without reading it. None if nothing does."""
 
     def shards(self) -> Sequence[Indices]:
         """An epoch's samples, repeats included, in groups that are best read together."""

@@ -1,4 +1,4 @@
-"""List a folder's files in one order on every machine, and tell pictures from the rest."""
+"""List a folder's files in one order on every machine, and tell images from the rest."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from latentloom.data.images import looks_like_picture
+from latentloom.data.images import looks_like_image
 from latentloom.system import limits
 from latentloom.system.errors import UserError
 
@@ -18,7 +18,7 @@ IMAGE_SUFFIXES = (
 CAPTION_SUFFIXES = (".txt", ".caption")
 # OneTrainer's masks and conditioning images
 _LABELS = ("-masklabel.png", "-condlabel.png")
-_NEVER_PICTURES = (*CAPTION_SUFFIXES, ".json", ".npz", ".bak", ".part", ".crdownload", "~")
+_NEVER_IMAGES = (*CAPTION_SUFFIXES, ".json", ".npz", ".bak", ".part", ".crdownload", "~")
 _LITTER = {"__macosx", "thumbs.db", "ehthumbs.db", "desktop.ini", "icon\r", "@eadir"}
 _LITTER |= {"$recycle.bin", "system volume information", "lost+found", "__pycache__"}
 _HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev")
@@ -43,21 +43,21 @@ def is_label(name: str) -> bool:
     return name.lower().endswith(_LABELS)
 
 
-def is_picture(folder: Path, name: str) -> bool:
-    if name.lower().endswith(IMAGE_SUFFIXES + _NEVER_PICTURES):
+def is_image(folder: Path, name: str) -> bool:
+    if name.lower().endswith(IMAGE_SUFFIXES + _NEVER_IMAGES):
         return name.lower().endswith(IMAGE_SUFFIXES) and not is_label(name)
     if not (folder / name).is_file():
         return False
     try:
         with (folder / name).open("rb") as file:
-            return looks_like_picture(file.read(16))
+            return looks_like_image(file.read(16))
     except OSError:
         return False
 
 
 def list_images(folder: Path) -> list[Path]:
     names = list_files(folder) if folder.is_dir() else []
-    return [folder / name for name in names if is_picture(folder, name)]
+    return [folder / name for name in names if is_image(folder, name)]
 
 
 def in_split(names: Sequence[str], split: str | None, where: object) -> list[str]:

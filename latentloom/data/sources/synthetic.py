@@ -1,4 +1,4 @@
-"""Pictures from nothing, for benchmarks."""
+"""Images from nothing, for benchmarks."""
 
 import io
 from dataclasses import dataclass
@@ -22,9 +22,9 @@ class Synthetic(Source):
         return self.samples
 
     def read(self, index: int) -> Record:
-        colours = np.random.default_rng(index).integers(256, size=(8, 8, 3), dtype=np.uint8)
-        picture = Image.fromarray(colours).resize((self.side,) * 2, Image.Resampling.BILINEAR)
-        picture.save(file := io.BytesIO(), "BMP")  # A lossy encoder differs between releases.
+        colors = np.random.default_rng(index).integers(256, size=(8, 8, 3), dtype=np.uint8)
+        image = Image.fromarray(colors).resize((self.side,) * 2, Image.Resampling.BILINEAR)
+        image.save(file := io.BytesIO(), "BMP")  # A lossy encoder differs between releases.
         return Record(file.getvalue(), (f"synthetic picture {index}",))
 
     def name(self, index: int) -> str:

@@ -77,7 +77,7 @@ def _unpack(file: File) -> Unpack | None:
 
 
 def _index(file: File, reading: Reading, content: Callable[[], Bytes]) -> tuple[NDArray[Any], bool]:
-    """[samples, (picture, caption, JSON), (offset, size)], and whether the archive is whole."""
+    """[samples, (image, caption, JSON), (offset, size)], and whether the archive is whole."""
     store, key = (
         indexes(),
         key_of("tar", _RULES, *file, reading.image_column, reading.caption_column),
@@ -128,7 +128,7 @@ def _samples(members: dict[str, Span], reading: Reading) -> Iterator[list[Span]]
 def _read(content: Bytes, spans: NDArray[Any], reading: Reading, offset: int) -> Record:
     if offset >= len(spans):
         raise BadSample("is missing: its shard is damaged or cut short")
-    picture, text, fields = spans[offset].tolist()
+    image, text, fields = spans[offset].tolist()
     caption: Any = None
     if reading.captioned and text[1] >= 0:
         caption = content.at(*text)
@@ -138,4 +138,4 @@ def _read(content: Bytes, spans: NDArray[Any], reading: Reading, offset: int) ->
         except (ValueError, TypeError):
             raise BadSample("has a .json member that is not a JSON object") from None
         caption = row.get(find_column(row, reading.caption_column, CAPTION_COLUMNS))
-    return Record(content.at(*picture), as_captions(caption))
+    return Record(content.at(*image), as_captions(caption))

@@ -1,4 +1,4 @@
-"""The OneFlow engine: diffusers under mock-torch, with the whole update in one nn.Graph."""
+"""The OneFlow engine: diffusers under mock-torch, with the whole step in one nn.Graph."""
 
 from latentloom.engines.oneflow.kernels import choose_cpu_kernels
 

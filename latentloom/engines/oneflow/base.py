@@ -8,7 +8,7 @@ import oneflow as flow
 from latentloom.config.optimizer import AdamW
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import Outcome, Pending
-from latentloom.engines.oneflow.average import Average
+from latentloom.engines.oneflow.ema import EMA
 from latentloom.engines.oneflow.placement import Placement
 from latentloom.runs.job import Job
 from latentloom.runs.state import MOMENTS, TrainedState
@@ -24,14 +24,12 @@ class OneFlowEngine(ABC):
         self._job, self._model, self._placement = job, model, placement
         self._trained = model.trained()
         self._saved, ema = job.saved_state(), job.settings.train.ema
-        self._steps = self._saved.optimizer_steps if self._saved else 0
+        self._optimizer_steps = self._saved.optimizer_steps if self._saved else 0
         averages = self._saved.ema if self._saved else None
-        self._average = (
-            Average(self._trained, placement, ema.on_cpu, averages) if ema.enabled else None
-        )
+        self._ema = EMA(self._trained, placement, ema.on_cpu, averages) if ema.enabled else None
 
     @abstractmethod
-    def _update(self, batch: Batch) -> Outcome: ...
+    def _step(self, batch: Batch) -> Outcome: ...
 
     @abstractmethod
     def _moment(self, name: str, moment: str) -> Any: ...
@@ -39,11 +37,11 @@ class OneFlowEngine(ABC):
     def _loss_scale(self) -> dict[str, float] | None:
         return None
 
-    def update(self, batch: Batch) -> Pending:
-        decay = self._job.settings.train.ema.decay_at(self._steps)
-        outcome = self._update(batch)
-        if outcome.applied and self._average:
-            self._average.update(decay)
+    def step(self, batch: Batch) -> Pending:
+        decay = self._job.settings.train.ema.decay_at(self._optimizer_steps)
+        outcome = self._step(batch)
+        if outcome.applied and self._ema:
+            self._ema.update(decay)
         return lambda: outcome
 
     def loss(self, batch: Batch) -> float:
@@ -68,8 +66,8 @@ class OneFlowEngine(ABC):
         return TrainedState(
             self.weights(),
             {f"{name}.{m}": gathered(self._moment(name, m)) for name in trained for m in MOMENTS},
-            self._average.arrays() if self._average else None,
-            self._steps,
+            self._ema.arrays() if self._ema else None,
+            self._optimizer_steps,
             self._loss_scale(),
         )
 

@@ -1,4 +1,4 @@
-"""The same update without a graph, for debugging."""
+"""The same step without a graph, for debugging."""
 
 import math
 from collections.abc import Callable
@@ -21,7 +21,7 @@ class EagerEngine(OneFlowEngine):
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         super().__init__(job, model, placement)
         self._accumulation = job.plan.accumulation
-        optim, self._rates = adamw_of(job), job.rates()
+        optim, self._rates = adamw_of(job), job.learning_rates()
         groups = optim.groups(self._trained)
         self._clip = optim.params
         self._optimizer = flow.optim.AdamW(
@@ -30,11 +30,11 @@ class EagerEngine(OneFlowEngine):
             eps=optim.eps,
             do_bias_correction=optim.do_bias_correction,
         )
-        for block in model.costliest_blocks(job.plan.recomputed):
+        for block in model.costliest_blocks(job.plan.checkpointed_share):
             block.forward = _recomputed(block.forward, placement)
         self._restore(self._saved)
 
-    def _update(self, batch: Batch) -> Outcome:
+    def _step(self, batch: Batch) -> Outcome:
         total = 0.0
         for piece in batch.split(self._accumulation):
             tensors = piece.map(self._placement.rows)
@@ -50,9 +50,9 @@ class EagerEngine(OneFlowEngine):
         applied = math.isfinite(total + float(self._placement.gathered(norm)))
         if applied:
             for group in self._optimizer.param_groups:
-                group["lr"] = float(self._rates[self._steps])
+                group["lr"] = float(self._rates[self._optimizer_steps])
             self._optimizer.step()
-            self._steps += 1
+            self._optimizer_steps += 1
         self._optimizer.zero_grad(set_to_none=True)
         return Outcome(total, applied)
 
@@ -60,9 +60,9 @@ class EagerEngine(OneFlowEngine):
         return self._optimizer._state[self._trained[name]][moment]
 
     def _restore(self, state: TrainedState | None) -> None:
-        """Adam's state is made here even for a new run, whose first updates may be skipped."""
+        """Adam's state is made here even for a new run, whose first steps may be skipped."""
         adam = self._optimizer._state
-        adam["step"] = self._steps
+        adam["step"] = self._optimizer_steps
         for name, parameter in self._trained.items():
             for moment in MOMENTS:
                 key = f"{name}.{moment}"
@@ -72,7 +72,7 @@ class EagerEngine(OneFlowEngine):
 
 def _recomputed(forward: Callable[..., Any], placement: Placement) -> Callable[..., Any]:
     def in_scope(*args: Any, **kwargs: Any) -> Any:
-        with placement.scope():  # The backward pass runs outside the update's own.
+        with placement.scope():  # The backward pass runs outside the step's own.
             return forward(*args, **kwargs)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:

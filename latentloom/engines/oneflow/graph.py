@@ -1,4 +1,4 @@
-"""The whole update as one nn.Graph: forward, backward, accumulation, clipping and AdamW."""
+"""The whole step as one nn.Graph: forward, backward, accumulation, clipping and AdamW."""
 
 import re
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ _LOSS_SCALE = {
 
 
 class GraphEngine(OneFlowEngine):
-    """One graph for each shape of batch. They share the weights and the optimiser's state."""
+    """One graph for each shape of batch. They share the weights and the optimizer's state."""
 
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         super().__init__(job, model, placement)
@@ -47,18 +47,18 @@ class GraphEngine(OneFlowEngine):
         if self._saved:
             self._restore(self._saved)
 
-    def _update(self, batch: Batch) -> Outcome:
+    def _step(self, batch: Batch) -> Outcome:
         tensors, shapes = batch.map(self._placement.rows), batch.shapes
         if shapes not in self.graphs:
             self.graphs[shapes] = self.compile(tensors)
         loss = float(self._placement.gathered(self.graphs[shapes](*tensors)).mean())
         flow._oneflow_internal.eager.Sync()  # The loss is out before the step is counted.
-        before, self._steps = self._steps, self._number(_STEP)
-        return Outcome(loss, self._steps > before)
+        before, self._optimizer_steps = self._optimizer_steps, self._number(_STEP)
+        return Outcome(loss, self._optimizer_steps > before)
 
     def compile(self, tensors: Batch) -> Any:
         self._model.zero_grad(set_to_none=True)  # An earlier graph's would be added to.
-        graph = UpdateGraph(self._job, self._model, self._placement)
+        graph = TrainStepGraph(self._job, self._model, self._placement)
         if self._added:  # A graph adopts the tensors that it is given, and copies none.
             graph.load_state_dict({name.format(graph.name): x for name, x in self._added.items()})
         try:
@@ -98,25 +98,27 @@ class GraphEngine(OneFlowEngine):
         self._added = {name: self._placement.whole(array) for name, array in arrays.items()}
 
 
-class UpdateGraph(flow.nn.Graph):  # type: ignore[misc]
+class TrainStepGraph(flow.nn.Graph):  # type: ignore[misc]
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         super().__init__()
         plan, settings = job.plan, job.settings
         self.model = model
         self._scope = placement.scope
         optimizer = _OneGroupAdamW(model.trained(), job)
-        self.add_optimizer(optimizer, lr_sch=_RateTable(optimizer, job.rates().tolist()))
+        self.add_optimizer(
+            optimizer, lr_sch=_LearningRateTable(optimizer, job.learning_rates().tolist())
+        )
 
         if plan.accumulation > 1:
             self.config.set_gradient_accumulation_steps(plan.accumulation)
         if plan.precision == "fp16":
             self.config.enable_amp(True)
             self.set_grad_scaler(flow.amp.GradScaler())
-        else:  # A graph skips non-finite updates only under a scaler, so it gets one that stays 1.
+        else:  # A graph skips non-finite steps only under a scaler, so it gets one that stays 1.
             self.set_grad_scaler(flow.amp.GradScaler(1.0, 1.0, 1.0))
         if plan.zero_stage:
             self.config.enable_zero(True, stage=plan.zero_stage)
-        if blocks := set(model.costliest_blocks(plan.recomputed)):
+        if blocks := set(model.costliest_blocks(plan.checkpointed_share)):
             for proxy in self.model.modules():
                 if proxy.to(flow.nn.Module) in blocks:
                     proxy.to(GraphModule).activation_checkpointing = True
@@ -171,8 +173,8 @@ class _OneGroupAdamW(flow.optim.AdamW):  # type: ignore[misc]
         return confs
 
 
-class _RateTable(LRScheduler):  # type: ignore[misc]
-    """Any schedule, as a piecewise-constant one with a piece for each update."""
+class _LearningRateTable(LRScheduler):  # type: ignore[misc]
+    """Any schedule, as a piecewise-constant one with a piece for each step."""
 
     def __init__(self, optimizer: Any, rates: Sequence[float]) -> None:
         self._rates = rates

@@ -9,9 +9,9 @@ from latentloom.runs.job import Job
 
 mock.enable()
 
-from latentloom.model.measures import host_peak_bytes, matrix_rate, shapes  # noqa: E402
+from latentloom.model.measures import host_peak_bytes, shapes  # noqa: E402
 
-__all__ = ["flops_per_image", "matrix_rate", "peak_bytes", "shapes"]
+__all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
 
 
 def peak_bytes(device: str) -> Any:

@@ -107,7 +107,7 @@ def _make_the_causal_mask_in_one_call() -> None:
 
 
 def _keep_attention_global() -> None:
-    """diffusers adds scores to a new, uninitialised tensor, which no rank could split."""
+    """diffusers adds scores to a new, uninitialized tensor, which no rank could split."""
     from diffusers.models.attention_processor import Attention
 
     def get_attention_scores(self: Any, query: Any, key: Any, attention_mask: Any = None) -> Any:

@@ -53,12 +53,12 @@ def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., An
     any_size = is_cuda and len(job.corpus.shapes) > 1 and not job.settings.train.deterministic
     in_unet = set(model.unet.modules())
     is_whole = job.settings.model.kind not in THROUGH_PEFT  # Dynamo cannot trace all of PEFT.
-    for module in (*blocks, *(_norms_between(blocks, model.unet) if is_cuda else ())):
+    for module in (*blocks, *(_outer_norms(blocks, model.unet) if is_cuda else ())):
         forward = compiler(module.forward, fullgraph=is_whole)
         module.forward = _for_any_size(forward) if any_size and module in in_unet else forward
 
 
-def _norms_between(blocks: list[nn.Module], unet: nn.Module) -> list[nn.Module]:
+def _outer_norms(blocks: list[nn.Module], unet: nn.Module) -> list[nn.Module]:
     """On a GPU, eager ones leave channels_last and half precision."""
     inside = {module for block in blocks for module in block.modules()}
     return [m for m in unet.modules() if isinstance(m, nn.GroupNorm) and m not in inside]

@@ -28,8 +28,8 @@ class Embedder:
             ) from None
 
     @torch.no_grad()
-    def pictures(self, pictures: Sequence[Image]) -> Array:
-        pixels = self._prepare(list(pictures), return_tensors="pt").pixel_values.to(self._device)
+    def images(self, images: Sequence[Image]) -> Array:
+        pixels = self._prepare(list(images), return_tensors="pt").pixel_values.to(self._device)
         if self._is_clip:
             return _unit(self._model.get_image_features(pixel_values=pixels).pooler_output)
         return _unit(self._model(pixel_values=pixels).last_hidden_state[:, 0])

@@ -1,4 +1,4 @@
-"""One optimiser update in PyTorch."""
+"""One optimizer step in PyTorch."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -10,10 +10,10 @@ import torch
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import Outcome, Pending
 from latentloom.engines.pytorch import compiling, ranks, sharding, tuning
+from latentloom.engines.pytorch.checkpointing import checkpoint_blocks
+from latentloom.engines.pytorch.cuda_graphs import CudaGraphRunner
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.onnx_runtime import route_through_onnx_runtime
-from latentloom.engines.pytorch.recomputing import checkpoint_blocks
-from latentloom.engines.pytorch.replay import Replay
 from latentloom.engines.pytorch.runtime import CudaRuntime, Runtime, claim
 from latentloom.engines.pytorch.stepper import Stepper
 from latentloom.model.building import build_model
@@ -42,20 +42,20 @@ class TorchEngine:
             compiling.compile_model(self.model, job, runtime.compiler)
         # Around the compiled code. Inside it, PyTorch would save and restore the generator's state
         # for attention, which does not go with recording a CUDA graph.
-        checkpoint_blocks(self.model.costliest_blocks(plan.recomputed))
+        checkpoint_blocks(self.model.costliest_blocks(plan.checkpointed_share))
         self._loss = sharding.distribute(self.model, plan, device)
         self._trained = self.model.trained()
         self._stepper = Stepper(job, self._trained, device)
 
         self._total = torch.zeros((), device=device)  # the loss of the micro batches so far
-        self._report = torch.zeros(2, device=device)  # the loss, and 1 if the update was applied
+        self._report = torch.zeros(2, device=device)  # the loss, and 1 if the step was applied
         self._has_loose_buckets = plan.ranks > 2 and not plan.zero_stage
         self._tunes_memory = job.settings.graph.tuned and plan.hardware.device == "cpu"
-        self._replay = None
+        self._graph_runner = None
         if plan.cuda_graphs and isinstance(runtime, CudaRuntime):
-            self._replay = Replay(runtime)
+            self._graph_runner = CudaGraphRunner(runtime)
 
-    def update(self, batch: Batch) -> Pending:
+    def step(self, batch: Batch) -> Pending:
         plan, pieces = self._plan, self._staged(batch)
         with compiling.failures_named():
             if self._has_loose_buckets:
@@ -94,21 +94,21 @@ class TorchEngine:
 
     def state(self, whole: bool = True) -> TrainedState:
         stepper, trained = self._stepper, self._trained
-        ema = self._arrays(stepper.average.tensors, whole, trained) if stepper.average else None
+        ema = self._arrays(stepper.ema.tensors, whole, trained) if stepper.ema else None
         weights, moments = (self._arrays(x, whole) for x in (trained, stepper.optimizer.state()))
         return TrainedState(weights, moments, ema, int(stepper.steps), stepper.loss_scale())
 
     def release_memory(self) -> None:
-        if self._replay:
-            self._replay.release()
+        if self._graph_runner:
+            self._graph_runner.release()
 
     def close(self) -> None:
         self._ranks.gather(0)
 
     def _run(self, work: Callable[..., None], *staged: Batch) -> None:
         """Nothing in `work` may wait for the device, or depend on more than its tensors."""
-        if self._replay:
-            self._replay(work, *staged)
+        if self._graph_runner:
+            self._graph_runner(work, *staged)
         else:
             work(*map(self._sent, staged))
 
@@ -127,7 +127,9 @@ class TorchEngine:
         self._report.copy_(torch.stack([loss, self._stepper.step(loss)]))
         self._total.zero_()
         # Recorded micro batches add to gradients at fixed addresses.
-        self._stepper.forget_gradients(in_place=bool(self._replay) and self._plan.accumulation > 1)
+        self._stepper.forget_gradients(
+            in_place=bool(self._graph_runner) and self._plan.accumulation > 1
+        )
 
     def _settle_buckets(self, piece: Batch) -> None:
         """A backward pass that is thrown away, so that a resumed run rounds as an unbroken one.

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from latentloom.model.measures import host_peak_bytes, matrix_rate, shapes
-from latentloom.model.parts import empty_part
+from latentloom.model.components import empty_component
+from latentloom.model.measures import host_peak_bytes, shapes
 from latentloom.runs.job import Job
 
-__all__ = ["flops_per_image", "matrix_rate", "peak_bytes", "shapes"]
+__all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
 
 
 def peak_bytes(device: str) -> int:
@@ -21,11 +21,11 @@ def flops_per_image(job: Job) -> float:
     """The UNet's matrix work, forward and backward. Recomputation and adapters do not count."""
     base, is_full = job.base, job.settings.model.kind == "full"
     with torch.device("meta"):
-        unet = empty_part("unet", base.config("unet")).requires_grad_(is_full)
+        unet = empty_component("unet", base.config("unet")).requires_grad_(is_full)
         if not is_full:  # Gradients go back as far as the first attention.
             next(m for n, m in unet.named_modules() if n.endswith("to_q")).requires_grad_(True)
         latent = torch.empty(1, *base.latent_shape(job.corpus.loader.size))
-        text = torch.empty(1, base.token_limit, sum(map(base.text_width, base.text_parts)))
+        text = torch.empty(1, base.token_limit, sum(map(base.text_width, base.text_encoders)))
         extra: Any = base.pooled_width and {
             "text_embeds": torch.empty(1, base.pooled_width),
             "time_ids": torch.empty(1, 6),

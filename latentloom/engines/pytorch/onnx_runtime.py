@@ -81,10 +81,10 @@ def _ortmodule() -> Any:
 def _group_norm(g: Any, x: Any, groups: Any, weight: Any, bias: Any, eps: Any, _: Any) -> Any:
     parse = sys.modules["torch.onnx.symbolic_helper"]._parse_arg
     grouped = g.op("Reshape", x, _constant(g, [0, parse(groups, "i"), -1]))
-    centred = g.op("Sub", grouped, g.op("ReduceMean", grouped, axes_i=[2]))
-    variance = g.op("ReduceMean", g.op("Mul", centred, centred), axes_i=[2])
+    centered = g.op("Sub", grouped, g.op("ReduceMean", grouped, axes_i=[2]))
+    variance = g.op("ReduceMean", g.op("Mul", centered, centered), axes_i=[2])
     deviation = g.op("Sqrt", g.op("Add", variance, _constant(g, parse(eps, "f"))))
-    normal = g.op("Reshape", g.op("Div", centred, deviation), g.op("Shape", x))
+    normal = g.op("Reshape", g.op("Div", centered, deviation), g.op("Shape", x))
     weight, bias = (g.op("Unsqueeze", p, _constant(g, [1, 2])) for p in (weight, bias))
     return g.op("Add", g.op("Mul", normal, weight), bias)
 

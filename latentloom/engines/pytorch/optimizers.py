@@ -1,4 +1,4 @@
-"""AdamW in one fused pass, or any other optimiser. Both divide the gradients, and may skip."""
+"""AdamW in one fused pass, or any other optimizer. Both divide the gradients, and may skip."""
 
 import json
 from typing import Any
@@ -12,8 +12,8 @@ from latentloom.runs.state import MOMENTS, TrainedState
 from latentloom.system.devices import DEVICES, Kind
 from latentloom.system.errors import UserError
 
-Rates = tuple[torch.Tensor, torch.Tensor]  # the usual one, and the text encoder's own
-OUTLINE = "outline.json"  # another optimiser's `state_dict`, with its tensors replaced by names
+LearningRates = tuple[torch.Tensor, torch.Tensor]  # the usual one, and the text encoder's own
+OUTLINE = "outline.json"  # another optimizer's `state_dict`, with its tensors replaced by names
 
 
 class FusedAdamW:
@@ -33,7 +33,7 @@ class FusedAdamW:
                     else torch.zeros_like(parameter)
                 )
 
-    def step(self, rates: Rates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
+    def step(self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
         on_device: dict[str, Any] = {"grad_scale": divisor, "found_inf": skips}
         if not DEVICES[self._kind].skips_in_kernel:
             if not _divided(list(self._trained.values()), divisor, skips):
@@ -42,7 +42,7 @@ class FusedAdamW:
         for group in self._groups:
             names = [name for name in group.parameters if self._trained[name].grad is not None]
             first, second = ([local(self._moments[f"{n}.{m}"]) for n in names] for m in MOMENTS)
-            lr = rates[group.has_text_rate]
+            lr = rates[group.has_text_lr]
             adamw(
                 [local(self._trained[name]) for name in names],
                 [local(self._trained[name].grad) for name in names],
@@ -65,8 +65,8 @@ class FusedAdamW:
         return self._moments
 
 
-class Foreign:
-    """Its step is Python's to decide, so the host waits for the device once an update."""
+class ExternalOptimizer:
+    """Its step is Python's to decide, so the host waits for the device once a step."""
 
     def __init__(self, optim: Any, trained: dict[str, Any], saved: TrainedState | None) -> None:
         self._parameters, self._groups = list(trained.values()), optim.groups(trained)
@@ -82,10 +82,10 @@ class Foreign:
             outline = json.loads(saved.moments[OUTLINE].tobytes())
             self._optimizer.load_state_dict(_filled(outline, saved))
 
-    def step(self, rates: Rates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
+    def step(self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
         if _divided(self._parameters, divisor, skips):
             for own, group in zip(self._optimizer.param_groups, self._groups, strict=True):
-                own["lr"] = float(rates[group.has_text_rate])
+                own["lr"] = float(rates[group.has_text_lr])
             self._optimizer.step()
 
     def state(self) -> dict[str, torch.Tensor]:
@@ -112,7 +112,7 @@ def _outlined(node: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
         return {"tuple" if isinstance(node, tuple) else "list": items}
     if node is None or isinstance(node, str | int | float):
         return node
-    raise UserError(f"The optimiser's state holds a {type(node).__name__}, which cannot be saved.")
+    raise UserError(f"The optimizer's state holds a {type(node).__name__}, which cannot be saved.")
 
 
 def _filled(outline: Any, saved: TrainedState) -> Any:

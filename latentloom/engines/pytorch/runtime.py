@@ -84,7 +84,7 @@ class CudaRuntime(Runtime):
         graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
         usual_mode = torch.cuda.get_sync_debug_mode()
         with torch.cuda.graph(graph, self._pool, self._stream):
-            # PyTorch then names a wait, where CUDA would only say that the recording is spoilt.
+            # PyTorch then names a wait, where CUDA would only say that the recording is spoiled.
             torch.cuda.set_sync_debug_mode("error")
             try:
                 work()
@@ -112,7 +112,7 @@ class CudaRuntime(Runtime):
 def claim(kind: Kind) -> Runtime:
     """This rank's device."""
     if kind == "cuda":
-        # Ray has chosen one already, and shows each worker its neighbours' too.
+        # Ray has chosen one already, and shows each worker its neighbors' too.
         if not torch.distributed.is_initialized():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         keep_to_vram()

@@ -24,7 +24,7 @@ def distribute(model: LatentDiffusion, plan: Plan, device: torch.device) -> nn.M
             model.to(device), broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
         )
     shard_weights = plan.zero_stage == 3
-    # Below stage 3, sharding a frozen weight would only add a gather to every update.
+    # Below stage 3, sharding a frozen weight would only add a gather to every step.
     whole = set() if shard_weights else {p for p in model.parameters() if not p.requires_grad}
     for parameter in whole:
         parameter.data = parameter.data.to(device)

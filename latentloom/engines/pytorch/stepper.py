@@ -8,8 +8,8 @@ import torch
 
 from latentloom.config.optimizer import AdamW
 from latentloom.engines.pytorch import sharding
-from latentloom.engines.pytorch.average import Average
-from latentloom.engines.pytorch.optimizers import Foreign, FusedAdamW
+from latentloom.engines.pytorch.ema import EMA
+from latentloom.engines.pytorch.optimizers import ExternalOptimizer, FusedAdamW
 from latentloom.runs.job import Job
 
 FIRST_SCALE, GROWTH_PERIOD = 2.0**16, 2000  # as in torch.GradScaler
@@ -23,13 +23,13 @@ class Stepper:
         self.optimizer = (
             FusedAdamW(optim, trained, saved, kind)
             if isinstance(optim, AdamW)
-            else Foreign(optim, trained, saved)
+            else ExternalOptimizer(optim, trained, saved)
         )
         averages = saved.ema if saved else None
-        self.average = Average(trained, ema.on_cpu, averages, kind) if ema.enabled else None
+        self.ema = EMA(trained, ema.on_cpu, averages, kind) if ema.enabled else None
 
-        shares = [1 - ema.decay_at(steps) for steps in range(job.plan.updates)]
-        table = np.stack([job.rates(), job.rates(for_text=True), shares], axis=1)
+        shares = [1 - ema.decay_at(steps) for steps in range(job.plan.steps)]
+        table = np.stack([job.learning_rates(), job.learning_rates(for_text=True), shares], axis=1)
         self._by_step = torch.tensor(table, dtype=torch.float32, device=device)
         self.steps = torch.tensor([saved.optimizer_steps if saved else 0], device=device)
 
@@ -45,14 +45,14 @@ class Stepper:
         norm = torch.nn.utils.get_total_norm(gradients, self._clip.clip_grad_norm_type)
         norm = sharding.gathered(norm) / self.scale
         applied = (norm + loss).isfinite().float()
-        # The optimiser's one pass divides by this, so neither unscaling nor clipping takes one.
+        # The optimizer's one pass divides by this, so neither unscaling nor clipping takes one.
         divisor = self.scale
         if limit := self._clip.clip_grad_max_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         lr, text_lr, share = self._by_step.index_select(0, self.steps)[0]
         self.optimizer.step((lr, text_lr), divisor, 1 - applied)
-        if self.average:
-            self.average.update(share, 1 - applied)
+        if self.ema:
+            self.ema.update(share, 1 - applied)
         self.steps += applied.long()
         if self._scales:
             self._good_steps.add_(1).mul_(applied)

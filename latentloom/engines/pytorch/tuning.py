@@ -56,7 +56,7 @@ def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
             loader = job.corpus.loader
             side = job.base.latent_shape(loader.size)[-1]
             choose_kernels(model.unet, plan.micro_batch * loader.rows_per_sample, side)
-        # FSDP and other libraries' optimisers need contiguous parameters.
+        # FSDP and other libraries' optimizers need contiguous parameters.
         weights_too = not plan.zero_stage and isinstance(job.settings.optim, AdamW)
         _use_channels_last(model.unet, weights_too)
     kept = "Frozen weights keep their layout and precision: ZeRO stage 3 shards them."
@@ -66,7 +66,7 @@ def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
 def keep_freed_memory() -> None:
     """glibc maps each large tensor afresh, and the page faults can cost as much as the maths.
 
-    Called after the first update, since loading and compiling would leave holes in what is kept.
+    Called after the first step, since loading and compiling would leave holes in what is kept.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""One name for each tensor, whichever release of diffusers or transformers spelt it.
+"""One name for each tensor, whichever release of diffusers or transformers spelled it.
 
 Checkpoints use the *published* names: those in Stable Diffusion 1.x's own files, which every
 release of both libraries can load.
@@ -10,18 +10,18 @@ _VAE_ATTENTION = {"to_q": "query", "to_k": "key", "to_v": "value", "to_out.0": "
 _CURRENT_VAE_LAYER = re.compile(r"(?<=\.attentions\.\d\.)(to_[qkv]|to_out\.0)(?=\.)")
 
 
-def published_name(part: str, name: str) -> str:
+def published_name(component: str, name: str) -> str:
     """The published spelling of a tensor or module of `part`, such as "unet"."""
-    if part == "vae":
+    if component == "vae":
         return _CURRENT_VAE_LAYER.sub(lambda match: _VAE_ATTENTION[match[0]], name)
-    if part.startswith("text_encoder") and not name.startswith("text_"):
+    if component.startswith("text_encoder") and not name.startswith("text_"):
         return f"text_model.{name}"
-    if part == "safety_checker" and re.match(r"vision_model\.(?!vision_model\.)", name):
+    if component == "safety_checker" and re.match(r"vision_model\.(?!vision_model\.)", name):
         return f"vision_model.{name}"
     return name
 
 
 def qualified_name(name: str) -> str:
     """Like `published_name`, for a name that starts with its part: "vae.encoder.conv_in.bias"."""
-    part, _, rest = name.partition(".")
-    return f"{part}.{published_name(part, rest)}"
+    component, _, rest = name.partition(".")
+    return f"{component}.{published_name(component, rest)}"

@@ -11,11 +11,11 @@ IMAGE_PROCESSOR = "CLIPImageProcessor"
 NEWER_IMAGE_PROCESSORS = (f"{IMAGE_PROCESSOR}Pil", f"{IMAGE_PROCESSOR}Fast")
 
 
-def for_old_stack(part: str, weights: Mapping[str, Array]) -> Weights:
+def for_old_stack(component: str, weights: Mapping[str, Array]) -> Weights:
     """Published names, CLIP's position ids, and fp32: OneFlow takes no bf16 from NumPy."""
     arrays = {}
-    for spelt, array in weights.items():
-        name = published_name(part, spelt)
+    for spelled, array in weights.items():
+        name = published_name(component, spelled)
         arrays[name] = array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False)
         if name.endswith(".position_embedding.weight"):
             ids = np.arange(len(array), dtype=np.int64)[None]

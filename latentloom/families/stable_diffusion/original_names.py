@@ -34,10 +34,12 @@ Pairs = Iterator[tuple[str, str]]
 class Renaming:
     """Between one part's published names and its original ones, without the part's prefix."""
 
-    def __init__(self, family: str, part: str, config: Mapping[str, Any]) -> None:
-        self.prefix = PREFIXES.get(part) or TEXT_PREFIXES[family, part]
+    def __init__(self, family: str, component: str, config: Mapping[str, Any]) -> None:
+        self.prefix = PREFIXES.get(component) or TEXT_PREFIXES[family, component]
         self.is_open_clip = self.prefix.endswith(".model.")
-        pairs = {"unet": _unet, "vae": _vae}.get(part, _open_clip if self.is_open_clip else None)
+        pairs = {"unet": _unet, "vae": _vae}.get(
+            component, _open_clip if self.is_open_clip else None
+        )
         self._forth = dict(pairs(config)) if pairs else {}
         self._back = {original: published for published, original in self._forth.items()}
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from latentloom.families import hub, layout
-from latentloom.families.overrides import Usage
+from latentloom.families.overrides import ModelOverrides
 from latentloom.families.stable_diffusion import marks, variants
 from latentloom.families.stable_diffusion.names import published_name
 from latentloom.families.stable_diffusion.original_names import PREFIXES, TEXT_PREFIXES, Renaming
@@ -27,7 +27,7 @@ _JOINED = re.compile(r"(.+\.attn)\.in_proj_(weight|bias)")
 _VAE_ATTENTION = re.compile(r".+\.attn_1\.(q|k|v|proj_out)\.weight")
 _PROJECTION = re.compile(r".+\.attentions\.\d+\.proj_(in|out)\.weight")
 # Other tools' spellings, and the usual one for each.
-_RESPELT = {
+_RESPELLED = {
     r"^conditioner\.embedders\.0\.model\.": TEXT_PREFIXES["sd2", "text_encoder"],  # SD Turbo
     r"^(vae\.)?(?=(en|de)coder\.|(post_)?quant_conv\.)": PREFIXES["vae"],  # a VAE on its own
     r"(?<=\.attn_1\.)to_out\.0(?=\.)": "proj_out",
@@ -35,34 +35,38 @@ _RESPELT = {
 }
 
 
-def describe(path: Path, usage: Usage) -> tuple[Path, Usage]:
+def describe(path: Path, overrides: ModelOverrides) -> tuple[Path, ModelOverrides]:
     """The folder with the file's configs, and `usage` with what the file itself says."""
     file = WeightFile(path)
     family = _family(file)
-    if not (usage.vae_path or has_vae(file)):
+    if not (overrides.vae_path or has_vae(file)):
         raise UserError(f"{path} has no VAE. Name one in model.vae_path, or with --vae-path.")
-    usage = dataclasses.replace(
-        usage,
-        prediction_type=usage.prediction_type or marks.prediction_of(file),
-        zero_terminal_snr=usage.zero_terminal_snr or marks.ZERO_SNR_MARK in file,
+    overrides = dataclasses.replace(
+        overrides,
+        prediction_type=overrides.prediction_type or marks.prediction_of(file),
+        zero_terminal_snr=overrides.zero_terminal_snr or marks.ZERO_SNR_MARK in file,
     )
-    if marks.is_edm(file) and not usage.base_config:
+    if marks.is_edm(file) and not overrides.base_config:
         raise edm_refusal(path)
-    if family == "sd2" and not (usage.prediction_type or usage.base_config):
+    if family == "sd2" and not (overrides.prediction_type or overrides.base_config):
         raise UserError(
             f"{path} does not say what it predicts. Set prediction_type: v_prediction for "
             "Stable Diffusion 2 at 768 px, or epsilon for its base models at 512 px."
         )
-    if not usage.base_config and family in _WITHDRAWN and (old := hub.cached(_WITHDRAWN[family])):
-        return old, usage
+    if (
+        not overrides.base_config
+        and family in _WITHDRAWN
+        and (old := hub.cached(_WITHDRAWN[family]))
+    ):
+        return old, overrides
     try:
-        folder = hub.locate(usage.base_config or USUAL_CONFIGS[family], weights=False)
+        folder = hub.locate(overrides.base_config or USUAL_CONFIGS[family], weights=False)
     except UserError as error:
         raise UserError(
             f"{path} holds no configs or tokenizer. Set base_config to a diffusers model of the "
             f"same architecture, whose weights are not needed. {error}"
         ) from None
-    return folder, usage
+    return folder, overrides
 
 
 def edm_refusal(path: Path) -> UserError:
@@ -74,14 +78,14 @@ def has_vae(file: WeightFile) -> bool:
     return any(key.startswith(f"{PREFIXES['vae']}encoder.down.") for key in _usual_names(file))
 
 
-class Part(StoredWeights):
+class ComponentWeights(StoredWeights):
     """One part's tensors, under their published names and in their published shapes."""
 
-    def __init__(self, path: Path, family: str, part: str, config: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, family: str, component: str, config: Mapping[str, Any]) -> None:
         self.path, self._file = path, WeightFile(path)
-        if part != "vae" and (own := _family(self._file)) != family:
+        if component != "vae" and (own := _family(self._file)) != family:
             raise UserError(f"{path} is an {own} model, and its base_config is for {family}.")
-        renaming, self._stored = Renaming(family, part, config), _usual_names(self._file)
+        renaming, self._stored = Renaming(family, component, config), _usual_names(self._file)
         self._projects_linearly = config.get("use_linear_projection", False)
         self._origins: dict[str, tuple[str, int | None]] = {}  # the tensor, and which third of it
         for key in self._stored:
@@ -97,8 +101,11 @@ class Part(StoredWeights):
                 published = renaming.published(piece)
                 # OpenCLIP's leftovers, such as the last layer that Stable Diffusion 2 never runs.
                 if published != piece or not renaming.is_open_clip:
-                    self._origins[published_name(part, published)] = key, third if joined else None
-        if part == layout.TEXT_PARTS[0]:
+                    self._origins[published_name(component, published)] = (
+                        key,
+                        third if joined else None,
+                    )
+        if component == layout.TEXT_ENCODERS[0]:
             self._origins.pop("text_projection.weight", None)
         self._names = self._origins
 
@@ -142,7 +149,7 @@ def _usual_names(file: WeightFile) -> dict[str, str]:
     names = {}
     for stored in file:
         name = stored
-        for pattern, usual in _RESPELT.items():
+        for pattern, usual in _RESPELLED.items():
             name = re.sub(pattern, usual, name)
         names[name] = stored
     return names

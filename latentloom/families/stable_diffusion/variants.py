@@ -17,12 +17,12 @@ _BY_TENSOR = {
     "control_model.": "a ControlNet",
     "noise_augmentor.": "an unCLIP model",
 }
-_QUANTISED = ("scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant", ".absmax", ".SCB")
+_QUANTIZED = ("scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant", ".absmax", ".SCB")
 # Settings under which the plain maths would train the model wrongly.
 _UNTRAINABLE = {
     ("unet", "time_cond_proj_dim"): "a guidance-distilled (LCM) UNet",
-    ("vae", "latents_mean"): "normalised latents",
-    ("vae", "latents_std"): "normalised latents",
+    ("vae", "latents_mean"): "normalized latents",
+    ("vae", "latents_std"): "normalized latents",
     ("vae", "shift_factor"): "shifted latents",
 }
 
@@ -44,18 +44,18 @@ def check_tensors(model: object, names: Iterable[str]) -> None:
     for name in names:
         if what := next((what for piece, what in _BY_TENSOR.items() if piece in name), None):
             raise unsupported(model, what)
-        if name.endswith(_QUANTISED):
-            raise quantised(model, name)
+        if name.endswith(_QUANTIZED):
+            raise quantized(model, name)
 
 
-def quantised(model: object, evidence: str) -> UserError:
+def quantized(model: object, evidence: str) -> UserError:
     return UserError(
-        f"{model} is quantised with scales (it has {evidence}), which is not supported. Use its "
+        f"{model} is quantized with scales (it has {evidence}), which is not supported. Use its "
         "fp32, fp16, bf16 or plain fp8 version."
     )
 
 
 def check_trainable(model: object, configs: Mapping[str, Mapping[str, Any]]) -> None:
-    for (part, key), what in _UNTRAINABLE.items():
-        if configs[part].get(key):
-            raise UserError(f"{model} cannot be trained: it has {what} ({key} in its {part}).")
+    for (component, key), what in _UNTRAINABLE.items():
+        if configs[component].get(key):
+            raise UserError(f"{model} cannot be trained: it has {what} ({key} in its {component}).")

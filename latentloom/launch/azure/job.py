@@ -66,7 +66,7 @@ def _write_code(folder: Path, config: dict[str, Any]) -> None:
     except UserError:
         raise UserError(
             "The config calls code that the job would lack. It can name latentloom's classes, and "
-            "the optimisers of PyTorch and bitsandbytes."
+            "the optimizers of PyTorch and bitsandbytes."
         ) from None
 
 

@@ -90,7 +90,7 @@ def _start_private(start: Callable[..., object], home: Path, workers: int) -> No
             "local",
             num_cpus=max(cores, workers),
             include_dashboard=False,
-            object_store_memory=2**28,  # It carries only a job or a picture.
+            object_store_memory=2**28,  # It carries only a job or an image.
             runtime_env={"env_vars": for_workers},
             _node_ip_address="127.0.0.1",
         )

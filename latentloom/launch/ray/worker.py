@@ -20,7 +20,7 @@ from latentloom.runs.job import Job
 from latentloom.system import console
 from latentloom.system.errors import FastPathFailed, UserError, explain_full_disk, is_out_of_memory
 from latentloom.training import cache_sharing
-from latentloom.training.evaluator import lacks_last_look
+from latentloom.training.evaluator import lacks_last_evaluation
 from latentloom.training.rank import run_rank
 
 log = logging.getLogger(__name__)
@@ -38,8 +38,8 @@ def work(job: Job, mailbox: Mailbox) -> None:
             os.environ[cache_sharing.VARIABLE] = cache_sharing.ranks_with(
                 own, engines.from_all_ranks(own)
             )
-            if job.first_update < job.plan.updates or broadcast_from_rank_zero(
-                lacks_last_look(job)
+            if job.first_step < job.plan.steps or broadcast_from_rank_zero(
+                lacks_last_evaluation(job)
             ):
                 run_rank(job, mailbox.stop, _Reporter(job, rank))
         return
@@ -56,7 +56,7 @@ def work(job: Job, mailbox: Mailbox) -> None:
 
 def _check_paths(job: Job) -> None:
     job.base.download()
-    data = [part.dataset.path for part in job.corpus.parts if is_on_disk(part.dataset.path)]
+    data = [subset.dataset.path for subset in job.corpus.subsets if is_on_disk(subset.dataset.path)]
     paths = [str(job.base.folder), *(before_pattern(path)[0] for path in data)]
     if missing := next((path for path in paths if not os.path.exists(path)), None):
         raise UserError(
@@ -70,30 +70,30 @@ def _resumed(job: Job, mailbox: Mailbox, rank: int) -> Job:
     if rank == 0 and (restarts := mailbox.count_start()):
         job.folder.tidy()
         checkpoint = job.folder.latest()
-        done = checkpoint.updates if checkpoint else 0
-        line = f"Ray has replaced its workers. Restart {restarts}, after {done} updates."
+        done = checkpoint.steps if checkpoint else 0
+        line = f"Ray has replaced its workers. Restart {restarts}, after {done} steps."
         log.warning("%s", line)
         job.folder.note(line)
     return dataclasses.replace(job, resume_from=broadcast_from_rank_zero(checkpoint))
 
 
 class _Reporter:
-    """Each update goes to Ray's metrics, and each checkpoint to Ray Train."""
+    """Each step goes to Ray's metrics, and each checkpoint to Ray Train."""
 
     def __init__(self, job: Job, rank: int) -> None:
         self._folder, self._rank = job.folder, rank
         self._latest: dict[str, float] = {}
         self._gauges: dict[str, Gauge] = {}
 
-    def numbers(self, updates: int, values: Mapping[str, float]) -> None:
-        """Not through `ray.train.report`, which would hold every rank up at every update."""
-        self._latest |= {"updates": updates, **values}
+    def numbers(self, steps: int, values: Mapping[str, float]) -> None:
+        """Not through `ray.train.report`, which would hold every rank up at every step."""
+        self._latest |= {"updates": steps, **values}
         for name, value in self._latest.items():
             if name not in self._gauges:
                 self._gauges[name] = Gauge(f"latentloom_{name}", tag_keys=("run",))
             self._gauges[name].set(value, {"run": self._folder.path.name})
 
-    def picture(self, updates: int, grid: Image) -> None:
+    def image(self, steps: int, grid: Image) -> None:
         """Ray has no place for one."""
 
     def saved(self) -> None:

@@ -1,4 +1,4 @@
-"""Fine-tune on captioned pictures: each a.jpg has its caption in a.txt."""
+"""Fine-tune on captioned images: each a.jpg has its caption in a.txt."""
 
 from omegaconf import OmegaConf
 

@@ -1,4 +1,4 @@
-"""DreamBooth: teach the model one subject from a few pictures and one prompt."""
+"""DreamBooth: teach the model one subject from a few images and one prompt."""
 
 from latentloom import DreamBoothDataset, LazyCall
 

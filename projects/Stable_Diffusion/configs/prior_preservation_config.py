@@ -1,4 +1,4 @@
-"""DreamBooth that pairs each picture with one of its class, so that the class is not forgotten."""
+"""DreamBooth that pairs each image with one of its class, so that the class is not forgotten."""
 
 from .dreambooth_config import dataloader, graph, model, optim, train
 

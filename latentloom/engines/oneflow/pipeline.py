@@ -1,4 +1,4 @@
-"""Draw pictures with onediff's pipeline."""
+"""Draw images with onediff's pipeline."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -8,22 +8,22 @@ from typing import Any
 
 import oneflow as flow
 
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.engines.interface import Prompt
 from latentloom.engines.oneflow import mock
 from latentloom.families.clip_tokenizer import TokenizerFiles
 from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.pretrained import USUAL_LATENT_SCALE, BaseModel
+from latentloom.families.pretrained import USUAL_LATENT_SCALE, PretrainedModel
 from latentloom.system.environment import variables
 from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
 
 
-class Sampler:
+class Pipeline:
     def __init__(
         self,
-        base: BaseModel,
-        overlay: Overlay,
+        base: PretrainedModel,
+        patch: WeightPatch,
         precision: str | None,
         safety_checker: bool,
         eager: bool,
@@ -33,15 +33,15 @@ class Sampler:
         from onediff import OneFlowStableDiffusionPipeline
         from transformers import CLIPTokenizer
 
-        from latentloom.model.parts import load_parts
+        from latentloom.model.components import load_components
 
         self._device = device
         on_gpu = self._device == "cuda"
         if precision == "bf16" or (precision == "fp16" and not on_gpu):
             raise UserError(f"onediff cannot generate in {precision} on this device. Use fp32.")
         self._dtype = flow.float16 if on_gpu and precision != "fp32" else flow.float32
-        self._base, self._parts = base, load_parts(base, overlay)
-        options = dict(self._parts)
+        self._base, self._components = base, load_components(base, patch)
+        options = dict(self._components)
         options["scheduler"] = _scheduler(base)
         # onediff divides by the usual factor whatever the VAE's config says.
         options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
@@ -50,15 +50,15 @@ class Sampler:
             options["tokenizer"] = CLIPTokenizer.from_pretrained(folder)
         if not safety_checker:
             options |= {"safety_checker": None, "feature_extractor": None}
-        # onediff turns on rewrites for inference, which break an update.
+        # onediff turns on rewrites for inference, which break a step.
         with variables() if eager else nullcontext():
             self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(
                 str(base.folder), **options
             )
         self._compiles = on_gpu and not eager
-        for part in self._pipeline.components.values():
-            if isinstance(part, flow.nn.Module):
-                part.to(self._device).to(self._dtype)
+        for component in self._pipeline.components.values():
+            if isinstance(component, flow.nn.Module):
+                component.to(self._device).to(self._dtype)
         if not self._compiles:  # onediff's graph decodes a whole batch.
             self._pipeline.enable_vae_slicing()
         self._pipeline.set_progress_bar_config(disable=True)
@@ -72,7 +72,7 @@ class Sampler:
         for prompt in prompts:
             with flow.no_grad():
                 ids = flow.tensor(prompt.tokens, device=self._device)
-                texts += [embedding([self._pipeline.text_encoder], ids)] * prompt.pictures
+                texts += [embedding([self._pipeline.text_encoder], ids)] * prompt.images
         # This pipeline has no argument for embeddings, and would cut a long prompt.
         self._pipeline._encode_prompt = lambda *_: (
             flow.stack(texts, dim=1).flatten(0, 1).flatten(1, 2)
@@ -93,14 +93,14 @@ class Sampler:
             **options,
         )
 
-    def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
-        from latentloom.model.wardrobe import Wardrobe
+    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
+        from latentloom.model.adapter_switcher import AdapterSwitcher
 
-        return Wardrobe(self._parts, self._base, overlays).wear
+        return AdapterSwitcher(self._components, self._base, patches).set_adapter
 
 
-def _scheduler(base: BaseModel) -> Any:
-    from latentloom.model.parts import scheduler_class
+def _scheduler(base: PretrainedModel) -> Any:
+    from latentloom.model.components import scheduler_class
 
     config = base.config("scheduler")
     if config.get("rescale_betas_zero_snr"):  # This release knows it only as a table.

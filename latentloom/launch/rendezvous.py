@@ -17,7 +17,7 @@ _GREETING_SECONDS = 10
 log = logging.getLogger(__name__)
 
 
-def meet(cluster: Cluster) -> dict[int, Link]:
+def connect(cluster: Cluster) -> dict[int, Link]:
     """By the index of the launcher at the other end."""
     if cluster.launchers == 1:
         return {}
@@ -37,7 +37,7 @@ def _host(cluster: Cluster, deadline: float) -> dict[int, Link]:
     links: dict[int, Link] = {}
     with listen(0 if cluster.has_store else cluster.port) as server:
         if cluster.has_store:
-            engines.noticeboard(cluster.address, cluster.port).post(server.getsockname()[1])
+            engines.port_store(cluster.address, cluster.port).post(server.getsockname()[1])
         else:
             log.info("Waiting on port %d for the others.", cluster.port)
         while missing := sorted(set(range(1, cluster.launchers)) - set(links)):
@@ -74,7 +74,7 @@ def _admit(link: Link, terms: dict[str, object], missing: list[int]) -> int | No
 
 
 def _join(cluster: Cluster, deadline: float) -> Link:
-    board = engines.noticeboard(cluster.address, cluster.port) if cluster.has_store else None
+    board = engines.port_store(cluster.address, cluster.port) if cluster.has_store else None
     if not board:
         log.info("Joining the first machine at %s:%d.", cluster.address, cluster.port)
     while True:

@@ -1,4 +1,4 @@
-"""A loaded model that draws seeded pictures, on whichever stack is installed."""
+"""A loaded model that draws seeded images, on whichever stack is installed."""
 
 import importlib.util
 import itertools
@@ -12,11 +12,11 @@ import numpy as np
 from PIL import Image
 
 from latentloom import engines
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.engines.interface import Prompt
 from latentloom.families import layout
 from latentloom.families.clip_tokenizer import Tokenizers, tiled
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs import capabilities
 from latentloom.system import limits
 from latentloom.system.errors import UserError, blaming
@@ -38,11 +38,11 @@ class Sampling:
         for name, least in {"steps": 1, "size": 8, "guidance": 1, "batch_size": 1}.items():
             require_at_least(name, getattr(self, name), least)
 
-    def sides(self, base: BaseModel) -> tuple[int, int]:
+    def sides(self, base: PretrainedModel) -> tuple[int, int]:
         """The width and the height."""
         return (width := self.size or base.native_size), self.height or width
 
-    def check(self, base: BaseModel) -> None:
+    def check(self, base: PretrainedModel) -> None:
         check_scheduler(base)
         for side in self.sides(base):
             if side > limits.IMAGE_SIDE:
@@ -54,7 +54,7 @@ class Sampling:
             )
 
 
-def check_scheduler(base: BaseModel) -> None:
+def check_scheduler(base: PretrainedModel) -> None:
     """diffusers has these only beside another package."""
     with blaming(base.folder / layout.INDEX):
         name = str(base.index["scheduler"][1])
@@ -69,19 +69,19 @@ def require_at_least(name: str, value: float | None, least: int) -> None:
         raise UserError(f"{name} must be at least {least}, not {value}.")
 
 
-class Subject(NamedTuple):
-    """One picture to draw."""
+class GenerationRequest(NamedTuple):
+    """One image to draw."""
 
     prompt: str
     negative_prompt: str
     seed: int
 
 
-class Painter:
+class ImageGenerator:
     def __init__(
         self,
-        base: BaseModel,
-        overlay: Overlay,
+        base: PretrainedModel,
+        patch: WeightPatch,
         precision: str | None = None,
         safety_checker: bool = True,
         eager: bool = False,
@@ -89,27 +89,29 @@ class Painter:
     ) -> None:
         capabilities.enforce_model(base, engine := engines.choose())
         check_scheduler(base)
-        self._base, self._tokenizers = base, tokenizers_for(base, overlay)
+        self._base, self._tokenizers = base, tokenizers_for(base, patch)
         checked = safety_checker and base.has("safety_checker")
         # A kind that is named has been checked, for the GPU that this rank uses.
         kind = engines.device_for_inference(device) if device == "auto" else device
-        sampler = engines.sampler_class(engine)
-        self._sampler = sampler(base, overlay, precision, checked, eager, kind)
+        pipeline = engines.pipeline_class(engine)
+        self._sampler = pipeline(base, patch, precision, checked, eager, kind)
 
     def draw(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
-        """Each picture starts from its seed's noise, on any stack and in any batch."""
+        """Each image starts from its seed's noise, on any stack and in any batch."""
         for first in range(0, len(seeds), how.batch_size):
             some = seeds[first : first + how.batch_size]
-            batch = [Subject(prompt, how.negative_prompt, seed) for seed in some]
-            yield from (picture for picture, _ in self.draw_batch(batch, how))
+            batch = [GenerationRequest(prompt, how.negative_prompt, seed) for seed in some]
+            yield from (image for image, _ in self.generate_batch(batch, how))
 
-    def draw_batch(self, batch: Sequence[Subject], how: Sampling) -> list[tuple[Image.Image, bool]]:
-        """Each picture, and whether the safety checker blanked it."""
+    def generate_batch(
+        self, batch: Sequence[GenerationRequest], how: Sampling
+    ) -> list[tuple[Image.Image, bool]]:
+        """Each image, and whether the safety checker blanked it."""
         width, height = how.sides(self._base)
         channels, rows, _ = self._base.latent_shape(height)
         shape, seeds = (channels, rows, width // self._base.vae_factor), [s.seed for s in batch]
         noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]
-        pictures, blanked = self._sampler(
+        images, blanked = self._sampler(
             self._prompts(batch),
             np.stack(noise),
             seeds,
@@ -119,10 +121,10 @@ class Painter:
             guidance_scale=how.guidance,
         )
         for flagged_seed in np.compress(blanked or [], seeds):
-            log.warning("The safety checker blanked the picture of seed %d.", flagged_seed)
-        return list(zip(pictures, map(bool, blanked or [False] * len(batch)), strict=True))
+            log.warning("The safety checker blanked the image of seed %d.", flagged_seed)
+        return list(zip(images, map(bool, blanked or [False] * len(batch)), strict=True))
 
-    def _prompts(self, batch: Sequence[Subject]) -> list[Prompt]:
+    def _prompts(self, batch: Sequence[GenerationRequest]) -> list[Prompt]:
         runs = itertools.groupby(batch, lambda subject: (subject.negative_prompt, subject.prompt))
         found = [(texts, [*map(self._tokenizers, texts)], len([*run])) for texts, run in runs]
         chunks = max(len(tokens) for _, pair, _ in found for tokens in pair)
@@ -132,24 +134,24 @@ class Painter:
         ]
 
 
-class ChangingPainter(Painter):
+class MultiAdapterGenerator(ImageGenerator):
     """One loaded model that wears any of several overlays."""
 
     def __init__(
         self,
-        base: BaseModel,
-        overlays: Mapping[str, Overlay],
+        base: PretrainedModel,
+        patches: Mapping[str, WeightPatch],
         precision: str | None,
         device: str = "auto",
     ) -> None:
-        self._by_name = {name: tokenizers_for(base, x) for name, x in overlays.items()}
-        super().__init__(base, Overlay(), precision, eager=len(overlays) > 1, device=device)
-        self._wear = self._sampler.wardrobe(overlays)
+        self._by_name = {name: tokenizers_for(base, x) for name, x in patches.items()}
+        super().__init__(base, WeightPatch(), precision, eager=len(patches) > 1, device=device)
+        self._set_adapter = self._sampler.adapter_switcher(patches)
 
-    def wear(self, name: str) -> None:
-        self._wear(name)
+    def set_adapter(self, name: str) -> None:
+        self._set_adapter(name)
         self._tokenizers = self._by_name[name]
 
 
-def tokenizers_for(base: BaseModel, overlay: Overlay) -> Tokenizers:
-    return Tokenizers(base, {x: len(rows["text_encoder"]) for x, rows in overlay.tokens.items()})
+def tokenizers_for(base: PretrainedModel, patch: WeightPatch) -> Tokenizers:
+    return Tokenizers(base, {x: len(rows["text_encoder"]) for x, rows in patch.tokens.items()})

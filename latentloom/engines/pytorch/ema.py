@@ -11,7 +11,7 @@ from latentloom.system.devices import Kind
 from latentloom.weights.files import Array
 
 
-class Average:
+class EMA:
     def __init__(
         self,
         trained: dict[str, torch.Tensor],

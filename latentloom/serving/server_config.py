@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.adapters.reading import read_adapter
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 
 BASE = "base"  # the name of the model without an adapter
 
@@ -24,8 +24,8 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Offer:
-    base: BaseModel
+class ServerConfig:
+    base: PretrainedModel
     adapters: dict[str, tuple[Path, float]]  # each with its scale
     limits: Limits
     precision: str | None = None
@@ -36,12 +36,12 @@ class Offer:
     def models(self) -> list[str]:
         return [BASE, *self.adapters]
 
-    def overlays(self) -> dict[str, Overlay]:
+    def patches(self) -> dict[str, WeightPatch]:
         read: dict[str, Any] = {
             name: [read_adapter(path, self.base, scale)]
             for name, (path, scale) in self.adapters.items()
         }
-        return {name: Overlay(adapters=read.get(name, ())) for name in self.models}
+        return {name: WeightPatch(adapters=read.get(name, ())) for name in self.models}
 
 
 def is_loopback(host: str) -> bool:

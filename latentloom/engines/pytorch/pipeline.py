@@ -1,4 +1,4 @@
-"""Draw pictures with diffusers' own pipeline."""
+"""Draw images with diffusers' own pipeline."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -6,22 +6,22 @@ from typing import Any
 import diffusers
 import torch
 
-from latentloom.adapters.patch import Overlay
+from latentloom.adapters.patch import WeightPatch
 from latentloom.engines.interface import Prompt
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import keep_to_vram
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.model.adapter_switcher import AdapterSwitcher
+from latentloom.model.components import load_components, scheduler_class
 from latentloom.model.encoders import conditions, embedding
-from latentloom.model.parts import load_parts, scheduler_class
-from latentloom.model.wardrobe import Wardrobe
 from latentloom.weights.files import Array
 
 
-class Sampler:
+class Pipeline:
     def __init__(
         self,
-        base: BaseModel,
-        overlay: Overlay,
+        base: PretrainedModel,
+        patch: WeightPatch,
         precision: str | None,
         safety_checker: bool,
         eager: bool,
@@ -31,8 +31,8 @@ class Sampler:
             keep_to_vram()
         usual = {"cpu": "fp32", "hpu": "bf16"}.get(device, "fp16")
         self._base, self._dtype = base, DTYPES[precision or usual]
-        self._parts = load_parts(base, overlay)
-        options = dict(self._parts)
+        self._components = load_components(base, patch)
+        options = dict(self._components)
         options["scheduler"] = scheduler_class(base).from_config(base.config("scheduler"))
         pipeline: Any = diffusers.StableDiffusionPipeline
         if base.is_xl:
@@ -48,7 +48,7 @@ class Sampler:
     def __call__(
         self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> Any:
-        texts = [text for p in prompts for text in [self._embedded(p)] * p.pictures]
+        texts = [text for p in prompts for text in [self._embedded(p)] * p.images]
         for prefix, text in zip(("negative_", ""), torch.stack(texts, dim=1), strict=True):
             context, pooled = conditions(text, self._base.pooled_width)
             options[f"{prefix}prompt_embeds"] = context
@@ -61,12 +61,12 @@ class Sampler:
         )
         return drawn.images, getattr(drawn, "nsfw_content_detected", None)
 
-    def wardrobe(self, overlays: Mapping[str, Overlay]) -> Callable[[str], None]:
-        return Wardrobe(self._parts, self._base, overlays).wear
+    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
+        return AdapterSwitcher(self._components, self._base, patches).set_adapter
 
     @torch.no_grad()
     def _embedded(self, prompt: Prompt) -> Any:
-        encoders = [self._parts[part] for part in self._base.text_parts]
+        encoders = [self._components[component] for component in self._base.text_encoders]
         text = embedding(encoders, torch.tensor(prompt.tokens, device=self._pipeline.device))
         is_empty = self._base.is_xl and not prompt.has_negative
         if is_empty and self._pipeline.config.force_zeros_for_empty_prompt:

@@ -11,9 +11,9 @@ from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
 from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
-from latentloom.adapters.patch import Overlay, PartWeights
+from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.pretrained import BaseModel
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion.names import published_name
 from latentloom.model.tokens import add_rows, text_model
 from latentloom.system.errors import UserError, listing
@@ -27,32 +27,32 @@ _CLASSES: dict[str, Any] = {
 }
 
 
-def load_parts(base: BaseModel, overlay: Overlay) -> dict[str, Any]:
-    return {part: load_part(base, part, overlay) for part in base.parts}
+def load_components(base: PretrainedModel, patch: WeightPatch) -> dict[str, Any]:
+    return {component: load_component(base, component, patch) for component in base.components}
 
 
-def load_part(base: BaseModel, part: str, overlay: Overlay | None = None) -> Any:
-    """Frozen, in fp32, on the CPU, with `overlay` merged in."""
-    config, overlay = base.config(part), overlay or Overlay()
-    if part == "text_encoder_2":
+def load_component(base: PretrainedModel, component: str, patch: WeightPatch | None = None) -> Any:
+    """Frozen, in fp32, on the CPU, with `patch` merged in."""
+    config, patch = base.config(component), patch or WeightPatch()
+    if component == "text_encoder_2":
         # The published config's wrong id makes transformers pool at the highest: a new token's.
         config["eos_token_id"] = TokenizerFiles(base.folder_of("tokenizer_2")).end_of_text
-    module = empty_part(part, config)
-    if part in base.text_parts:
+    module = empty_component(component, config)
+    if component in base.text_encoders:
         text = text_model(module)
-        text.encoder.layers = text.encoder.layers[: base.text_layers(part)]
-        if base.is_xl and part == "text_encoder":
+        text.encoder.layers = text.encoder.layers[: base.text_layers(component)]
+        if base.is_xl and component == "text_encoder":
             text.final_layer_norm = nn.Identity()
-    weights = PartWeights(part, base.weights(part), overlay)
-    fill(parameters_of(module, part), weights, weights.base.path)
-    if part in base.text_parts and overlay.tokens:
-        add_rows(module, np.concatenate([rows[part] for rows in overlay.tokens.values()]))
+    weights = PatchedWeights(component, base.weights(component), patch)
+    fill(parameters_of(module, component), weights, weights.base.path)
+    if component in base.text_encoders and patch.tokens:
+        add_rows(module, np.concatenate([rows[component] for rows in patch.tokens.values()]))
     for parameter in module.parameters():
         parameter.requires_grad = False
     return module.eval()
 
 
-def scheduler_class(base: BaseModel) -> Any:
+def scheduler_class(base: PretrainedModel) -> Any:
     if not hasattr(diffusers, name := base.index["scheduler"][1]):
         raise UserError(
             f"{base.name} generates with {name}, which diffusers {diffusers.__version__} lacks."
@@ -60,24 +60,24 @@ def scheduler_class(base: BaseModel) -> Any:
     return getattr(diffusers, name)
 
 
-def empty_part(part: str, config: dict[str, Any]) -> Any:
+def empty_component(component: str, config: dict[str, Any]) -> Any:
     with _without_random_weights():
-        if part in ("unet", "vae"):
-            return _CLASSES[part].from_config(config)
-        return _CLASSES[part](CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
+        if component in ("unet", "vae"):
+            return _CLASSES[component].from_config(config)
+        return _CLASSES[component](CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
 
 
-def parameters_of(module: Any, part: str) -> dict[str, Any]:
-    return {published_name(part, name): p for name, p in module.named_parameters()}
+def parameters_of(module: Any, component: str) -> dict[str, Any]:
+    return {published_name(component, name): p for name, p in module.named_parameters()}
 
 
 def replace_layers(
-    module: Any, part: str, wanted: Mapping[str, Any], wrap: Callable[[str, Any], Any]
+    module: Any, component: str, wanted: Mapping[str, Any], wrap: Callable[[str, Any], Any]
 ) -> None:
     """Put `wrap(name, layer)` in the place of each layer whose qualified name is `wanted`."""
     layers: dict[str, Any] = dict(module.named_modules())
     for path, layer in layers.items():
-        if (name := f"{part}.{published_name(part, path)}") in wanted:
+        if (name := f"{component}.{published_name(component, path)}") in wanted:
             parent, _, child = path.rpartition(".")
             setattr(layers[parent], child, wrap(name, layer))
 

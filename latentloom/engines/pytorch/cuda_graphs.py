@@ -17,7 +17,7 @@ class _Recording(NamedTuple):
     inputs: list[Batch]
 
 
-class Replay:
+class CudaGraphRunner:
     """A shape's first step runs as usual, and so compiles and autotunes. Its second is recorded.
 
     Recordings share their memory and may run in any order. They need about as much as a step
@@ -64,7 +64,7 @@ class Replay:
         try:
             return _Recording(self._runtime.record(partial(work, *inputs)), inputs)
         except RuntimeError as error:
-            # A spoilt recording can keep its memory for good, so the rank starts afresh.
+            # A spoiled recording can keep its memory for good, so the rank starts afresh.
             raise FastPathFailed.of("cuda_graphs", error) from error
 
     def _sent(self, staged: tuple[Batch, ...]) -> list[Batch]:

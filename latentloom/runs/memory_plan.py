@@ -8,22 +8,29 @@ from latentloom.system.atomic import written_aside
 from latentloom.system.cache_store import key_of
 from latentloom.system.json_files import read_json, write_json
 
-_OF_THE_PLAN = "economies", "cuda_graphs", "zero_stage", "micro_batch", "accumulation", "recomputed"
+_OF_THE_PLAN = (
+    "memory_savings",
+    "cuda_graphs",
+    "zero_stage",
+    "micro_batch",
+    "accumulation",
+    "checkpointed_share",
+)
 
 
 def remember(job: Job) -> None:
     """Called with each checkpoint, which shows that the plan fits."""
-    if job.plan.economies:
+    if job.plan.memory_savings:
         changes = {name: getattr(job.plan, name) for name in _OF_THE_PLAN}
-        with written_aside(job.folder.fitted) as draft:
+        with written_aside(job.folder.memory_plan) as draft:
             write_json(draft, {"conditions": _conditions(job), "plan": changes})
 
 
 def recall(job: Job) -> dict[str, Any]:
     """Changes to the plan. There are none if anything that bears on memory is different now."""
-    if not (job.resume_from and job.folder.fitted.is_file()):
+    if not (job.resume_from and job.folder.memory_plan.is_file()):
         return {}
-    match read_json(job.folder.fitted):
+    match read_json(job.folder.memory_plan):
         case {"conditions": then, "plan": dict(changes)} if then == _conditions(job):
             return {name: changes[name] for name in _OF_THE_PLAN}
     return {}

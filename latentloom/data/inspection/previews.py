@@ -31,10 +31,10 @@ def write_sheet(findings: Findings, out: Path) -> None:
     columns, rows = min(COLUMNS, len(shown)), math.ceil(len(shown) / COLUMNS)
     sheet = Image.new("RGB", (GAP + columns * width, GAP + rows * height), "gainsboro")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    for place, (index, picture) in enumerate(_seen(findings, shown)):
+    for place, (index, image) in enumerate(_seen(findings, shown)):
         left, top = GAP + place % COLUMNS * width, GAP + place // COLUMNS * height
-        scale = TILE / max(picture.size)
-        tile = picture.resize((round(picture.width * scale), round(picture.height * scale)))
+        scale = TILE / max(image.size)
+        tile = image.resize((round(image.width * scale), round(image.height * scale)))
         sheet.paste(tile, (left + (TILE - tile.width) // 2, top + (TILE - tile.height) // 2))
         file = findings.source.name(index).rpartition("/")[2]
         for line, text in enumerate((file, *findings.captions(index)[:1])):
@@ -50,16 +50,16 @@ def dump(findings: Findings, folder: Path) -> None:
     with _DUMP.replacing(folder, "Pass --dump a new or empty folder") as draft:
         draft.mkdir()
         with (draft / "samples.jsonl").open("w", encoding="utf-8") as table:
-            for index, picture in _seen(findings, findings.good):
-                picture.info.clear()  # It is upright and in sRGB now, whatever its file said.
-                picture.save(draft / (image := f"{index:06d}.png"), compress_level=1)
+            for index, image in _seen(findings, findings.good):
+                image.info.clear()  # It is upright and in sRGB now, whatever its file said.
+                image.save(draft / (name := f"{index:06d}.png"), compress_level=1)
                 caption = next(iter(findings.captions(index)), None)
-                row = {"source": findings.source.name(index), "caption": caption, "image": image}
+                row = {"source": findings.source.name(index), "caption": caption, "image": name}
                 print(json.dumps(row), file=table)
 
 
 def _seen(findings: Findings, indices: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
     def see(index: int) -> tuple[int, Image.Image]:
-        return index, findings.view(index).picture(findings.source.read(index).image)
+        return index, findings.view(index).image(findings.source.read(index).image)
 
     return ahead(see, indices, workers=4)

@@ -11,12 +11,20 @@ from latentloom.system.errors import UserError, listing
 
 # Besides a run's identity, all that decides when its ranks wait for each other.
 _OF_THE_PLAN = (
-    *("engine", "compiled", "backend", "precision", "zero_stage", "spare_zero_stage", "recomputed"),
+    *(
+        "engine",
+        "compiled",
+        "backend",
+        "precision",
+        "zero_stage",
+        "spare_zero_stage",
+        "checkpointed_share",
+    ),
     *("micro_batch", "save_period"),
 )
 
 
-def agree(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
+def check_consistency(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
     """Paths may differ. Only what all machines have room to cache is cached."""
     train = job.settings.train
     facts = job.identity | flags | {f"the plan's {x}": getattr(job.plan, x) for x in _OF_THE_PLAN}
@@ -30,12 +38,16 @@ def agree(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
         "train.samples": repr(train.samples),
     }
     # Through JSON for the first too, whose tuples would otherwise differ from the others' lists.
-    everyone = peers.exchange([json.loads(json.dumps(facts)), job.caching.parts])
+    everyone = peers.exchange([json.loads(json.dumps(facts)), job.caching.components])
     for index, (theirs, _) in enumerate(everyone):
         if changes := identity.differences(everyone[0][0], theirs):
             raise UserError(
                 f"Machine {index} would train another run than machine 0. Give all the same "
                 f"command, model and data. Going from 0 to {index}:{listing([*changes.values()])}"
             )
-    parts = tuple(part for part in job.caching.parts if all(part in x for _, x in everyone))
-    return dataclasses.replace(job, caching=job.caching._replace(parts=parts))
+    components = tuple(
+        component
+        for component in job.caching.components
+        if all(component in x for _, x in everyone)
+    )
+    return dataclasses.replace(job, caching=job.caching._replace(components=components))

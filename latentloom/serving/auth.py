@@ -6,13 +6,15 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from latentloom.serving.offer import Offer, is_loopback
-from latentloom.serving.refusals import Refusal
+from latentloom.serving.errors import APIError
+from latentloom.serving.server_config import ServerConfig, is_loopback
 
 
-class Gate:
-    def __init__(self, app: ASGIApp, offer: Offer, open_paths: frozenset[str]) -> None:
-        self._app, self._offer, self._open_paths = app, offer, open_paths
+class AuthMiddleware:
+    def __init__(
+        self, app: ASGIApp, server_config: ServerConfig, open_paths: frozenset[str]
+    ) -> None:
+        self._app, self._server_config, self._open_paths = app, server_config, open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -20,7 +22,7 @@ class Gate:
         try:
             self._check(scope, Headers(scope=scope))
             unread = [await self._whole_body(receive)]
-        except Refusal as refusal:
+        except APIError as refusal:
             return await refusal.response()(scope, receive, send)
 
         async def replayed() -> Message:
@@ -29,28 +31,28 @@ class Gate:
         await self._app(scope, replayed, send)
 
     def _check(self, scope: Scope, headers: Headers) -> None:
-        if key := self._offer.api_key:
+        if key := self._server_config.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             has_key = secrets.compare_digest(given.encode("latin-1"), key.encode())
             if scope["path"] not in self._open_paths and not (
                 has_key and scheme.lower() == "bearer"
             ):
-                raise Refusal(401, "invalid_api_key", "Send the API key as a Bearer token.")
+                raise APIError(401, "invalid_api_key", "Send the API key as a Bearer token.")
         # Without a key, any site that a browser here visits could point a name of its own at us.
         elif not _is_local(headers.get("host", "localhost")):
             message = "Without an API key, this server answers only to localhost."
-            raise Refusal(403, "host_not_allowed", message)
+            raise APIError(403, "host_not_allowed", message)
         # Such a site can post the other types without the browser asking us first.
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and kind != "application/json":
-            raise Refusal(415, "not_json", "Send the header Content-Type: application/json.")
+            raise APIError(415, "not_json", "Send the header Content-Type: application/json.")
 
     async def _whole_body(self, receive: Receive) -> Message:
-        body, most = b"", self._offer.limits.body_bytes
+        body, most = b"", self._server_config.limits.body_bytes
         while (message := await receive())["type"] == "http.request":
             body += message.get("body", b"")
             if len(body) > most:
-                raise Refusal(413, "body_too_large", f"A request can have {most} bytes at most.")
+                raise APIError(413, "body_too_large", f"A request can have {most} bytes at most.")
             if not message.get("more_body"):
                 return {"type": "http.request", "body": body}
         return message

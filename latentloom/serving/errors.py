@@ -17,7 +17,7 @@ class Error(BaseModel):
     error: Problem
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(self, status: int, code: str, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status, self.code, self.param = status, code, param

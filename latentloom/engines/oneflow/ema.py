@@ -7,7 +7,7 @@ from latentloom.engines.oneflow.placement import Placement
 from latentloom.weights.files import Array
 
 
-class Average:
+class EMA:
     """On the CPU it is whole on every rank, in NumPy; on the device, split like its weight."""
 
     def __init__(

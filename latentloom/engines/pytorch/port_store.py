@@ -5,7 +5,7 @@ from torch.distributed import TCPStore
 _KEY = "latentloom/port"
 
 
-class Noticeboard:
+class PortStore:
     def __init__(self, address: str, port: int) -> None:
         self._store = TCPStore(address, port)
 

@@ -1,0 +1,65 @@
+"""Change a loaded model from one adapter to another, in place."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from latentloom.adapters.patch import PatchedWeights, WeightPatch
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.model.components import parameters_of
+from latentloom.model.tokens import ExtendedEmbedding, text_model
+
+
+class AdapterSwitcher:
+    """It keeps each adapter's layers merged, on the host. Changing is then a copy, which costs
+    no arithmetic and builds up no rounding."""
+
+    def __init__(
+        self,
+        components: Mapping[str, Any],
+        base: PretrainedModel,
+        patches: Mapping[str, WeightPatch],
+    ) -> None:
+        self._parameters = {
+            component: parameters_of(module, component) for component, module in components.items()
+        }
+        self._embeddings = {
+            component: text_model(components[component]).embeddings
+            for component in base.text_encoders
+        }
+        self._tables = {
+            component: own.token_embedding for component, own in self._embeddings.items()
+        }
+        self._weights = {name: self._merged(base, patch) for name, patch in patches.items()}
+        self._extended = {name: self._with_tokens(patch) for name, patch in patches.items()}
+        touched = {key for weights in self._weights.values() for key in weights}
+        self._plain = {(p, n): self._parameters[p][n].detach().cpu().clone() for p, n in touched}
+        self._active: dict[tuple[str, str], Any] = dict(self._plain)
+
+    def set_adapter(self, name: str) -> None:
+        with torch.no_grad():
+            for key, weight in (self._plain | self._weights[name]).items():
+                if self._active[key] is not weight:
+                    parameter = self._parameters[key[0]][key[1]]
+                    parameter.copy_(weight.to(parameter.device))
+                    self._active[key] = weight
+        for component, table in (self._tables | self._extended[name]).items():
+            self._embeddings[component].token_embedding = table
+
+    def _merged(self, base: PretrainedModel, patch: WeightPatch) -> dict[tuple[str, str], Any]:
+        merged = {}
+        for component, parameters in self._parameters.items():
+            weights = PatchedWeights(component, base.weights(component), patch)
+            for name in filter(parameters.__contains__, weights.changed):  # clip_skip drops some
+                merged[component, name] = torch.tensor(weights[name]).to(parameters[name].dtype)
+        return merged
+
+    def _with_tokens(self, patch: WeightPatch) -> dict[str, Any]:
+        extended = {}
+        for component, table in self._tables.items() if patch.tokens else ():
+            rows = np.concatenate([rows[component] for rows in patch.tokens.values()])
+            extended[component] = ExtendedEmbedding(table, rows)
+            extended[component].to(table.weight.device).to(table.weight.dtype)
+        return extended
