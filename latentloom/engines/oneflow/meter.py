@@ -9,7 +9,7 @@ from latentloom.runs.job import Job
 
 mock.enable()
 
-from latentloom.model.measures import host_peak_bytes, shapes  # noqa: E402
+from latentloom.model.measures import host_peak_bytes, matmul_flops, shapes  # noqa: E402
 
 __all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
 

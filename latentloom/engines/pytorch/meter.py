@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from latentloom.model.components import empty_component
-from latentloom.model.measures import host_peak_bytes, shapes
+from latentloom.model.measures import host_peak_bytes, matmul_flops, shapes
 from latentloom.runs.job import Job
 
 __all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
