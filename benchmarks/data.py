@@ -90,7 +90,7 @@ def samples_a_second(data: Path) -> float:
         steps = [range(n, n + 8) for n in range(epoch * FED, (epoch + 1) * FED, 8)]
         began = time.perf_counter()
         for loaded in load_steps(batches, job.corpus, steps):
-            batches.stack(loaded, loaded.chunks)
+            batches.stack(loaded, loaded.text_length)
     assert batches.encodings.encoded == {"vae": FED, "text_encoder": FED}
     return FED / (time.perf_counter() - began)
 

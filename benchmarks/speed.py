@@ -33,7 +33,7 @@ def main() -> None:
             name, method, size, batch = case.split(":")
             model, result = (args.models or Path(work)) / name, Path(work, "figures.json")
             if not model.exists():
-                run_alone(partial(write_model, ARCHITECTURES[name].components, model))
+                run_alone(partial(write_model, ARCHITECTURES[name], model))
             flags = [f"--method={method}", f"--size={size}", f"--batch={batch}"]
             flags += [f"--device={args.device}"] if args.device else []
             own = f"--model={model}", f"--steps={args.steps}", f"--json={result}", *own_flags

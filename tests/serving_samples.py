@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from latentloom.adapters.layers import layers_of
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.weights.files import write_weights
 
 PROMPT, KEY = "a photo of sks circle", "sixteen-characters"
@@ -17,7 +17,7 @@ PROMPT, KEY = "a photo of sks circle", "sixteen-characters"
 
 def adapter_files(folder, base=None):
     """Two random LoRAs on layers that partly overlap, and an embedding."""
-    base, rng = base or PretrainedModel.find("@demo"), np.random.default_rng(0)
+    base, rng = base or find_model("@demo"), np.random.default_rng(0)
     layers = layers_of(base, "unet") | layers_of(base, "text_encoder")
     files = {name: folder / f"{name}.safetensors" for name in ("red", "blue")}
     for name, endings in (("red", ("to_v", "v_proj")), ("blue", ("to_v", "to_out.0"))):

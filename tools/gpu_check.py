@@ -19,8 +19,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from latentloom.benchmark.architectures import ARCHITECTURES, Config
+from latentloom.benchmark.architectures import ARCHITECTURES
 from latentloom.benchmark.inputs import write_images, write_model
+from latentloom.families.pretrained import Config
 from latentloom.launch.processes import run_alone
 from latentloom.system.atomic import written_aside
 from latentloom.system.json_files import read_json, read_records, write_json
@@ -55,10 +56,12 @@ class Part:
 
     def model(self, name: str) -> Path:
         if not (folder := self.models / name).exists():
-            parts = _shrunk(name) if self.is_small else ARCHITECTURES[name].components
+            architecture = ARCHITECTURES[name]
+            if self.is_small:
+                architecture = architecture._replace(components=_shrunk(name))
             self.models.mkdir(parents=True, exist_ok=True)
             with written_aside(folder) as draft:
-                run_alone(partial(write_model, parts, draft))
+                run_alone(partial(write_model, architecture, draft))
         return folder
 
     def size(self, name: str) -> int:

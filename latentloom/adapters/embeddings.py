@@ -7,13 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.families.layout import TEXT_ENCODERS
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Array, WeightFile, Weights, write_weights
 from latentloom.weights.torch_zip import write_torch_zip
 
-_DIFFUSERS_FILES = ("learned_embeds.safetensors", "learned_embeds_2.safetensors")
 # With these keys, the token is the file's name.
 _KOHYA, _XL = "emb_params", ("clip_l", "clip_g")
 _ONE_ENCODER = re.compile(r"(em[bp]_params|clip_[lh])(_out)?|string_to_param\..+")
@@ -89,9 +87,9 @@ def _rows(vectors: Sequence[Array], source: Path, base: PretrainedModel) -> Rows
 
 
 def write_for_diffusers(folder: Path, token: str, rows: Rows) -> None:
-    for component, name in zip(TEXT_ENCODERS, _DIFFUSERS_FILES, strict=True):
-        if component in rows:
-            write_weights(folder / name, {token: rows[component]})
+    for component, vectors in rows.items():
+        number = component.removeprefix("text_encoder")
+        write_weights(folder / f"learned_embeds{number}.safetensors", {token: vectors})
 
 
 def write_for_uis(file: Path, token: str, rows: Rows, steps: int) -> None:

@@ -1,31 +1,25 @@
 """Which layers a run adapts, worked out from the base model's tensor shapes."""
 
-import re
 from fnmatch import fnmatchcase
 
 from latentloom.config.model import ORTHOGONAL, StableDiffusion
 from latentloom.families.pretrained import PretrainedModel
-from latentloom.families.stable_diffusion.names import published_name
 from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Shape
 
-_ATTENTION = ("to_q", "to_k", "to_v", "to_out.0", "q_proj", "k_proj", "v_proj", "out_proj")
-GROUPS = {
-    "attention": _ATTENTION,
-    "transformer": (*_ATTENTION, "proj_in", "proj_out", "ff.net.*", "fc1", "fc2"),
-    "resnet": ("conv1", "conv2", "conv_shortcut", "time_emb_proj", "*samplers.0.conv"),
-}
-
 
 def trained_components(method: StableDiffusion, base: PretrainedModel) -> list[str]:
-    unet, text = ["unet"] * (method.kind != "tokens"), base.text_encoders * method.trains_text
-    return [*unet, *text, *["vae"] * method.train_vae]
+    denoiser, text = (
+        [base.denoiser] * (method.kind != "tokens"),
+        base.text_encoders * method.trains_text,
+    )
+    return [*denoiser, *text, *["vae"] * method.train_vae]
 
 
 def layers_of(base: PretrainedModel, component: str) -> dict[str, Shape]:
     """The weight's shape of each linear layer and convolution, by qualified module name."""
     return {
-        f"{component}.{published_name(component, name).removesuffix('.weight')}": shape
+        f"{component}.{base.stored_name(component, name).removesuffix('.weight')}": shape
         for name, shape in base.weights(component).shapes().items()
         if name.endswith(".weight") and len(shape) in (2, 4) and "embeddings." not in name
     }
@@ -33,24 +27,19 @@ def layers_of(base: PretrainedModel, component: str) -> dict[str, Shape]:
 
 def running_layers(method: StableDiffusion, base: PretrainedModel) -> dict[str, Shape]:
     """Those of the trained parts that the loss depends on, in the order of their names."""
-    running = {}
-    for component in trained_components(method, base):
-        depth = base.text_layers(component) if component in base.text_encoders else 0
-        for name, shape in layers_of(base, component).items():
-            if not (layer := re.search(r"\.layers\.(\d+)\.", name)) or int(layer[1]) < depth:
-                running[name] = shape
-    return dict(sorted(running.items()))
+    layers = (layers_of(base, component) for component in trained_components(method, base))
+    return dict(sorted(x for own in layers for x in own.items() if base.runs_layer(x[0])))
 
 
 def chosen_layers(method: StableDiffusion, base: PretrainedModel) -> dict[str, Shape]:
-    running, names = running_layers(method, base), set()
-    for entry in method.adapter_layers or ["attention"]:
-        patterns = [f"*.{pattern}" for pattern in GROUPS.get(entry, [entry])]
+    running, names, groups = running_layers(method, base), set(), base.adapter_groups
+    for entry in method.adapter_layers or list(groups)[:1]:
+        patterns = [f"*.{pattern}" for pattern in groups.get(entry, [entry])]
         found = {name for name in running if any(fnmatchcase(f".{name}", p) for p in patterns)}
         if not found:
             raise UserError(
                 f"model.adapter_layers: {entry!r} matches no layer that is trained. Give the end "
-                f"of a layer's name, such as attn2.to_k, or one of {', '.join(GROUPS)}."
+                f"of a layer's name, such as attn2.to_k, or one of {', '.join(groups)}."
             )
         names |= found
     for component in trained_components(method, base):

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from latentloom.adapters.changes import Adapter
-from latentloom.families.stable_diffusion.names import published_name
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.errors import UserError, listing
-from latentloom.weights.files import Array, StoredWeights
+from latentloom.weights.files import Array
 
 
 @dataclass(frozen=True)
@@ -29,15 +29,15 @@ class WeightPatch:
 class PatchedWeights(Mapping[str, Array]):
     """Tensors by published name. `patch` may cover other parts too."""
 
-    def __init__(self, component: str, base: StoredWeights, patch: WeightPatch) -> None:
-        self.component, self.base, self._patch = component, base, patch
-        self.base_names = {published_name(component, name): name for name in base}
-        self._shapes = base.shapes() if patch.trained else {}
+    def __init__(self, base: PretrainedModel, component: str, patch: WeightPatch) -> None:
+        self.component, self.stored, self._patch = component, base.weights(component), patch
+        self.base_names = {base.stored_name(component, name): name for name in self.stored}
+        self._shapes = self.stored.shapes() if patch.trained else {}
         self._changed = {name for name in patch.trained if name.startswith(f"{component}.")}
         self._changed |= {f"{m}.weight" for a in patch.adapters for m in a.modules_of(component)}
         if strays := sorted(self._changed - {f"{component}.{name}" for name in self.base_names}):
             raise UserError(
-                f"These weights match nothing in {base.path}. Use the model that they were "
+                f"These weights match nothing in {self.stored.path}. Use the model that they were "
                 f"trained on:{listing(strays)}"
             )
 
@@ -56,7 +56,7 @@ class PatchedWeights(Mapping[str, Array]):
             if trained.shape != self._shapes[stored]:
                 raise UserError(f"The run trained another architecture: {qualified} does not fit.")
             return trained
-        weight, module = self.base[stored], qualified.removesuffix(".weight")
+        weight, module = self.stored[stored], qualified.removesuffix(".weight")
         for adapter in self._patch.adapters:
             if module in adapter.changes:
                 try:

@@ -120,7 +120,9 @@ def _read_changes(
         raise UserError(f"{file.path} has numbers that are not finite:{listing(broken, most=3)}")
     settings = parse_json(file.metadata.get("lora_adapter_metadata", "{}"))
     # PEFT's file does not say which part it adapts, so its folder is named for it.
-    peft_component = file.path.parent.name if file.path.parent.name in base.components else "unet"
+    peft_component = (
+        file.path.parent.name if file.path.parent.name in base.components else base.denoiser
+    )
     if any(name.startswith(PEFT_PREFIX) for name in file):
         config = read_object(file.path.with_name(PEFT_CONFIG))
         settings = {f"{peft_component}.{key}": value for key, value in config.items()}

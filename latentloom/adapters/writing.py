@@ -9,7 +9,6 @@ import numpy as np
 
 from latentloom.adapters import reading
 from latentloom.adapters.changes import Adapter, Change
-from latentloom.adapters.kohya import kohya_names
 from latentloom.config.model import DEFAULT_BLOCK_SIZE, StableDiffusion
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.json_files import write_json
@@ -29,7 +28,7 @@ def write_for_diffusers(folder: Path, adapter: Adapter, dtype: str | None) -> No
     for module, change in adapter.changes.items():
         for role, tensor in _folded(change).items():
             # transformers passes over a magnitude that lacks this ending, and PEFT adds its own.
-            ending = ".weight" * (role == "magnitude" and not module.startswith("unet."))
+            ending = ".weight" * (role == "magnitude" and module.startswith("text_encoder"))
             weights[f"{module}.{_PEFT_NAMES[role]}{ending}"] = tensor
     write_weights(folder / reading.DIFFUSERS_FILE, cast(weights, dtype))
 
@@ -60,8 +59,11 @@ def write_for_peft(
     """A folder for each part, as `PeftModel.from_pretrained` reads it."""
     for component in sorted({module.partition(".")[0] for module in adapter.changes}):
         # In memory, transformers 5 has no `text_model` in a text encoder without a projection.
-        start = f"{component}.text_model." if component == "text_encoder" else f"{component}."
-        layers = {m.removeprefix(start): adapter.changes[m] for m in adapter.modules_of(component)}
+        level = "text_model." if component == "text_encoder" else ""
+        layers = {
+            m.partition(".")[2].removeprefix(level): adapter.changes[m]
+            for m in adapter.modules_of(component)
+        }
         weights = {
             f"{reading.PEFT_PREFIX}{layer}.{_PEFT_NAMES.get(role, role)}": tensor
             for layer, change in layers.items()
@@ -102,7 +104,7 @@ def write_for_kohya(
 ) -> None:
     weights: Weights = {}
     alphas: Weights = {}
-    for module, name in kohya_names(base, adapter.changes).items():
+    for module, name in base.kohya_names(adapter.changes).items():
         change = adapter.changes[module]
         tensors, rank = dict(change.tensors), reading.rank_of(change.tensors)
         if rank:

@@ -15,7 +15,7 @@ from latentloom.cli import device_flag
 from latentloom.config.files import edit, load_config, resolve
 from latentloom.config.settings import check
 from latentloom.config.shorthand import Shorthand
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.inference.generator import require_at_least
 from latentloom.launch import summary
 from latentloom.launch.cluster import Cluster
@@ -107,11 +107,7 @@ def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
     model = str(work / "model") if architecture else arguments.model
     size = arguments.size
     if size is None:
-        size = (
-            architecture.size
-            if architecture
-            else PretrainedModel.find(model, weights=False).native_size
-        )
+        size = architecture.size if architecture else find_model(model, weights=False).native_size
     prompt = None if config.model.get("placeholder_token") else "a photo"
     Shorthand(model, arguments.data or str(work / "data"), prompt, size, str(work / "run")).apply(
         config
@@ -127,5 +123,5 @@ def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
         inputs.write_images(work / "data", 4, size)
     if architecture:
         log.info("Writing %s with random weights.", arguments.model)
-        run_alone(partial(inputs.write_model, architecture.components, work / "model"))
+        run_alone(partial(inputs.write_model, architecture, work / "model"))
     return dict(with_absolute_paths(resolved))

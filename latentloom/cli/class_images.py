@@ -5,7 +5,7 @@ from functools import partial
 
 from latentloom import demo
 from latentloom.cli import device_flag
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.inference.saving import top_up
 from latentloom.launch.processes import run_alone
 from latentloom.system.errors import UserError
@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     if arguments.num_class_images < 1:
         raise UserError(f"--num_class_images must be at least 1, not {arguments.num_class_images}.")
-    base = PretrainedModel.find(arguments.model, arguments.revision)
+    base = find_model(arguments.model, arguments.revision)
     arguments.class_data_dir.mkdir(parents=True, exist_ok=True)
     precision = arguments.prior_generation_precision
     task = partial(

@@ -28,8 +28,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=0,
         help="the first image's seed; the next count up (default 0)",
     )
-    add("--steps", type=int, default=50, help="denoising steps (default 50)")
-    add("--guidance", type=float, default=7.5, help="classifier-free guidance (default 7.5)")
+    add("--steps", type=int, help="denoising steps (default: the family's own, such as 50)")
+    add("--guidance", type=float, help="classifier-free guidance (likewise, such as 7.5)")
     add("--size", type=int, help="in pixels (default: the model's own)")
     add("--out", type=expanded, required=True, help="the folder for the PNG files")
 

@@ -10,8 +10,8 @@ from latentloom.data.inspection.previews import SHEET, dump, write_sheet
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
 from latentloom.data.survey import survey
-from latentloom.families.clip_tokenizer import ClipTokenizer, count_words
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.clip_tokenizer import count_words
+from latentloom.families.registry import find_model
 from latentloom.system import limits
 from latentloom.system.cache_store import root
 from latentloom.system.errors import UserError, listing
@@ -44,9 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     count_tokens, limit = count_words, 75
     if arguments.model:
-        base = PretrainedModel.find(arguments.model, weights=False)
-        count_tokens = ClipTokenizer(base.folder_of("tokenizer"), base.token_limit).count
-        limit = base.token_limit - 2
+        tokenizer = find_model(arguments.model, weights=False).load_tokenizer({})
+        count_tokens, limit = lambda text: len(tokenizer.ids(text)), tokenizer.limit
     columns = {"image_column": arguments.image_column, "caption_column": arguments.caption_column}
     source = open_source(arguments.data, Reading(split=arguments.split, **columns))
     if not (len(source) or source.problems):

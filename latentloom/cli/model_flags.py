@@ -5,6 +5,7 @@ import dataclasses
 
 from latentloom.families.overrides import ModelOverrides
 from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,4 +24,4 @@ def base_of(arguments: argparse.Namespace) -> PretrainedModel:
     keys = {
         field.name: getattr(arguments, field.name) for field in dataclasses.fields(ModelOverrides)
     }
-    return PretrainedModel.find(arguments.model, arguments.revision, ModelOverrides(**keys))
+    return find_model(arguments.model, arguments.revision, ModelOverrides(**keys))

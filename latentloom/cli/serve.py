@@ -131,7 +131,7 @@ def _by_name(flag: str, words: list[str]) -> dict[str, str]:
 
 
 def _limits(arguments: argparse.Namespace, base: PretrainedModel) -> Limits:
-    Sampling(arguments.max_steps).check(base)
+    Sampling(arguments.max_steps, None, base.guidance).check(base)
     return Limits(
         arguments.max_size or 2 * base.native_size,
         arguments.max_steps,

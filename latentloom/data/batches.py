@@ -1,6 +1,6 @@
 """Everything that a step needs, random draws included, as NumPy arrays."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -13,12 +13,14 @@ from latentloom.data.images import Facts, Size, facts_of
 from latentloom.data.rows import Row, Rows
 from latentloom.data.sources.folder import Folder
 from latentloom.data.views import View
-from latentloom.families.clip_tokenizer import Tokenizers, tiled
-from latentloom.families.ddpm import NoiseSchedule
+from latentloom.families.objective import NoiseLevel, Objective
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.tokenizer import Tokenizer
 from latentloom.system.errors import BadSample, UserError, listing
 from latentloom.system.randomness import Stream
 from latentloom.weights.files import Array
 
+BOFT_MASK = "boft_mask"  # BOFT's dropout, the same in every row. See `BlockDropout`.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -26,29 +28,36 @@ class Batch(NamedTuple):
     """Arrays in the core, tensors in an engine. Rows come first; a sample's rows are adjacent."""
 
     image: Any  # [rows, 3, height, width] from -1 to 1; or if cached, the posterior's mean and std
-    text: Any  # [rows, chunks, length] tokens; or if cached, with their encodings on a last axis
     timestep: Any  # [rows]
     noise: Any  # [rows, *latent shape]
-    posterior_noise: Any  # likewise
-    a: Any  # This and the rest are [rows, 1, 1, 1]. See `Coefficients`.
-    s: Any
+    posterior_noise: Any  # [rows, *latent shape]
+    alpha: Any  # This and the next four are [rows, 1, 1, 1]. See `NoiseLevel`.
+    sigma: Any
     c_z: Any
     c_noise: Any
     weight: Any  # With masks, [rows, 1, *latent size].
-    sizes: Any = None  # [rows, 6], for SDXL. See `View.conditioning`.
-    kept: Any = None  # BOFT's dropout, the same in every row. See `BlockDropout`.
+    conditions: dict[str, Any]  # "text" (tokens, or if cached their encoding), and the family's
+
+    def arrays(self) -> list[Any]:
+        return [*self[:-1], *self.conditions.values()]
+
+    def with_arrays(self, arrays: Iterable[Any]) -> "Batch":
+        """A batch with these conditions' names, from values in the order of `arrays()`."""
+        values, fixed = list(arrays), len(self) - 1
+        conditions = dict(zip(self.conditions, values[fixed:], strict=True))
+        return Batch._make([*values[:fixed], conditions])
 
     def map(self, function: Callable[[Any], Any]) -> "Batch":
-        return Batch(*(None if x is None else function(x) for x in self))
+        return self.with_arrays(map(function, self.arrays()))
 
     def split(self, pieces: int) -> list["Batch"]:
-        rows = len(self.text) // pieces
+        rows = len(self.image) // pieces
         return [self.map(itemgetter(slice(i * rows, (i + 1) * rows))) for i in range(pieces)]
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """What a graph is specific to."""
-        return tuple(self.image.shape), tuple(self.text.shape)
+        """What a compiled graph is specific to."""
+        return tuple(tuple(array.shape) for array in self.arrays())
 
 
 class Loaded(NamedTuple):
@@ -59,29 +68,28 @@ class Loaded(NamedTuple):
     faults: list[str]  # one for each sample that was replaced
 
     @property
-    def chunks(self) -> int:
-        texts = (row.text for row in self.rows)
+    def text_length(self) -> int:
+        texts = (row.conditions["text"] for row in self.rows)
         return max(len(text.input if isinstance(text, Unencoded) else text) for text in texts)
 
 
 @dataclass(frozen=True)
 class Batches:
     rows: Rows
-    tokenizer: Tokenizers
-    schedule: NoiseSchedule
+    base: PretrainedModel
+    tokenizer: Tokenizer
+    objective: Objective
     latent_channels: int
     vae_factor: int
     encodings: Encodings
-    tells_sizes: bool = False
     is_masked: bool = False
-    min_snr_gamma: float | None = None
     noise_offset: float = 0.0
     dropout: BlockDropout | None = None
     spreads_timesteps: bool = False  # evenly and not at random, for a steadier validation loss
 
     def at(self, positions: Sequence[int]) -> Batch:
         loaded = self.load(positions)
-        return self.stack(loaded, loaded.chunks)
+        return self.stack(loaded, loaded.text_length)
 
     def load(self, positions: Sequence[int]) -> Loaded:
         loaded = Loaded(positions[0] // self.rows.global_batch, [], [])
@@ -90,14 +98,16 @@ class Batches:
                 self._load_or_replace(row, loaded)
         return loaded
 
-    def stack(self, loaded: Loaded, chunks: int) -> Batch:
-        complete, kept = self.encodings.complete, self.dropout and self.dropout.kept(loaded.step)
-        rows = [
-            r._replace(image=complete(r.image), text=tiled(complete(r.text), chunks), kept=kept)
-            for r in loaded.rows
-        ]
+    def stack(self, loaded: Loaded, text_length: int) -> Batch:
+        """`text_length` is the longest on any rank, so that all ranks have the same shapes."""
+        complete, rows = self.encodings.complete, []
+        shared = {BOFT_MASK: self.dropout.kept(loaded.step)} if self.dropout else {}
+        for row in loaded.rows:
+            image, text = complete(row.image), complete(row.conditions["text"])
+            conditions = row.conditions | self.base.text_conditions(text, text_length) | shared
+            rows.append(row._replace(image=image, conditions=conditions))
         self.encodings.tick()
-        return Batch(*(None if x[0] is None else np.stack(x) for x in zip(*rows, strict=True)))
+        return rows[0].with_arrays(map(np.stack, zip(*map(Batch.arrays, rows), strict=True)))
 
     def latent_key(self, facts: Facts, view: View) -> str:
         return self.encodings.key("vae", facts.digest, view)
@@ -158,28 +168,29 @@ class Batches:
             raise BadSample("has no caption")
         # Stored runs resume on this order of draws: add new ones at the end.
         rng = row.rng(Stream.NOISE)
-        timestep = int(rng.integers(len(self.schedule)))
         width, height = (side // self.vae_factor for side in row.shape)
+        level = self.objective.draw(rng, (height, width))
         noises = rng.standard_normal((2, self.latent_channels, height, width), np.float32)
         if self.noise_offset:
             noises[0] += self.noise_offset * rng.standard_normal((self.latent_channels, 1, 1))
         if self.spreads_timesteps:
-            timestep = int((0.5 + row.position * _GOLDEN_RATIO) % 1 * len(self.schedule))
+            quantile = (0.5 + row.position * _GOLDEN_RATIO) % 1
+            level = self.objective.at_quantile(quantile, (height, width))
         image, size = self.image(row, content)
-        a, s, c_z, c_noise = np.array(self.schedule.at(timestep), np.float32).reshape(-1, 1, 1, 1)
+        view = row.view(size)
+        coefficients = np.array([level.alpha, level.sigma, level.c_z, level.c_noise], np.float32)
+        alpha, sigma, c_z, c_noise = coefficients.reshape(-1, 1, 1, 1)
+        weight = self._weight(row, view, level, (1, height, width) if self.is_masked else (1, 1, 1))
+        conditions: dict[str, Any] = {"text": self.text(row.caption(captions))}
+        conditions |= self.base.image_conditions(size, view.corner, view.shape)
+        timestep = np.float32(level.timestep)
         return Batch(
-            image,
-            self.text(row.caption(captions)),
-            np.float32(timestep),
-            *(noises[0], noises[1], a, s, c_z, c_noise),
-            self._weight(row, size, timestep, (1, height, width) if self.is_masked else (1, 1, 1)),
-            row.view(size).conditioning(size) if self.tells_sizes else None,
+            image, timestep, noises[0], noises[1], alpha, sigma, c_z, c_noise, weight, conditions
         )
 
-    def _weight(self, row: Row, size: Size, timestep: int, shape: tuple[int, ...]) -> Array:
+    def _weight(self, row: Row, view: View, level: NoiseLevel, shape: tuple[int, ...]) -> Array:
         weight = np.full(shape, row.dataset.loss_weights[row.number], np.float32)
-        if self.min_snr_gamma:
-            weight *= self.schedule.min_snr_weight(timestep, self.min_snr_gamma)
+        weight *= level.weight
         if masks := row.images.masks:
-            weight *= masks.weights(row.images.source, row.sample, row.view(size), self.vae_factor)
+            weight *= masks.weights(row.images.source, row.sample, view, self.vae_factor)
         return weight

@@ -1,5 +1,6 @@
 """Which encoders a run replaces with the cache."""
 
+import math
 from typing import NamedTuple
 
 from latentloom.config.datasets import crop_places
@@ -36,10 +37,9 @@ def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int)
     channels, height, width = base.latent_shape(settings.dataloader.train.size)
     latents = sum(_views(subset, len(corpus.shapes)) for subset in corpus.subsets)
     captions = sum(map(_captions, corpus.subsets))
-    text_width = sum(map(base.text_width, base.text_encoders))
     needs = {
         "vae": min(rows, latents) * 2 * channels * height * width * 4,
-        "text_encoder": min(rows, captions) * base.token_limit * text_width * 4,
+        "text_encoder": min(rows, captions) * math.prod(base.text_shape) * 4,
     }
     room, limit = settings.train.cache.max_gb * GB, "train.cache.max_gb"
     if sum(needs.values()) > free_bytes(root()) / 2 and (disk := _disk_share()) < room:

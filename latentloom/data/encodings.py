@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from latentloom.families.digests import encoder_digest
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import GB, Store, key_of
 from latentloom.system.errors import UserError
@@ -37,7 +36,9 @@ class Encodings:
     ) -> None:
         self.store = Store("encodings", cap_gb * GB)
         self.encoded = dict.fromkeys(components, 0)
-        self._digests = {component: encoder_digest(base, component) for component in components}
+        self._digests = {
+            x: base.digest(x) if x == "vae" else base.text_digest() for x in components
+        }
         self._load_encoder = load_encoder
         self._encode: Encode | None = None
         self._idle = 0

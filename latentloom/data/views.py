@@ -34,10 +34,11 @@ class View(NamedTuple):
         left, top = (round(place * (whole - cut)) for whole, cut in zip(scaled, shape, strict=True))
         return cls(shape, scaled, left, top, flip, background)
 
-    def conditioning(self, size: Size) -> NDArray[np.float32]:
-        """For SDXL: the image's size, the crop's corner and the crop's size, height first."""
+    @property
+    def corner(self) -> tuple[int, int]:
+        """Where the crop's top left corner is in the scaled image, after any flip."""
         left = self.scaled.width - self.shape.width - self.left if self.flip else self.left
-        return np.array([*size[::-1], self.top, left, *self.shape[::-1]], np.float32)
+        return left, self.top
 
     def image(self, content: bytes) -> Image.Image:
         # Twice the size leaves the resize, not the JPEG decoder, to set the sharpness.

@@ -7,7 +7,9 @@ from PIL.Image import Image
 
 from latentloom.adapters.patch import WeightPatch
 from latentloom.data.batches import Batch
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.pretrained import Config, PretrainedModel
+from latentloom.families.registry import Family
+from latentloom.families.tokenizer import Prompt
 from latentloom.runs.job import Job
 from latentloom.runs.state import TrainedState
 from latentloom.weights.files import Array, Shape
@@ -49,12 +51,6 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-class Prompt(NamedTuple):
-    tokens: Array  # [2, chunks, length]: the negative prompt, then the prompt
-    has_negative: bool
-    images: int
-
-
 class Pipeline(Protocol):
     """The stack's own pipeline, around a base model with an overlay merged in.
 
@@ -84,7 +80,7 @@ class Pipeline(Protocol):
 class Meter(Protocol):
     """A benchmark's instruments: an engine's module `meter`."""
 
-    def shapes(self, component: str, config: dict[str, Any]) -> dict[str, Shape]: ...
+    def shapes(self, family: Family, component: str, config: Config) -> dict[str, Shape]: ...
 
     def matmul_flops(self, device: str, precision: str) -> float: ...
 

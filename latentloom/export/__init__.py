@@ -8,13 +8,12 @@ from pathlib import Path
 
 from latentloom.adapters import embeddings, writing
 from latentloom.adapters.trained import patch_of
-from latentloom.export import card, pipeline, v_prediction
+from latentloom.export import card, pipeline
 from latentloom.export.metadata import kohya_metadata
-from latentloom.export.single_file import write_single_file
 from latentloom.families.pretrained import PretrainedModel
+from latentloom.runs import outputs
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import base_of, method_of
-from latentloom.runs.outputs import EXPORT
 from latentloom.system.errors import UserError
 from latentloom.weights.files import cast
 
@@ -64,20 +63,20 @@ class _Writer:
         write = (
             self._whole() if is_whole else self._tokens() if kind == "tokens" else self._adapter()
         )
-        with EXPORT.replacing(out, "Move it away, and run the command again") as draft:
+        with outputs.export().replacing(out, "Move it away, and run the command again") as draft:
             if export.format in FOLDER_FORMATS:
                 draft.mkdir()
                 card.write(draft, export.checkpoint, export.format, is_whole)
             write(draft)
         if export.model and "_base" not in vars(self):
             log.warning("--model was not read: this export needs nothing from the base model.")
-        return v_prediction.tell_the_uis(out, self._base) if export.format == "single-file" else []
+        return self._base.write_beside_single_file(out) if export.format == "single-file" else []
 
     def _whole(self) -> Callable[[Path], None]:
         writers = {
             "diffusers": pipeline.write_for_diffusers,
             "onediff": pipeline.write_for_onediff,
-            "single-file": write_single_file,
+            "single-file": pipeline.write_single_file,
         }
         if (write := writers.get(self._export.format)) is None:
             raise UserError(

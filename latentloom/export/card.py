@@ -8,7 +8,7 @@ import yaml
 
 from latentloom.config.model import NAMES, StableDiffusion
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.runs.identity import method_of
+from latentloom.runs.identity import family_of, method_of
 
 FILE = "README.md"
 
@@ -23,6 +23,7 @@ def write(folder: Path, checkpoint: Checkpoint, format: str, is_whole: bool) -> 
 
 def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
     method, run = method_of(checkpoint), checkpoint.run
+    series = family_of(checkpoint).series
     prompt = next(iter(prompts_of(checkpoint)), None)
     tag = {"tokens": "textual_inversion", "full": "fine-tuned"}.get(method.kind, method.kind)
     header = {
@@ -30,11 +31,11 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         "library_name": "diffusers",
         "pipeline_tag": "text-to-image",
         "instance_prompt": prompt,
-        "tags": ["stable-diffusion", "latentloom", tag],
+        "tags": [series.lower().replace(" ", "-"), "latentloom", tag],
     }
     base = method.model_path if method.revision else os.path.basename(method.model_path)
     facts = {
-        "Updates": checkpoint.steps,
+        "Steps": checkpoint.steps,
         "Samples": run["samples"],
         "Global batch": run["train.global_batch_size"],
         "Size": f"{run['dataloader.train.dataset[0].size']} px",
@@ -47,7 +48,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
     lines = [
         "---",
         yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False) + "---",
-        f"\n# {NAMES[method.kind]} of Stable Diffusion\n",
+        f"\n# {NAMES[method.kind]} of {series}\n",
         "Trained with latentloom. The base model's license applies.\n",
         "| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items() if value is not None),
@@ -83,16 +84,9 @@ def _code(
                 f'pipe.load_textual_inversion(f"{{HERE}}/learned_embeds{end}.safetensors", '
                 f"tokenizer=pipe.tokenizer{end}, text_encoder=pipe.text_encoder{end})"
             )
-        if "text_encoder_2" in components:
-            lines += [
-                "# Otherwise diffusers pools the prompt at the new token, and not at its end.",
-                "pipe.text_encoder_2.text_model.eos_token_id = pipe.tokenizer_2.eos_token_id",
-            ]
     else:
         lines.insert(2, "from peft import PeftModel")
         load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'
         lines += map(load.format, components)
-    # The pipeline's own `clip_skip` fails under transformers 5.
-    if skipped := (method.clip_skip or 1) - 1:
-        lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip")
+    lines += family_of(checkpoint).card_code(components * bool(method.new_tokens), method.usage)
     return [*lines, f"image = pipe({prompt!r}).images[0]"]

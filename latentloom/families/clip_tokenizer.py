@@ -5,7 +5,7 @@ which would give one caption two losses.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
-from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import key_of
 from latentloom.system.errors import UserError, blaming
 from latentloom.system.json_files import read_object, write_json
@@ -131,21 +130,15 @@ class ClipTokenizer:
             row[: len(piece)] = piece
         return tokens
 
-    def count(self, text: str) -> int:
-        return len(self.ids(text))
 
+class ClipTokenizers:
+    """A model's CLIP tokenizer, or SDXL's two, as one `Tokenizer`."""
 
-class Tokenizers:
-    """A model's tokenizer, or SDXL's two. `new_tokens` says how many vectors each has."""
+    def __init__(self, each: Sequence[ClipTokenizer]) -> None:
+        self.each, self.limit = each, each[0].length - 2
 
-    def __init__(self, base: PretrainedModel, new_tokens: Mapping[str, int]) -> None:
-        folders = map(base.folder_of, ("tokenizer", "tokenizer_2"))
-        self.each = []
-        for component, own in zip(base.text_encoders, folders, strict=False):
-            self.each.append(tokenizer := ClipTokenizer(own, base.token_limit))
-            first = base.config(component).get("vocab_size", 49408)
-            for token, vectors in new_tokens.items():
-                tokenizer.add(token, range(first, first := first + vectors))
+    def ids(self, text: str) -> list[int]:
+        return self.each[0].ids(text)
 
     def __call__(self, text: str) -> NDArray[np.int64]:
         """[chunks, length], where SDXL's two lie end to end."""

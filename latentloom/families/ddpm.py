@@ -1,12 +1,13 @@
-"""The forward diffusion process, as numbers for one timestep."""
+"""The DDPM objective (Ho et al., 2020), with epsilon or v-prediction."""
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from latentloom.families.objective import NoiseLevel
 from latentloom.system.errors import UserError, blaming
 
 # These all sample from DDPM's noise, given as betas.
@@ -18,17 +19,11 @@ _SCHEDULERS = re.compile(
 _OTHER_NOISE = {"use_flow_sigmas": False, "timestep_type": "discrete", "snr_shift_scale": 1}
 
 
-class Coefficients(NamedTuple):
-    """The UNet sees a z + s noise, and must predict c_z z + c_noise noise."""
-
-    a: float
-    s: float
-    c_z: float
-    c_noise: float
-
-
-class NoiseSchedule:
-    def __init__(self, scheduler_config: Mapping[str, Any]) -> None:
+class DDPM:
+    def __init__(
+        self, scheduler_config: Mapping[str, Any], min_snr_gamma: float | None = None
+    ) -> None:
+        self._min_snr_gamma = min_snr_gamma
         _check_kind(scheduler_config)
         self.prediction = scheduler_config.get("prediction_type", "epsilon")
         if self.prediction not in ("epsilon", "v_prediction"):
@@ -40,26 +35,33 @@ class NoiseSchedule:
             betas = _betas(scheduler_config)
             if betas.ndim != 1 or not 0 <= betas.min() <= betas.max() <= 1:
                 raise ValueError("its betas are not all from 0 to 1")
-        a = np.sqrt(np.cumprod(1 - betas))
+        alpha = np.sqrt(np.cumprod(1 - betas))
         if scheduler_config.get("rescale_betas_zero_snr"):
-            a = (a - a[-1]) * a[0] / (a[0] - a[-1])
-        self._a, self._s = a, np.sqrt(1 - a**2)
+            alpha = (alpha - alpha[-1]) * alpha[0] / (alpha[0] - alpha[-1])
+        self._alpha, self._sigma = alpha, np.sqrt(1 - alpha**2)
 
     def __len__(self) -> int:
-        return len(self._a)
+        return len(self._alpha)
 
-    def at(self, timestep: int) -> Coefficients:
-        a, s = float(self._a[timestep]), float(self._s[timestep])
-        return (
-            Coefficients(a, s, 0, 1) if self.prediction == "epsilon" else Coefficients(a, s, -s, a)
-        )
+    def draw(self, rng: np.random.Generator, latent_size: tuple[int, int]) -> NoiseLevel:
+        return self.at(int(rng.integers(len(self))))
+
+    def at_quantile(self, quantile: float, latent_size: tuple[int, int]) -> NoiseLevel:
+        return self.at(int(quantile * len(self)))
+
+    def at(self, timestep: int) -> NoiseLevel:
+        alpha, sigma = float(self._alpha[timestep]), float(self._sigma[timestep])
+        c_z, c_noise = (0.0, 1.0) if self.prediction == "epsilon" else (-sigma, alpha)
+        return NoiseLevel(timestep, alpha, sigma, c_z, c_noise, self._weight(alpha, sigma))
 
     def betas(self) -> NDArray[np.float64]:
-        return np.asarray(1 - (self._a / np.append(1, self._a[:-1])) ** 2)
+        return np.asarray(1 - (self._alpha / np.append(1, self._alpha[:-1])) ** 2)
 
-    def min_snr_weight(self, timestep: int, gamma: float) -> float:
+    def _weight(self, alpha: float, sigma: float) -> float:
         """min(SNR, gamma) / SNR, or / (SNR + 1) for v (Hang et al., 2023). Always finite."""
-        signal, cap = float(self._a[timestep]) ** 2, gamma * float(self._s[timestep]) ** 2
+        if not self._min_snr_gamma:
+            return 1.0
+        signal, cap = alpha**2, self._min_snr_gamma * sigma**2
         if self.prediction == "epsilon":
             return 1.0 if signal <= cap else cap / signal
         return min(signal, cap)

@@ -27,9 +27,9 @@ def is_offline() -> bool:
     return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
-def locate(name: str, revision: str | None = None, *, weights: bool) -> Path:
-    """A model's folder or single file. From the hub it has its configs, and weights if asked."""
-    return _locate(name, revision, layout.WEIGHTED_COMPONENTS if weights else (), layout.INDEX)
+def locate(name: str, revision: str | None = None, weighted: Sequence[str] = ()) -> Path:
+    """A model's folder or single file. From the hub it has only the `weighted` folders' weights."""
+    return _locate(name, revision, weighted, layout.INDEX)
 
 
 def locate_vae(name: str) -> Path:

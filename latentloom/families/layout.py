@@ -3,9 +3,8 @@
 from collections.abc import Collection
 from pathlib import Path
 
-TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
-WEIGHTED_COMPONENTS = ("unet", "vae", *TEXT_ENCODERS, "safety_checker")
-WEIGHTLESS_COMPONENTS = ("scheduler", "tokenizer", "tokenizer_2", "feature_extractor")
+from latentloom.system.errors import UserError
+
 INDEX = "model_index.json"
 
 
@@ -15,7 +14,8 @@ def config_name(component: str) -> str:
 
 def weight_file_name(component: str, suffix: str, variant: str = "") -> str:
     """`suffix` is ".safetensors" or ".bin"; `variant` is "" or such as ".fp16"."""
-    if component in ("unet", "vae"):
+    # Each library has its own name, and these components are transformers' models.
+    if not component.startswith(("text_encoder", "safety_checker")):
         return f"diffusion_pytorch_model{variant}{suffix}"
     return f"{'pytorch_model' if suffix == '.bin' else 'model'}{variant}{suffix}"
 
@@ -44,3 +44,10 @@ def weight_file_in(folder: Path, component: str) -> Path | None:
 def is_description(file: str) -> bool:
     """Whether `file` is a config or vocabulary, as opposed to weights."""
     return file.endswith((".json", ".txt")) and ".index." not in file
+
+
+def require_weight_file(folder: Path, component: str) -> Path:
+    if best := weight_file_in(folder, component):
+        return best
+    expected = weight_file_name(component, ".safetensors")
+    raise UserError(f"{folder} has no {expected} or .bin. Download the model again.")

@@ -12,7 +12,7 @@ from latentloom import engines
 from latentloom.adapters.patch import WeightPatch
 from latentloom.adapters.reading import read_adapter
 from latentloom.families.overrides import ModelOverrides, Prediction
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least
 from latentloom.system import limits
 from latentloom.system.errors import UserError
@@ -28,9 +28,9 @@ def generate(
     scale: float | Sequence[float] = 1.0,
     num: int = 1,
     seed: int = 0,
-    steps: int = 50,
+    steps: int | None = None,
     size: int | None = None,
-    guidance: float = 7.5,
+    guidance: float | None = None,
     negative_prompt: str = "",
     batch_size: int = 4,
     precision: Literal["fp32", "fp16", "bf16"] | None = None,
@@ -48,10 +48,14 @@ def generate(
         require_at_least(name, value, least)
     if max(len(prompt), len(negative_prompt)) > limits.CAPTION_CHARACTERS:
         raise UserError(f"A prompt can have {limits.CAPTION_CHARACTERS:,} characters at most.")
-    how = Sampling(steps, size, guidance, negative_prompt, batch_size)
+    for name, number, least in (("steps", steps, 1), ("size", size, 8), ("guidance", guidance, 1)):
+        require_at_least(name, number, least)  # before a download
+    require_at_least("batch_size", batch_size, 1)
     wanted = _with_scales(adapter, scale)
     overrides = ModelOverrides(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)
-    base = PretrainedModel.find(os.fspath(model), revision, overrides)
+    base = find_model(os.fspath(model), revision, overrides)
+    steps, guidance = steps or base.sampling_steps, guidance or base.guidance
+    how = Sampling(steps, size, guidance, negative_prompt, batch_size)
     how.check(base)
     patch = WeightPatch(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
     kind = engines.device_for_inference(device)

@@ -13,23 +13,23 @@ from PIL import Image
 
 from latentloom import engines
 from latentloom.adapters.patch import WeightPatch
-from latentloom.engines.interface import Prompt
 from latentloom.families import layout
-from latentloom.families.clip_tokenizer import Tokenizers, tiled
 from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.tokenizer import Prompt, Tokenizer
 from latentloom.runs import capabilities
 from latentloom.system import limits
 from latentloom.system.errors import UserError, blaming
 from latentloom.system.randomness import Stream, generator
+from latentloom.weights.files import Array
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Sampling:
-    steps: int = 50
-    size: int | None = None  # None for the model's own
-    guidance: float = 7.5
+    steps: int
+    size: int | None  # None for the model's own
+    guidance: float
     negative_prompt: str = ""
     batch_size: int = 4
     height: int | None = None  # None for a square
@@ -89,7 +89,7 @@ class ImageGenerator:
     ) -> None:
         capabilities.enforce_model(base, engine := engines.choose())
         check_scheduler(base)
-        self._base, self._tokenizers = base, tokenizers_for(base, patch)
+        self._base, self._tokenizer = base, _tokenizer_for(base, patch)
         checked = safety_checker and base.has("safety_checker")
         # A kind that is named has been checked, for the GPU that this rank uses.
         kind = engines.device_for_inference(device) if device == "auto" else device
@@ -126,12 +126,16 @@ class ImageGenerator:
 
     def _prompts(self, batch: Sequence[GenerationRequest]) -> list[Prompt]:
         runs = itertools.groupby(batch, lambda subject: (subject.negative_prompt, subject.prompt))
-        found = [(texts, [*map(self._tokenizers, texts)], len([*run])) for texts, run in runs]
-        chunks = max(len(tokens) for _, pair, _ in found for tokens in pair)
+        found = [(texts, [*map(self._tokenizer, texts)], len([*run])) for texts, run in runs]
+        length = max(len(tokens) for _, pair, _ in found for tokens in pair)
         return [
-            Prompt(np.stack([tiled(tokens, chunks) for tokens in pair]), bool(texts[0]), count)
+            Prompt(self._conditions(pair, length), bool(texts[0]), count)
             for texts, pair, count in found
         ]
+
+    def _conditions(self, pair: Sequence[Array], length: int) -> dict[str, Array]:
+        negative, positive = (self._base.text_conditions(tokens, length) for tokens in pair)
+        return {name: np.stack([negative[name], positive[name]]) for name in positive}
 
 
 class MultiAdapterGenerator(ImageGenerator):
@@ -144,14 +148,15 @@ class MultiAdapterGenerator(ImageGenerator):
         precision: str | None,
         device: str = "auto",
     ) -> None:
-        self._by_name = {name: tokenizers_for(base, x) for name, x in patches.items()}
+        self._by_name = {name: _tokenizer_for(base, x) for name, x in patches.items()}
         super().__init__(base, WeightPatch(), precision, eager=len(patches) > 1, device=device)
         self._set_adapter = self._sampler.adapter_switcher(patches)
 
     def set_adapter(self, name: str) -> None:
         self._set_adapter(name)
-        self._tokenizers = self._by_name[name]
+        self._tokenizer = self._by_name[name]
 
 
-def tokenizers_for(base: PretrainedModel, patch: WeightPatch) -> Tokenizers:
-    return Tokenizers(base, {x: len(rows["text_encoder"]) for x, rows in patch.tokens.items()})
+def _tokenizer_for(base: PretrainedModel, patch: WeightPatch) -> Tokenizer:
+    vectors = {token: len(rows["text_encoder"]) for token, rows in patch.tokens.items()}
+    return base.load_tokenizer(vectors)

@@ -8,7 +8,6 @@ from latentloom.data.corpus import Subset
 from latentloom.runs.job import Job
 from latentloom.runs.plan import obstacle_to_cuda_graphs
 from latentloom.system.console import short_path
-from latentloom.system.devices import DEVICES
 from latentloom.system.errors import listing
 
 log = logging.getLogger(__name__)
@@ -46,8 +45,12 @@ def plan_lines(job: Job) -> list[str]:
 
 def _trained(job: Job) -> str:
     method, ema = job.settings.model, job.settings.train.ema
-    text = "text encoders" if job.base.is_xl else "text encoder"
-    components = {"UNet": True, text: method.train_text_encoder, "VAE encoder": method.train_vae}
+    text = "text encoders" if job.base.text_encoders[1:] else "text encoder"
+    components = {
+        job.base.denoiser_title: True,
+        text: method.train_text_encoder,
+        "VAE encoder": method.train_vae,
+    }
     words = f"the {' and '.join(noun for noun, is_trained in components.items() if is_trained)}"
     if method.kind in LOW_RANK:
         words = f"{NAMES[method.kind]} of rank {method.rank}, alpha {method.alpha:g}, on {words}"
@@ -72,8 +75,11 @@ def _compiler(job: Job) -> str:
         return "one nn.Graph"
     if plan.uses_onnx_runtime:
         return "the UNet in ONNX Runtime"
-    by_block = DEVICES[plan.hardware.device].compiles_blocks
-    return "torch.compile by block" if by_block else "torch.compile on the feed-forward gates"
+    return (
+        "torch.compile by block"
+        if job.compiles_blocks
+        else "torch.compile on the feed-forward gates"
+    )
 
 
 def _cuda_graphs(job: Job) -> str:

@@ -9,7 +9,7 @@ import torch
 from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.model.components import parameters_of
-from latentloom.model.tokens import ExtendedEmbedding, text_model
+from latentloom.model.tokens import ExtendedEmbedding
 
 
 class AdapterSwitcher:
@@ -23,15 +23,10 @@ class AdapterSwitcher:
         patches: Mapping[str, WeightPatch],
     ) -> None:
         self._parameters = {
-            component: parameters_of(module, component) for component, module in components.items()
+            name: parameters_of(type(base), name, module) for name, module in components.items()
         }
-        self._embeddings = {
-            component: text_model(components[component]).embeddings
-            for component in base.text_encoders
-        }
-        self._tables = {
-            component: own.token_embedding for component, own in self._embeddings.items()
-        }
+        self._encoders = {name: components[name] for name in base.text_encoders}
+        self._tables = {name: x.get_input_embeddings() for name, x in self._encoders.items()}
         self._weights = {name: self._merged(base, patch) for name, patch in patches.items()}
         self._extended = {name: self._with_tokens(patch) for name, patch in patches.items()}
         touched = {key for weights in self._weights.values() for key in weights}
@@ -46,12 +41,12 @@ class AdapterSwitcher:
                     parameter.copy_(weight.to(parameter.device))
                     self._active[key] = weight
         for component, table in (self._tables | self._extended[name]).items():
-            self._embeddings[component].token_embedding = table
+            self._encoders[component].set_input_embeddings(table)
 
     def _merged(self, base: PretrainedModel, patch: WeightPatch) -> dict[tuple[str, str], Any]:
         merged = {}
         for component, parameters in self._parameters.items():
-            weights = PatchedWeights(component, base.weights(component), patch)
+            weights = PatchedWeights(base, component, patch)
             for name in filter(parameters.__contains__, weights.changed):  # clip_skip drops some
                 merged[component, name] = torch.tensor(weights[name]).to(parameters[name].dtype)
         return merged

@@ -16,7 +16,7 @@ from latentloom.runs.job import Job
 
 def build_model(job: Job) -> LatentDiffusion:
     base, method = job.base, job.settings.model
-    components = {"unet": load_component(base, "unet")}
+    components = {base.denoiser: load_component(base, base.denoiser)}
     if "vae" not in job.caching.components:
         components["vae"] = load_encoder(base, "vae")
     if "text_encoder" not in job.caching.components:
@@ -30,7 +30,7 @@ def build_model(job: Job) -> LatentDiffusion:
         fill(model.trained(), checkpoint.weights, checkpoint.folder)
     elif method.from_scratch:
         for name, parameter in model.trained().items():
-            if name.startswith("unet."):
+            if name.startswith(f"{base.denoiser}."):
                 weight = random_weight(name, tuple(parameter.shape), job.settings.train.seed)
                 fill({name: parameter}, {name: weight}, "The random start")
     # Dropout would draw from the framework's generator, which no two layouts share.
@@ -48,17 +48,15 @@ def _make_trainable(job: Job, components: dict[str, Any]) -> Rotations | None:
             add_copies(module, job.initial_tokens())
     elif method.kind == "lora":
         pairs, scale = first_lora(method, base, seed), method.alpha / method.rank
-        for component, module in components.items():
-            replace_layers(module, component, pairs, lambda name, x: Lora(x, *pairs[name], scale))
+        replace_layers(base, components, pairs, lambda name, x: Lora(x, *pairs[name], scale))
     elif method.kind == "boft":
         rotations = Rotations(chosen_layers(method, base), method)
         slots = rotations.slots
-        for component, module in components.items():
-            replace_layers(module, component, slots, lambda name, x: BoftLinear(x, slots[name]))
+        replace_layers(base, components, slots, lambda name, x: BoftLinear(x, slots[name]))
         return rotations
     else:
         for number, (component, module) in enumerate(components.items()):
             peft_adapters.inject(
-                module, component, chosen_layers(method, base), method, seed + number
+                base, component, module, chosen_layers(method, base), method, seed + number
             )
     return None

@@ -1,30 +1,20 @@
-"""Build a UNet, VAE or text encoder from its config and a mapping of arrays."""
+"""Build a denoiser, VAE or text encoder, and fill it from a mapping of arrays."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import diffusers
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
 from torch import nn
-from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
 
 from latentloom.adapters.patch import PatchedWeights, WeightPatch
-from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.pretrained import PretrainedModel
-from latentloom.families.stable_diffusion.names import published_name
-from latentloom.model.tokens import add_rows, text_model
+from latentloom.families.pretrained import Config, PretrainedModel
+from latentloom.families.registry import Family
+from latentloom.model.families.interface import family_model, model_class
+from latentloom.model.tokens import add_rows
 from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Array
-
-_CLASSES: dict[str, Any] = {
-    "unet": UNet2DConditionModel,
-    "vae": AutoencoderKL,
-    "text_encoder": CLIPTextModel,
-    "text_encoder_2": CLIPTextModelWithProjection,
-}
 
 
 def load_components(base: PretrainedModel, patch: WeightPatch) -> dict[str, Any]:
@@ -33,18 +23,11 @@ def load_components(base: PretrainedModel, patch: WeightPatch) -> dict[str, Any]
 
 def load_component(base: PretrainedModel, component: str, patch: WeightPatch | None = None) -> Any:
     """Frozen, in fp32, on the CPU, with `patch` merged in."""
-    config, patch = base.config(component), patch or WeightPatch()
-    if component == "text_encoder_2":
-        # The published config's wrong id makes transformers pool at the highest: a new token's.
-        config["eos_token_id"] = TokenizerFiles(base.folder_of("tokenizer_2")).end_of_text
-    module = empty_component(component, config)
-    if component in base.text_encoders:
-        text = text_model(module)
-        text.encoder.layers = text.encoder.layers[: base.text_layers(component)]
-        if base.is_xl and component == "text_encoder":
-            text.final_layer_norm = nn.Identity()
-    weights = PatchedWeights(component, base.weights(component), patch)
-    fill(parameters_of(module, component), weights, weights.base.path)
+    patch, model = patch or WeightPatch(), family_model(base)
+    with _without_random_weights():
+        module = model.build(component)
+    weights = PatchedWeights(base, component, patch)
+    fill(parameters_of(type(base), component, module), weights, weights.stored.path)
     if component in base.text_encoders and patch.tokens:
         add_rows(module, np.concatenate([rows[component] for rows in patch.tokens.values()]))
     for parameter in module.parameters():
@@ -52,34 +35,36 @@ def load_component(base: PretrainedModel, component: str, patch: WeightPatch | N
     return module.eval()
 
 
-def scheduler_class(base: PretrainedModel) -> Any:
-    if not hasattr(diffusers, name := base.index["scheduler"][1]):
-        raise UserError(
-            f"{base.name} generates with {name}, which diffusers {diffusers.__version__} lacks."
-        )
-    return getattr(diffusers, name)
-
-
-def empty_component(component: str, config: dict[str, Any]) -> Any:
+def empty_component(family: Family, component: str, config: Config) -> Any:
+    model = model_class(family)
     with _without_random_weights():
-        if component in ("unet", "vae"):
-            return _CLASSES[component].from_config(config)
-        return _CLASSES[component](CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
+        return model.from_config(component, config)
 
 
-def parameters_of(module: Any, component: str) -> dict[str, Any]:
-    return {published_name(component, name): p for name, p in module.named_parameters()}
+def parameters_of(family: Family, component: str, module: Any) -> dict[str, Any]:
+    """By their stored names."""
+    return {family.stored_name(component, name): p for name, p in module.named_parameters()}
+
+
+def paths_of(base: PretrainedModel, component: str, module: Any) -> dict[str, str]:
+    """Where each layer is in `module`, by its qualified name."""
+    paths = (path for path, _ in module.named_modules())
+    return {f"{component}.{base.stored_name(component, path)}": path for path in paths}
 
 
 def replace_layers(
-    module: Any, component: str, wanted: Mapping[str, Any], wrap: Callable[[str, Any], Any]
+    base: PretrainedModel,
+    components: Mapping[str, Any],
+    wanted: Container[str],
+    wrap: Callable[[str, Any], Any],
 ) -> None:
     """Put `wrap(name, layer)` in the place of each layer whose qualified name is `wanted`."""
-    layers: dict[str, Any] = dict(module.named_modules())
-    for path, layer in layers.items():
-        if (name := f"{component}.{published_name(component, path)}") in wanted:
-            parent, _, child = path.rpartition(".")
-            setattr(layers[parent], child, wrap(name, layer))
+    for component, module in components.items():
+        layers: dict[str, Any] = dict(module.named_modules())
+        for name, path in paths_of(base, component, module).items():
+            if name in wanted:
+                parent, _, child = path.rpartition(".")
+                setattr(layers[parent], child, wrap(name, layers[path]))
 
 
 def fill(parameters: Mapping[str, Any], weights: Mapping[str, Array], source: object) -> None:

@@ -1,4 +1,4 @@
-"""Stable Diffusion as one module whose output is the training loss."""
+"""A latent diffusion model of any family, as one module whose output is the training loss."""
 
 import math
 from typing import Any
@@ -6,18 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from latentloom.data.batches import Batch
+from latentloom.data.batches import BOFT_MASK, Batch
 from latentloom.families.pretrained import PretrainedModel
-from latentloom.families.stable_diffusion.names import qualified_name
 from latentloom.model.boft import Rotations
-from latentloom.model.encoders import conditions, embedding, posterior
-
-# By class name: their modules moved between the two stacks' releases.
-_BLOCKS = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")
+from latentloom.model.families.interface import family_model
 
 
 class LatentDiffusion(nn.Module):
-    """An encoder is None where the batch brings its output from the cache."""
+    """Each component is an attribute. An encoder is None where the cache has its output."""
+
+    vae: Any
 
     def __init__(
         self,
@@ -27,34 +25,42 @@ class LatentDiffusion(nn.Module):
         trains_text: bool,
     ) -> None:
         super().__init__()
-        self.unet: Any = components["unet"]
-        self.vae: Any = components.get("vae")
-        self.text_encoder: Any = components.get("text_encoder")
-        self.text_encoder_2: Any = components.get("text_encoder_2")
-        self.rotations = rotations
-        self.latent_scale, self.pooled_width = base.latent_scale, base.pooled_width
-        self.trains_text = trains_text
+        for name in base.components:
+            setattr(self, name, components.get(name))
+        self.rotations, self.family, self.trains_text = rotations, family_model(base), trains_text
+        self.denoiser_name = base.denoiser
+        self.encoder_names = tuple(name for name in base.text_encoders if name in components)
+        if not self.family.blocks(self.denoiser):  # Compiling and checkpointing would do nothing.
+            raise ValueError(f"{base.model_class} finds no blocks in the {base.denoiser}")
 
-    def forward(self, *tensors: torch.Tensor | None) -> torch.Tensor:
+    def forward(self, *fields: Any) -> torch.Tensor:
         """The mean loss over the rows of a `Batch`."""
-        batch = Batch(*tensors)
+        batch, family = Batch(*fields), self.family
+        conditions = dict(batch.conditions)
         if self.rotations is not None:
-            self.rotations(None if batch.kept is None else batch.kept.mean(0))
-        latent = batch.image if self.vae is None else posterior(self.vae, batch.image)
-        mean, std = latent.chunk(2, dim=1)
-        z = self.latent_scale * (mean + std * batch.posterior_noise)
+            mask = conditions.pop(BOFT_MASK, None)
+            self.rotations(None if mask is None else mask.mean(0))
+        posterior = batch.image if self.vae is None else family.encode_images(self.vae, batch.image)
+        mean, std = posterior.chunk(2, dim=1)
+        z = family.normalize(mean + std * batch.posterior_noise)
 
-        encoders = [e for e in (self.text_encoder, self.text_encoder_2) if e is not None]
-        text = embedding(encoders, batch.text) if encoders else batch.text
-        context, pooled = conditions(text, self.pooled_width)
-        extra = {"added_cond_kwargs": {"text_embeds": pooled, "time_ids": batch.sizes}}
-        noisy = batch.a * z + batch.s * batch.noise
-        prediction = self.unet(
-            noisy, batch.timestep, context, return_dict=False, **({} if pooled is None else extra)
-        )[0]
+        # Not through the properties below, which would bypass a OneFlow graph's proxies.
+        if encoders := [getattr(self, name) for name in self.encoder_names]:
+            conditions["text"] = family.encode_text(encoders, conditions["text"])
+        noisy = batch.alpha * z + batch.sigma * batch.noise
+        denoiser = getattr(self, self.denoiser_name)
+        prediction = family.predict(denoiser, noisy, batch.timestep, conditions)
         error = prediction.float() - (batch.c_z * z + batch.c_noise * batch.noise)
         loss: torch.Tensor = (batch.weight * error * error).mean()
         return loss
+
+    @property
+    def denoiser(self) -> Any:
+        return getattr(self, self.denoiser_name)
+
+    @property
+    def text_encoders(self) -> list[Any]:
+        return [getattr(self, name) for name in self.encoder_names]
 
     def trained(self) -> dict[str, Any]:
         """The trainable parameters, by their names in a checkpoint and in that order."""
@@ -62,27 +68,26 @@ class LatentDiffusion(nn.Module):
         return dict(sorted(named.items()))
 
     def stored_name(self, path: str) -> str:
-        if self.rotations is not None and path.startswith("rotations."):
-            return self.rotations.names[path.removeprefix("rotations.")]
-        return qualified_name(path.replace(".default", ""))  # PEFT's name for its one adapter
+        # "default" is PEFT's name for its one adapter.
+        component, _, name = path.replace(".default", "").partition(".")
+        if self.rotations is not None and component == "rotations":
+            return self.rotations.names[name]
+        return f"{component}.{self.family.base.stored_name(component, name)}"
 
     def blocks(self) -> list[Any]:
         """The repeated blocks that gradients pass: the units of checkpointing and compiling."""
-        text = (self.text_encoder, self.text_encoder_2) if self.trains_text else ()
-        components = (component for component in (self.unet, *text) if component is not None)
-        return [
-            m
-            for component in components
-            for m in component.modules()
-            if type(m).__name__ in _BLOCKS
-        ]
+        return self.family.blocks(self.denoiser) + self._text_blocks()
 
     def costliest_blocks(self, share: float) -> list[Any]:
-        """Those whose activations are largest: the narrowest, which see the most pixels."""
+        """Those with the largest activations. In a UNet the narrowest see the most pixels."""
 
-        def order(block: Any) -> tuple[bool, int]:
-            width = min(p.shape[0] for p in block.parameters() if p.ndim == 1)
-            return type(block).__name__ == "CLIPEncoderLayer", width
+        def width(block: Any) -> int:
+            return min((p.shape[0] for p in block.parameters() if p.ndim == 1), default=0)
 
-        blocks = sorted(self.blocks(), key=order)
+        groups = self.family.blocks(self.denoiser), self._text_blocks()
+        blocks = [block for group in groups for block in sorted(group, key=width)]
         return blocks[: math.ceil(share * len(blocks))]
+
+    def _text_blocks(self) -> list[Any]:
+        encoders = self.text_encoders if self.trains_text else []
+        return [block for encoder in encoders for block in self.family.blocks(encoder)]

@@ -3,19 +3,18 @@
 import resource
 import sys
 import time
-from typing import Any
 
 import torch
 
+from latentloom.families.pretrained import Config
+from latentloom.families.registry import Family
 from latentloom.model.components import empty_component, parameters_of
 from latentloom.weights.files import Shape
 
 
-def shapes(component: str, config: dict[str, Any]) -> dict[str, Shape]:
-    return {
-        n: tuple(p.shape)
-        for n, p in parameters_of(empty_component(component, config), component).items()
-    }
+def shapes(family: Family, component: str, config: Config) -> dict[str, Shape]:
+    parameters = parameters_of(family, component, empty_component(family, component, config))
+    return {name: tuple(parameter.shape) for name, parameter in parameters.items()}
 
 
 def matmul_flops(device: str, precision: str) -> float:

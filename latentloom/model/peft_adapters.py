@@ -7,19 +7,21 @@ import torch
 
 from latentloom.adapters.writing import peft_config
 from latentloom.config.model import StableDiffusion
-from latentloom.families.stable_diffusion.names import published_name
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.model.components import paths_of
 
 
 def inject(
-    module: Any, component: str, layers: Collection[str], method: StableDiffusion, seed: int
+    base: PretrainedModel,
+    component: str,
+    module: Any,
+    layers: Collection[str],
+    method: StableDiffusion,
+    seed: int,
 ) -> None:
     import peft  # Optional, and it does not run under the mock.
 
-    paths = [
-        p
-        for p, _ in module.named_modules()
-        if f"{component}.{published_name(component, p)}" in layers
-    ]
+    paths = [path for name, path in paths_of(base, component, module).items() if name in layers]
     config = peft.get_peft_config(peft_config(method) | {"target_modules": paths})
     with torch.random.fork_rng(devices=[]):  # Every rank must draw the same first weights.
         torch.default_generator.manual_seed(seed)

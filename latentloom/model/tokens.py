@@ -26,15 +26,9 @@ class ExtendedEmbedding(nn.Module):
         return vectors.to(self.added.dtype)
 
 
-def text_model(encoder: Any) -> Any:
-    """transformers 5 has dropped this level from an encoder without a projection."""
-    return getattr(encoder, "text_model", encoder)
-
-
 def add_rows(encoder: Any, rows: Array) -> None:
-    embeddings = text_model(encoder).embeddings
-    embeddings.token_embedding = ExtendedEmbedding(embeddings.token_embedding, rows)
+    encoder.set_input_embeddings(ExtendedEmbedding(encoder.get_input_embeddings(), rows))
 
 
 def add_copies(encoder: Any, ids: list[int]) -> None:
-    add_rows(encoder, text_model(encoder).embeddings.token_embedding.weight.numpy()[ids])
+    add_rows(encoder, encoder.get_input_embeddings().weight.numpy()[ids])

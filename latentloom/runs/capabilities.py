@@ -22,9 +22,7 @@ def _own_decay(settings: Settings, decay: float | None) -> bool:
     return decay not in (None, 0, settings.optim.weight_decay)
 
 
-SDXL = Limit("an SDXL model", ("torch",), lambda _: False)  # The model shows it, not the config.
 LIMITS = (
-    SDXL,
     Limit(
         "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: s.model.kind in THROUGH_PEFT
     ),
@@ -79,12 +77,11 @@ LIMITS = (
 def enforce(settings: Settings, engine: str) -> None:
     for limit in LIMITS:
         if limit.is_set(settings):
-            _require(limit, engine)
+            _require(limit.setting, limit.engines, engine)
 
 
 def enforce_model(base: PretrainedModel, engine: str) -> None:
-    if base.is_xl:
-        _require(SDXL, engine)
+    _require(f"{base.title} models", base.engines, engine)
 
 
 def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
@@ -100,7 +97,7 @@ def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
     extras.require("onnxruntime", "graph.backend=onnxruntime")
 
 
-def _require(limit: Limit, engine: str) -> None:
-    if engine not in limit.engines:
-        other = f", or use --engine {limit.engines[0]}" if limit.engines else ""
-        raise UserError(f"The {engine} engine does not support {limit.setting}. Change it{other}.")
+def _require(what: str, engines: tuple[str, ...], engine: str) -> None:
+    if engine not in engines:
+        other = f", or use --engine {engines[0]}" if engines else ""
+        raise UserError(f"The {engine} engine does not support {what}. Change it{other}.")

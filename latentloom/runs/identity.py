@@ -16,9 +16,8 @@ from latentloom.config.python_files import get_config
 from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus
 from latentloom.data.masks import is_a_folder
-from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.digests import component_digest
 from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import Family, family_named, find_model
 from latentloom.runs.checkpoint import STATE, Checkpoint
 from latentloom.runs.plan import Plan
 from latentloom.system.cache_store import key_of
@@ -34,6 +33,7 @@ METHOD = tuple(
     )
 )
 OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
+FAMILY = "family"
 TOKENIZER_SOURCE = "tokenizer_folder"  # None for the model's own
 # Their content decides, so these may move.
 _PLACES = (
@@ -42,6 +42,7 @@ _PLACES = (
         for key in ("model_path", "revision", "base_config", "lora_weights", "vae_path")
     ),
     TOKENIZER_SOURCE,
+    FAMILY,
 )
 # These change no loss beyond rounding, or count through another entry, such as `data`.
 _HARMLESS = re.compile(
@@ -70,7 +71,8 @@ def describe(
         "model.model_path": base.name,
         "model.revision": base.revision,
         "model": _model_digest(base),
-        "tokenizer": TokenizerFiles(base.folder_of("tokenizer")).digest,
+        FAMILY: base.family,
+        "tokenizer": base.tokenizer_digest(base.folder_of("tokenizer")),
         TOKENIZER_SOURCE: base.tokenizer and str(base.tokenizer),
         "data": corpus.fingerprint(),
         "samples": plan.samples,
@@ -88,16 +90,21 @@ def method_of(checkpoint: Checkpoint) -> StableDiffusion:
         return StableDiffusion(**keys)
 
 
+def family_of(checkpoint: Checkpoint) -> Family:
+    """A run that names none is of one of the Stable Diffusion families, which share a card."""
+    return family_named(checkpoint.run.get(FAMILY, "sd1"))
+
+
 def base_of(checkpoint: Checkpoint, moved_to: str | None) -> PretrainedModel:
     method = method_of(checkpoint)
     if moved_to is None:
-        base = PretrainedModel.find(method.model_path, method.revision, method.usage)
+        base = find_model(method.model_path, method.revision, method.usage)
     else:
         own_configs = dataclasses.replace(method.usage, base_config=None)
         overrides = method.usage if os.path.isfile(moved_to) else own_configs
-        base = PretrainedModel.find(moved_to, None, overrides)
+        base = find_model(moved_to, None, overrides)
     if folder := checkpoint.run.get(TOKENIZER_SOURCE):
-        if TokenizerFiles(Path(folder)).digest != checkpoint.run["tokenizer"]:
+        if base.tokenizer_digest(Path(folder)) != checkpoint.run["tokenizer"]:
             raise UserError(f"The run's tokenizer, in {folder}, has changed since it was trained.")
         base = dataclasses.replace(base, tokenizer=Path(folder))
     return base
@@ -169,12 +176,8 @@ def _as_if_given(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
 
 def _model_digest(base: PretrainedModel) -> str:
     if base.revision:
-        return (
-            key_of(base.revision, component_digest(base, "vae"))[:16] if base.vae else base.revision
-        )
-    return key_of(
-        *(component_digest(base, component) for component in (*base.components, "scheduler"))
-    )[:16]
+        return key_of(base.revision, base.digest("vae"))[:16] if base.vae else base.revision
+    return key_of(*map(base.digest, (*base.components, "scheduler")))[:16]
 
 
 def _spelled_out(method: StableDiffusion) -> StableDiffusion:

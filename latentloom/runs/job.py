@@ -17,13 +17,13 @@ from latentloom.data.caching import Caching
 from latentloom.data.corpus import Corpus
 from latentloom.data.encodings import Encode, Encodings
 from latentloom.data.rows import Rows
-from latentloom.families.clip_tokenizer import Tokenizers
-from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.pretrained import FastPath, PretrainedModel
+from latentloom.families.tokenizer import Tokenizer
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.plan import Plan
 from latentloom.runs.state import TrainedState
+from latentloom.system.devices import DEVICES
 from latentloom.system.errors import UserError
 
 VALIDATION_SEED = 0  # Not the run's, so that runs of different seeds can be compared.
@@ -50,6 +50,12 @@ class Job:
     def first_step(self) -> int:
         return self.resume_from.steps if self.resume_from else 0
 
+    @property
+    def compiles_blocks(self) -> bool:
+        """Whether torch.compile gets whole blocks. In a UNet on a CPU, only the gates gain."""
+        is_tuned_unet = FastPath.UNET_LAYERS in self.base.fast_paths
+        return DEVICES[self.plan.hardware.device].compiles_blocks or not is_tuned_unet
+
     def replanned(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
 
@@ -64,13 +70,13 @@ class Job:
             peak * plan.lr_multiplier, plan.steps, plan.warmup
         )
 
-    def tokenizers(self) -> Tokenizers:
-        return Tokenizers(self.base, self.settings.model.new_tokens)
+    def tokenizer(self) -> Tokenizer:
+        return self.base.load_tokenizer(self.settings.model.new_tokens)
 
     def initial_tokens(self) -> list[int]:
         """For each new vector, the known token that it starts as. Several take turns."""
         method = self.settings.model
-        ids = Tokenizers(self.base, {}).each[0].ids(method.initializer_token or "")
+        ids = self.base.load_tokenizer({}).ids(method.initializer_token or "")
         vectors = method.num_vectors or 1
         if not 0 < len(ids) <= vectors:
             raise UserError(
@@ -83,14 +89,13 @@ class Job:
         base, train = self.base, self.settings.train
         return Batches(
             Rows(self.corpus, self.plan.global_batch, train.seed),
-            self.tokenizers(),
-            NoiseSchedule(base.config("scheduler")),
-            base.latent_shape(self.corpus.loader.size)[0],
+            base,
+            self.tokenizer(),
+            base.objective(train.min_snr_gamma),
+            base.latent_channels,
             base.vae_factor,
             Encodings(base, self.caching.components, train.cache.max_gb, load_encoder),
-            tells_sizes=base.is_xl,
             is_masked=any(subset.images.masks for subset in self.corpus.subsets),
-            min_snr_gamma=train.min_snr_gamma,
             noise_offset=train.noise_offset,
             dropout=self._dropout(),
         )

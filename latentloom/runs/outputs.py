@@ -2,10 +2,8 @@
 
 from pathlib import Path
 
-from latentloom.families import layout
+from latentloom.families.registry import families
 from latentloom.system.ownership import Output, starts_with
-
-_COMPONENTS = "|".join((*layout.WEIGHTED_COMPONENTS, *layout.WEIGHTLESS_COMPONENTS))
 
 
 def _has_our_card(folder: Path) -> bool:
@@ -22,12 +20,17 @@ CHECKPOINT = Output(
     members=r"state\.json|(weights|optimizer|ema)(-\d{5}-of-\d{5})?\.safetensors"
     r"|\.partial-.*",
 )
-EXPORT = Output(
-    "an export",
-    _has_our_card,
-    members=r"README\.md|model_index\.json|pytorch_lora_weights\.(safetensors|bin)"
-    r"|learned_embeds(_2)?\.safetensors"
-    rf"|({_COMPONENTS})/([^/]+\.(json|txt)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
-)
 CONFIG = Output("a saved config", _names_our_classes)
 SCORES = Output("a list of scores", starts_with(rb'{\s+"best": .*"scores": '))
+
+
+def export() -> Output:
+    """Its folders are the components of any installed family."""
+    names = "|".join({x for family in families() for x in (*family.weighted(), *family.weightless)})
+    return Output(
+        "an export",
+        _has_our_card,
+        members=r"README\.md|model_index\.json|pytorch_lora_weights\.(safetensors|bin)"
+        r"|learned_embeds(_2)?\.safetensors"
+        rf"|({names})/([^/]+\.(json|txt)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
+    )

@@ -39,7 +39,7 @@ def check_owner(folder: RunFolder) -> None:
 
 def check_nothing_is_lost(job: Job, resume: bool, overwrite: bool) -> None:
     folder, start = job.folder, job.resume_from
-    outputs.EXPORT.require_own(folder.export, _REMEDY)
+    outputs.export().require_own(folder.export, _REMEDY)
     if folder.holds_results and not (start or overwrite):
         way_on = "Its checkpoints are gone, so it cannot be resumed. Pass"
         if folder.checkpoints() and not resume:

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from latentloom.adapters.layers import chosen_layers, trained_components
 from latentloom.config.model import ORTHOGONAL
-from latentloom.families.layout import WEIGHTED_COMPONENTS
 from latentloom.runs.folder import is_finished
 from latentloom.runs.job import Job
 from latentloom.system.disk import free_bytes
@@ -26,7 +25,7 @@ def check_space(job: Job) -> None:
     if job.settings.model.kind == "full":
         files = {
             x
-            for component in WEIGHTED_COMPONENTS
+            for component in base.weighted()
             if base.has(component)
             for x in base.weight_files(component)
         }

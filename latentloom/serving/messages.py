@@ -47,15 +47,19 @@ class Generation(BaseModel):
 def generation_for(server_config: ServerConfig) -> type[Generation]:
     """With this server's limits and defaults, so that its OpenAPI document states them."""
     limits = server_config.limits
-    usual = Sampling(**demo.sampling_for(server_config.base.name))
+    base = server_config.base
+    usual: dict[str, Any] = {
+        "steps": base.sampling_steps,
+        "guidance": base.guidance,
+    } | demo.sampling_for(base.name)
     text = Field(max_length=limits.prompt_length)
 
     class ImageRequest(Generation):
         prompt: Annotated[str, text]
         negative_prompt: Annotated[str, text] = ""
         n: int = Field(1, ge=1, le=limits.count)
-        steps: int = Field(min(usual.steps, limits.steps), ge=1, le=limits.steps)
-        guidance: float = Field(usual.guidance, ge=1, le=100)
+        steps: int = Field(min(usual["steps"], limits.steps), ge=1, le=limits.steps)
+        guidance: float = Field(usual["guidance"], ge=1, le=100)
 
     return ImageRequest
 

@@ -1,6 +1,5 @@
 """Settings and data that are valid, and probably not what the user meant."""
 
-import re
 from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
@@ -47,19 +46,7 @@ def _about_the_schedule(job: Job) -> Iterator[str]:
 
 
 def _about_the_model(job: Job) -> Iterator[str]:
-    base, scheduler = job.base, job.base.config("scheduler")
-    is_v = base.predicts_v
-    if job.settings.train.min_snr_gamma and is_v and scheduler.get("rescale_betas_zero_snr"):
-        yield (
-            "Min-SNR gives no weight to the last timestep, which zero terminal SNR exists to "
-            "train. Set train.min_snr_gamma=None."
-        )
-    is_named_v = base.file and re.search(r"v[-_ ]?pred", base.file.stem, re.IGNORECASE)
-    if is_named_v and not (is_v or job.settings.model.prediction_type):
-        yield (
-            "The model's name suggests v-prediction, but its file has no such mark, and it is "
-            "trained on epsilon. Set model.prediction_type to v_prediction or epsilon."
-        )
+    base = job.base
     if base.tokenizer and job.settings.model.kind != "full":
         yield (
             f"The run uses the tokenizer in {base.tokenizer}, and an adapter's file cannot hold "

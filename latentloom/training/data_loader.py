@@ -46,7 +46,7 @@ class DataLoader:
             math.ceil(evaluation.samples / job.plan.global_batch), int(evaluation.eval_iter)
         )
         for loaded in load_steps(batches, corpus, self._shares(range(count))):
-            yield batches.stack(loaded, max(engine.gather(loaded.chunks)[0]))
+            yield batches.stack(loaded, max(engine.gather(loaded.text_length)[0]))
 
     def names(self, step: int) -> list[str]:
         """The samples of a step, on all ranks."""
@@ -58,9 +58,9 @@ class DataLoader:
         job = self._job
         shares = self._shares(range(job.first_step, job.plan.steps))
         for loaded in load_steps(self._batches, job.corpus, shares):
-            chunks, faults = engine.gather(loaded.chunks, len(loaded.faults))
+            lengths, faults = engine.gather(loaded.text_length, len(loaded.faults))
             self._count_bad(loaded, sum(faults))
-            yield self._batches.stack(loaded, max(chunks))
+            yield self._batches.stack(loaded, max(lengths))
 
     def _shares(self, steps: range) -> Iterator[range]:
         plan = self._job.plan

@@ -18,10 +18,8 @@ from latentloom.data.sources import is_on_disk
 from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.storage import is_remote
 from latentloom.families import hub
-from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.pretrained import PretrainedModel
-from latentloom.families.stable_diffusion import variants
+from latentloom.families.pretrained import FastPath, PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.inference.generator import check_scheduler
 from latentloom.runs import capabilities, identity, memory_plan
 from latentloom.runs.checkpoint import Checkpoint
@@ -63,23 +61,22 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     corpus = Corpus.open(loader)
     plan = make_plan(settings, engine, hardware, ranks, len(corpus))
     method = settings.model
-    base = PretrainedModel.find(method.model_path, method.revision, method.usage, weights=False)
+    base = find_model(method.model_path, method.revision, method.usage, weights=False)
     capabilities.enforce_model(base, engine)
     rows = plan.steps * plan.global_batch * loader.rows_per_sample
     base = dataclasses.replace(base, tokenizer=_other_tokenizer(loader, method.model_path, base))
     # Each of these refuses what it cannot read.
     base.latent_shape(loader.size)
-    NoiseSchedule(base.config("scheduler"))
-    variants.check_trainable(
-        base.name, {component: base.config(component) for component in ("unet", "vae")}
-    )
+    model_warnings = base.check_trainable(train.min_snr_gamma)
+    if plan.uses_onnx_runtime and FastPath.ONNX_RUNTIME not in base.fast_paths:
+        raise UserError(f"ONNX Runtime cannot train {base.title}. Use graph.backend=inductor.")
     with blaming(f"A config in {base.folder}"):
         caching = choose(settings, corpus, base, rows)
     run = identity.describe(settings, plan, base, corpus)
     job = Job(settings, plan, base, corpus, caching, run, _validation(settings, corpus))
     _check_method(job)
     _check_extras(job)
-    return job.replanned(warnings=(*plan.warnings, *cautions(job)))
+    return job.replanned(warnings=(*plan.warnings, *model_warnings, *cautions(job)))
 
 
 def check_layers(job: Job) -> None:
@@ -127,7 +124,7 @@ def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
 
 def _check_method(job: Job) -> None:
     method, optim = job.settings.model, job.settings.optim
-    tokenizer = job.tokenizers().each[0]
+    tokenizer = job.tokenizer()
     if job.base.revision is None:
         check_layers(job)
     if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
@@ -187,9 +184,9 @@ def _other_tokenizer(loader: TrainLoader, model_path: str, base: PretrainedModel
     if len(sources) > 1:
         raise UserError("All datasets need the same tokenizer_pretrained_folder.")
     name, *subfolder = sources.pop()
-    root = base.folder if name == model_path else hub.locate(name, weights=False)
+    root = base.folder if name == model_path else hub.locate(name)
     folder, own = root.joinpath(*subfolder), base.folder_of("tokenizer")
     is_same = folder == own or (
-        own.is_dir() and TokenizerFiles(folder).digest == TokenizerFiles(own).digest
+        own.is_dir() and base.tokenizer_digest(folder) == base.tokenizer_digest(own)
     )
     return None if is_same else folder

@@ -6,7 +6,7 @@ import pytest
 from latentloom import UserError
 from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.adapters.reading import read_adapter
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.weights.files import write_weights
 
 pytestmark = pytest.mark.engine("torch")
@@ -26,7 +26,7 @@ def lora(name, width=32):
 def read(families, tmp_path):
     def adapter(tensors, family="sdxl", name="rex.safetensors"):
         write_weights(tmp_path / name, tensors)
-        return read_adapter(tmp_path / name, PretrainedModel.find(str(families / family)))
+        return read_adapter(tmp_path / name, find_model(str(families / family)))
 
     return adapter
 
@@ -83,10 +83,8 @@ def test_peft_s_alphas_and_ranks_by_layer(families, tmp_path):
     )
     model = get_peft_model(UNet2DConditionModel.from_pretrained(families / "sd1/unet"), config)
     model.save_pretrained(tmp_path)
-    base = PretrainedModel.find(str(families / "sd1"))
-    ours = PatchedWeights(
-        "unet", base.weights("unet"), WeightPatch(adapters=[read_adapter(tmp_path, base)])
-    )
+    base = find_model(str(families / "sd1"))
+    ours = PatchedWeights(base, "unet", WeightPatch(adapters=[read_adapter(tmp_path, base)]))
     for name, theirs in model.merge_and_unload().state_dict().items():
         np.testing.assert_allclose(ours[name], theirs, atol=1e-5)
 
@@ -106,7 +104,7 @@ def test_an_embedding_s_keys_alone_and_bundled(key, read):
 def test_the_embeddings_beside_a_pivotal_lora(read, families, tmp_path):
     read(lora(UNET), name="pytorch_lora_weights.safetensors")
     read({"clip_l": noise(2, 16), "clip_g": noise(2, 32)}, name="out_emb.safetensors")
-    adapter = read_adapter(tmp_path, PretrainedModel.find(str(families / "sdxl")))
+    adapter = read_adapter(tmp_path, find_model(str(families / "sdxl")))
     assert list(adapter.changes) == [UNET] and list(adapter.tokens) == ["<s0>", "<s1>"]
     np.testing.assert_equal(adapter.tokens["<s1>"]["text_encoder_2"], noise(2, 32)[1:])
 

@@ -13,7 +13,7 @@ from latentloom import StableDiffusion, UserError
 from latentloom.adapters.changes import Change
 from latentloom.adapters.dropout import BlockDropout
 from latentloom.adapters.reading import read_adapter
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 
 pytestmark = pytest.mark.engine("torch")
 LAYER = "down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_out.0"
@@ -115,7 +115,7 @@ def test_boft_s_dropout_makes_a_share_of_one_factor_s_blocks_the_identity():
 def read(tmp_path, weights, header=None):
     metadata = {"lora_adapter_metadata": json.dumps(header or {})}
     safetensors.numpy.save_file(weights, tmp_path / "a.safetensors", metadata)
-    return read_adapter(tmp_path / "a.safetensors", PretrainedModel.find("@demo"), scale=0.5)
+    return read_adapter(tmp_path / "a.safetensors", find_model("@demo"), scale=0.5)
 
 
 @pytest.mark.parametrize(

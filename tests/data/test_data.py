@@ -14,7 +14,7 @@ from latentloom.data.images import Size
 from latentloom.data.prefetch import ahead
 from latentloom.data.views import View
 from latentloom.families.clip_tokenizer import ClipTokenizer, count_words
-from latentloom.families.ddpm import NoiseSchedule
+from latentloom.families.ddpm import DDPM
 from latentloom.system.shipped import DEMO_MODEL
 
 
@@ -26,7 +26,7 @@ def test_a_sample_depends_only_on_the_seed_and_its_position(photos):
     batches = rows_of("dreambooth", photos, prompt=PROMPT)
     together = batches.at([3, 4, 5])
     (*_, prefetched) = ahead(batches.at, [[9], [0], [1], [2], [7], [4]], workers=4)
-    for whole, alone in zip(together.split(3)[1], prefetched, strict=True):
+    for whole, alone in zip(together.split(3)[1].arrays(), prefetched.arrays(), strict=True):
         np.testing.assert_array_equal(whole, alone)
     other = rows_of("dreambooth", photos, "train.seed=1", prompt=PROMPT).at([4])
     assert not np.array_equal(other.noise, prefetched.noise)
@@ -61,7 +61,7 @@ def test_datasets_are_mixed_by_size_or_by_weight(weights, counts, tmp_path, phot
         for (name, path), weight in zip(paths.items(), weights, strict=True)
     ]
     batches = batches_of(job_for("dreambooth", f"dataloader.train.dataset={nodes}", model="@demo"))
-    seen = Counter(tokens.tobytes() for tokens in batches.at(range(40)).text)
+    seen = Counter(tokens.tobytes() for tokens in batches.at(range(40)).conditions["text"])
     assert tuple(seen[batches.tokenizer(name).tobytes()] for name in paths) == counts
 
 
@@ -122,7 +122,7 @@ def test_tokens_are_those_of_transformers(tokenizers, pieces):
     ours, theirs = tokenizers
     text = "".join(pieces)
     first = theirs(text, padding="max_length", truncation=True).input_ids
-    assert ours(text)[0].tolist() == first and count_words(text) <= ours.count(text)
+    assert ours(text)[0].tolist() == first and count_words(text) <= len(ours.ids(text))
 
 
 @given(st.integers(0, 200))
@@ -149,6 +149,6 @@ def test_a_long_caption_is_whole_in_chunks(tokenizers, words):
 def test_noise_levels_are_those_of_diffusers(config):
     from diffusers import DDPMScheduler
 
-    ours = NoiseSchedule(json.loads(DDPMScheduler(**config).to_json_string()))
-    signal = [ours.at(t).a ** 2 for t in range(len(ours))]
+    ours = DDPM(json.loads(DDPMScheduler(**config).to_json_string()))
+    signal = [ours.at(t).alpha ** 2 for t in range(len(ours))]
     np.testing.assert_allclose(signal, DDPMScheduler(**config).alphas_cumprod, atol=2e-6)

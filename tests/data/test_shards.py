@@ -116,7 +116,9 @@ def test_bad_samples_are_replaced_alike_every_time(name, tmp_path):
     together, batches = batches_of(job).load(range(6)), batches_of(job)
     assert len(together.rows) == 6 and len(together.faults) == bad
     for position in reversed(range(6)):
-        np.testing.assert_array_equal(batches.at([position]).text[0], together.rows[position].text)
+        np.testing.assert_array_equal(
+            batches.at([position]).conditions["text"][0], together.rows[position].conditions["text"]
+        )
 
 
 @slow_on_oneflow

@@ -105,7 +105,8 @@ def wide(tmp_path_factory):
     )
     text = dict(hidden_size=64, intermediate_size=64, num_hidden_layers=1, num_attention_heads=1)
     components = dict(unet=unet, vae=vae, text_encoder=text | dict(vocab_size=1024))
-    write_model(components, folder := tmp_path_factory.mktemp("wide") / "model")
+    architecture = ARCHITECTURES["sd15"]._replace(components=components)
+    write_model(architecture, folder := tmp_path_factory.mktemp("wide") / "model")
     return folder
 
 
@@ -162,7 +163,8 @@ def test_each_layer_is_planned_for_the_size_that_reaches_it():
     from latentloom.model.components import empty_component
 
     with torch.device("meta"):
-        unet, sides = empty_component("unet", ARCHITECTURES["sd15"].components["unet"]), {}
+        family, _, components = ARCHITECTURES["sd15"]
+        unet, sides = empty_component(family, "unet", components["unet"]), {}
         for path, layer in unet.named_modules():
             if isinstance(layer, torch.nn.Conv2d):
                 layer.register_forward_pre_hook(
@@ -189,7 +191,8 @@ def test_the_benchmark_s_unets_have_the_published_sizes(name, published):
     import torch
 
     with torch.device("meta"):
-        shapes = engines.meter("torch").shapes("unet", ARCHITECTURES[name].components["unet"])
+        family, _, components = ARCHITECTURES[name]
+        shapes = engines.meter("torch").shapes(family, "unet", components["unet"])
     assert sum(map(np.prod, shapes.values())) == published
 
 

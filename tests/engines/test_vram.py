@@ -11,9 +11,8 @@ from latentloom import engines
 from latentloom.adapters.patch import WeightPatch
 from latentloom.benchmark import inputs
 from latentloom.benchmark.architectures import ARCHITECTURES
-from latentloom.engines.interface import Prompt
-from latentloom.families.clip_tokenizer import Tokenizers
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
+from latentloom.families.tokenizer import Prompt
 from latentloom.training.data_loader import DataLoader
 
 pytestmark = pytest.mark.engine("torch")
@@ -24,7 +23,8 @@ def shapes_of(name, component):
     import torch
 
     with torch.device("meta"):
-        return engines.meter("torch").shapes(component, ARCHITECTURES[name].components[component])
+        family, _, components = ARCHITECTURES[name]
+        return engines.meter("torch").shapes(family, component, components[component])
 
 
 @pytest.fixture
@@ -37,11 +37,11 @@ def weightless(tmp_path, monkeypatch, cache):
         shapes = {component: shapes_of(name, component) for component in components}
         monkeypatch.setattr(inputs, "random_weight", lambda *_, seed: np.zeros(1, np.float32))
         monkeypatch.setattr(
-            engines.meter("torch"), "shapes", lambda component, _: shapes[component]
+            engines.meter("torch"), "shapes", lambda _, component, __: shapes[component]
         )
-        inputs.write_model(components, tmp_path / name)
+        inputs.write_model(ARCHITECTURES[name], tmp_path / name)
         monkeypatch.setattr(
-            PretrainedModel,
+            ARCHITECTURES[name].family,
             "weights",
             lambda base, component: Zeros(base.weight_file(component), shapes[component]),
         )
@@ -86,8 +86,8 @@ def test_loading_takes_no_more_than_it_keeps_and_the_run_fits(
 def test_decoding_four_images_takes_no_more_than_one(name, weightless):
     from fake_vram import DEVICE, counting
 
-    base = PretrainedModel.find(str(weightless(name)))
-    tokens = np.stack([Tokenizers(base, {})(x) for x in ("", PROMPT)])
+    base = find_model(str(weightless(name)))
+    tokens = np.stack([base.load_tokenizer({})(x) for x in ("", PROMPT)])
     shape, peaks = base.latent_shape(base.native_size), {}
     with counting() as vram:
         pipeline = engines.pipeline_class("torch")(base, WeightPatch(), None, False, True, DEVICE)
@@ -98,9 +98,12 @@ def test_decoding_four_images_takes_no_more_than_one(name, weightless):
             peaks["denoising"] = vram.peak()
             return (latents,)
 
-        pipeline._pipeline.scheduler.step = last_step
+        pipeline._pipeline.stock.scheduler.step = last_step
         for count in (1, 4):
-            prompt, latents = Prompt(tokens, False, count), np.zeros((count, *shape), np.float32)
+            prompt, latents = (
+                Prompt({"text": tokens}, False, count),
+                np.zeros((count, *shape), np.float32),
+            )
             images, _ = pipeline([prompt], latents, [0] * count, num_inference_steps=1)
             assert len(images) == count
             peaks[count] = vram.peak()

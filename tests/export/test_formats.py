@@ -53,14 +53,12 @@ def draw_live(job, model):
     """With the very modules that were trained."""
     import torch
 
-    from latentloom.model.encoders import conditions, embedding
-
-    pipe, tokens = pipeline(job.base.folder), np.stack([job.tokenizers()(x) for x in ("", PROMPT)])
+    pipe, tokens = pipeline(job.base.folder), np.stack([job.tokenizer()(x) for x in ("", PROMPT)])
     pipe.unet = model.unet
     with torch.no_grad():
         model.rotations and model.rotations()
-        text = embedding([getattr(model, p) for p in job.base.text_encoders], torch.tensor(tokens))
-    context, pooled = conditions(text, job.base.pooled_width)
+        text = model.family.encode_text(model.text_encoders, torch.tensor(tokens))
+    context, pooled = model.family.context_and_pooled(text)
     if job.base.is_xl:  # Its pipeline zeroes an absent negative prompt.
         return draw(pipe, prompt_embeds=context[1:], pooled_prompt_embeds=pooled[1:])
     return draw(pipe, prompt_embeds=context[1:], negative_prompt_embeds=context[:1])
@@ -205,7 +203,7 @@ def test_embeddings_for_the_uis(family, trained):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_textual_inversion_changes_no_other_row(family, trained):
-    from latentloom.model.tokens import text_model
+    from latentloom.model.families.clip import text_model
 
     run = trained(family, "tokens")
     assert run.job.settings.optim.weight_decay > 0

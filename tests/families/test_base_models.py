@@ -14,11 +14,11 @@ from harness import DATASET, EAGER, PROMPT, job_for, latentloom, put, read_image
 from latentloom import UserError, generate
 from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.cli import main
-from latentloom.export.single_file import write_single_file
-from latentloom.families.clip_tokenizer import TokenizerFiles, Tokenizers
-from latentloom.families.ddpm import NoiseSchedule
+from latentloom.export.pipeline import write_single_file
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.ddpm import DDPM
 from latentloom.families.overrides import ModelOverrides
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.runs import identity
 from latentloom.weights.files import WeightFile, write_weights
 
@@ -32,7 +32,7 @@ def edit(file, **changes):
 
 def weights_of(base):
     return {
-        component: dict(PatchedWeights(component, base.weights(component), WeightPatch()))
+        component: dict(PatchedWeights(base, component, WeightPatch()))
         for component in base.components
     }
 
@@ -44,7 +44,7 @@ def original(families, tmp_path_factory):
     @functools.cache
     def tensors(family):
         file = tmp_path_factory.mktemp("single") / "x.safetensors"
-        write_single_file(file, PretrainedModel.find(str(families / family)), WeightPatch(), None)
+        write_single_file(file, find_model(str(families / family)), WeightPatch(), None)
         return {name: x for name, x in WeightFile(file).items() if name != "v_pred"}
 
     return lambda family="sd1": dict(tensors(family))
@@ -54,7 +54,7 @@ def original(families, tmp_path_factory):
 def single(families, tmp_path):
     def find(tensors, family="sd1", header=None, **overrides):
         write_weights(file := tmp_path / "model.safetensors", tensors, header)
-        return PretrainedModel.find(
+        return find_model(
             str(file),
             overrides=ModelOverrides(**{"base_config": str(families / family)} | overrides),
         )
@@ -76,7 +76,7 @@ def test_shards_as_diffusers_and_transformers_write_them(variant, families, phot
     pipe = DiffusionPipeline.from_pretrained(whole, dtype=torch.float32)
     pipe.save_pretrained(tmp_path, max_shard_size="40KB", variant=variant)
     assert {file.parent.name for file in tmp_path.glob("*/*.index.*")} >= {"unet", "text_encoder_2"}
-    np.testing.assert_equal(*(weights_of(PretrainedModel.find(str(x))) for x in (tmp_path, whole)))
+    np.testing.assert_equal(*(weights_of(find_model(str(x))) for x in (tmp_path, whole)))
 
     flags = dict(model=tmp_path, data=photos, prompt="x", size=16)
     before, shard = job_for("lora", **flags).identity, sorted(tmp_path.glob("unet/*-of-*"))[-1]
@@ -84,7 +84,7 @@ def test_shards_as_diffusers_and_transformers_write_them(variant, families, phot
     assert "model" in identity.differences(before, job_for("lora", **flags).identity)
     shard.unlink()
     with pytest.raises(UserError, match=re.escape(shard.name)):
-        PretrainedModel.find(str(tmp_path))
+        find_model(str(tmp_path))
 
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
@@ -199,11 +199,11 @@ def test_every_accepted_scheduler_has_our_noise():
     betas, checked = dict(beta_start=0.001, beta_end=0.03, beta_schedule="scaled_linear"), []
     for name in (name for name in dir(diffusers) if re.fullmatch(r"(?!Flax).*Scheduler", name)):
         try:
-            ours = NoiseSchedule(betas | {"_class_name": name})
+            ours = DDPM(betas | {"_class_name": name})
             theirs = getattr(diffusers, name)(**betas).alphas_cumprod.sqrt()
         except (UserError, ImportError):  # Two need a further package.
             continue
-        np.testing.assert_allclose([ours.at(t).a for t in range(1000)], theirs, rtol=1e-4)
+        np.testing.assert_allclose([ours.at(t).alpha for t in range(1000)], theirs, rtol=1e-4)
         checked.append(name)
     assert len(checked) >= 16
 
@@ -226,10 +226,8 @@ def test_another_vae(form, families, original, single, tmp_path):
         "diffusers-file": families / "sd2/vae/diffusion_pytorch_model.safetensors",
         "original-file": tmp_path / "vae.safetensors",
     }[form]
-    expected = weights_of(PretrainedModel.find(str(families / "sd2")))["vae"]
-    folder = PretrainedModel.find(
-        str(families / "sd1"), overrides=ModelOverrides(vae_path=str(path))
-    )
+    expected = weights_of(find_model(str(families / "sd2")))["vae"]
+    folder = find_model(str(families / "sd1"), overrides=ModelOverrides(vae_path=str(path)))
     for base in (folder, single(without(VAE)(original()), vae_path=str(path))):
         np.testing.assert_equal(weights_of(base)["vae"], expected)
 
@@ -240,7 +238,7 @@ def test_a_vae_that_does_not_suit_is_refused(families):
         ("sd1/text_encoder/model.safetensors", "not a VAE"),
     ):
         with pytest.raises(UserError, match=words):
-            PretrainedModel.find(
+            find_model(
                 str(families / "sd1"), overrides=ModelOverrides(vae_path=str(families / path))
             )
 
@@ -265,9 +263,9 @@ def test_a_run_s_vae_and_tokenizer_reach_its_samples_and_exports(model, families
     assert "cannot hold one" in latentloom(*words, cwd=tmp_path).stdout
 
     assert main(["export", str(tmp_path / "run"), "--merge", f"--out={tmp_path / 'merged'}"]) == 0
-    merged = PretrainedModel.find(str(tmp_path / "merged"))
+    merged = find_model(str(tmp_path / "merged"))
     assert TokenizerFiles(merged.folder / "tokenizer").specials["pad"] == "!"
-    expected = weights_of(PretrainedModel.find(str(families / "sd2")))["vae"]
+    expected = weights_of(find_model(str(families / "sd2")))["vae"]
     np.testing.assert_equal(weights_of(merged)["vae"], expected)
     (image,) = generate(merged.folder, PROMPT, steps=2, size=16)
     assert np.abs(read_images(tmp_path / "run/samples")[-1] - np.asarray(image, int)).max() <= 1
@@ -281,22 +279,22 @@ def test_sdxl_pools_at_the_end_of_a_prompt_with_a_new_token(families):
 
     from latentloom.adapters.changes import Adapter
     from latentloom.model.components import load_components
-    from latentloom.model.encoders import conditions, embedding
+    from latentloom.model.families.interface import family_model
 
-    base = PretrainedModel.find(str(families / "sdxl"))
+    base = find_model(str(families / "sdxl"))
     rows = {
         component: np.ones((1, base.text_width(component)), np.float32)
         for component in base.text_encoders
     }
     components = load_components(base, WeightPatch(adapters=[Adapter(tokens={"<x>": rows})]))
-    tokenizers, second = Tokenizers(base, {"<x>": 1}), components["text_encoder_2"]
+    tokenizers, second = base.load_tokenizer({"<x>": 1}), components["text_encoder_2"]
     prompts = "a <x> on white", "a <x> on a black square"
     tokens = torch.tensor(np.stack(list(map(tokenizers, prompts))))
-    pooled = conditions(embedding([components["text_encoder"], second], tokens), base.pooled_width)[
-        1
-    ]
+    family = family_model(base)
+    text = family.encode_text([components["text_encoder"], second], tokens)
+    pooled = family.context_and_pooled(text)[1]
     hidden = second(tokens[:, 0, base.token_limit :]).last_hidden_state
-    ends = [1 + tokenizers.each[1].count(prompt) for prompt in prompts]
+    ends = [1 + len(tokenizers.each[1].ids(prompt)) for prompt in prompts]
     torch.testing.assert_close(pooled, second.text_projection(hidden[[0, 1], ends]))
     assert not torch.allclose(*pooled, atol=1e-2)
 
@@ -321,14 +319,13 @@ def test_a_v_prediction_export_comes_with_a1111_s_config(families, photos, tmp_p
 
 
 def test_a1111_s_config_has_the_published_sizes(families, monkeypatch):
-    """The figures are those of Stability AI's v2-inference-v.yaml."""
     from latentloom.benchmark.architectures import ARCHITECTURES
-    from latentloom.export.v_prediction import _config
+    from latentloom.families.stable_diffusion.a1111_config import _config
 
-    base, components = PretrainedModel.find(str(families / "sd2")), ARCHITECTURES["sd2"].components
+    base, components = find_model(str(families / "sd2")), ARCHITECTURES["sd2"].components
     scheduler = {"scheduler": base.config("scheduler")}
     monkeypatch.setattr(
-        PretrainedModel, "config", lambda _, component: (components | scheduler)[component]
+        type(base), "config", lambda _, component: (components | scheduler)[component]
     )
     model = _config(base)["model"]["params"]
     unet = dict(model_channels=320, channel_mult=[1, 2, 4, 4], attention_resolutions=[1, 2, 4])

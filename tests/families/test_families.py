@@ -65,7 +65,9 @@ def plain_losses(job, case):
             do_classifier_free_guidance=False,
             clip_skip=1 if "skip" in case else None,  # diffusers counts the skipped layers.
         )
-        extra = {"text_embeds": encoded[2], "time_ids": batch.sizes} if is_xl else None
+        extra = (
+            {"text_embeds": encoded[2], "time_ids": batch.conditions["time_ids"]} if is_xl else None
+        )
         noisy = schedule.add_noise(z, noise, steps)
         predicted = pipe.unet(noisy, steps, encoded[0], added_cond_kwargs=extra).sample
         errors = (predicted - (schedule.get_velocity(z, noise, steps) if is_v else noise)) ** 2
@@ -88,9 +90,9 @@ def test_the_losses_are_a_plain_loop_s(case, job):
 
 
 def test_sdxl_is_told_the_image_s_size_and_its_crop(job):
-    sizes = batches_of(job(f"{DATASET}.center_crop=True", family="sdxl")).at([0]).sizes
+    batch = batches_of(job(f"{DATASET}.center_crop=True", family="sdxl")).at([0])
     # 40 x 32 is scaled to 20 x 16. The order is diffusers': height, width, top, left, the target.
-    assert sizes.tolist() == [[32, 40, 0, 2, 16, 16]]
+    assert batch.conditions["time_ids"].tolist() == [[32, 40, 0, 2, 16, 16]]
 
 
 def test_a_noise_offset_shifts_each_channel_as_a_whole(job):

@@ -92,7 +92,9 @@ def test_an_epoch_streams_through_a_small_cache(server, cache, monkeypatch):
     monkeypatch.setattr(Store, "add", lambda s, *a: added.append(s.folder.name) or add(s, *a))
     steps, expected = [range(n, n + 1) for n in range(80)], batches_of(local)
     for step, loaded in enumerate(load_steps(batches_of(remote), remote.corpus, steps)):
-        np.testing.assert_array_equal(loaded.rows[0].text, expected.at([step]).text[0])
+        np.testing.assert_array_equal(
+            loaded.rows[0].conditions["text"], expected.at([step]).conditions["text"][0]
+        )
     assert sum(entry.size for entry in Store("shards").entries()) <= cap
     assert 19 <= added.count("shards") <= 20 + 3  # each once, and a look into the next epoch
 

@@ -28,7 +28,7 @@ from PIL import Image
 from serving_samples import KEY, adapter_files, address_of, ask, nearest, references
 
 from latentloom import generate
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import find_model
 from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator, Sampling
 from latentloom.serving.server_config import ServerConfig
 
@@ -121,7 +121,7 @@ def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_image_alone(family, fam
     index = json.loads((model / "model_index.json").read_text())
     index["scheduler"][1] = "EulerAncestralDiscreteScheduler"
     (model / "model_index.json").write_text(json.dumps(index))
-    base = PretrainedModel.find(str(model))
+    base = find_model(str(model))
     files = {name: (file, 1) for name, file in adapter_files(tmp_path, base).items()}
     generator = MultiAdapterGenerator(base, ServerConfig(base, files, None).patches(), None)
     batch = [

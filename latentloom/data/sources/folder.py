@@ -15,8 +15,8 @@ from latentloom.data.sources.captions import Captions, Unusable, read_file
 from latentloom.data.sources.interface import Reading, Record, Source
 from latentloom.data.text import NotText, as_captions, on_one_line
 from latentloom.system.console import counted
+from latentloom.system.digests import stamp_of
 from latentloom.system.errors import BadSample
-from latentloom.system.stamps import stamp_of
 
 # Up to 999 and with no leading zero, so that 2023_holiday and 01_cats are ordinary folders.
 _KOHYA = re.compile(r"([1-9]\d{0,2})_(.*)")

@@ -41,9 +41,8 @@ class GraphEngine(OneFlowEngine):
         # The tensors that a graph adds to the model's, by names without the graph's own.
         self._added: dict[str, Any] = {}
         if job.plan.precision == "fp16":
-            _leave_half_precision_after(model.unet.conv_out)
-            if model.vae is not None:
-                _leave_half_precision_after(model.vae.quant_conv)
+            for layer in model.family.output_layers(model.denoiser, model.vae):
+                _leave_half_precision_after(layer)
         if self._saved:
             self._restore(self._saved)
 

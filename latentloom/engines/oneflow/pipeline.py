@@ -1,4 +1,4 @@
-"""Draw images with onediff's pipeline."""
+"""Generate images with onediff's pipeline, which is for Stable Diffusion 1.x and 2.x."""
 
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -9,11 +9,13 @@ from typing import Any
 import oneflow as flow
 
 from latentloom.adapters.patch import WeightPatch
-from latentloom.engines.interface import Prompt
 from latentloom.engines.oneflow import mock
 from latentloom.families.clip_tokenizer import TokenizerFiles
-from latentloom.families.ddpm import NoiseSchedule
-from latentloom.families.pretrained import USUAL_LATENT_SCALE, PretrainedModel
+from latentloom.families.stable_diffusion.architecture import (
+    USUAL_LATENT_SCALE,
+    StableDiffusionArchitecture,
+)
+from latentloom.families.tokenizer import Prompt
 from latentloom.system.environment import variables
 from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
@@ -22,7 +24,7 @@ from latentloom.weights.files import Array
 class Pipeline:
     def __init__(
         self,
-        base: PretrainedModel,
+        base: StableDiffusionArchitecture,
         patch: WeightPatch,
         precision: str | None,
         safety_checker: bool,
@@ -34,6 +36,7 @@ class Pipeline:
         from transformers import CLIPTokenizer
 
         from latentloom.model.components import load_components
+        from latentloom.model.families.interface import family_model
 
         self._device = device
         on_gpu = self._device == "cuda"
@@ -41,7 +44,7 @@ class Pipeline:
             raise UserError(f"onediff cannot generate in {precision} on this device. Use fp32.")
         self._dtype = flow.float16 if on_gpu and precision != "fp32" else flow.float32
         self._base, self._components = base, load_components(base, patch)
-        options = dict(self._components)
+        self._family, options = family_model(base), dict(self._components)
         options["scheduler"] = _scheduler(base)
         # onediff divides by the usual factor whatever the VAE's config says.
         options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
@@ -66,13 +69,12 @@ class Pipeline:
     def __call__(
         self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> Any:
-        from latentloom.model.encoders import embedding
-
         texts = []
         for prompt in prompts:
             with flow.no_grad():
-                ids = flow.tensor(prompt.tokens, device=self._device)
-                texts += [embedding([self._pipeline.text_encoder], ids)] * prompt.images
+                ids = flow.tensor(prompt.conditions["text"], device=self._device)
+                text = self._family.encode_text([self._pipeline.text_encoder], ids)
+            texts += [text] * prompt.images
         # This pipeline has no argument for embeddings, and would cut a long prompt.
         self._pipeline._encode_prompt = lambda *_: (
             flow.stack(texts, dim=1).flatten(0, 1).flatten(1, 2)
@@ -99,10 +101,10 @@ class Pipeline:
         return AdapterSwitcher(self._components, self._base, patches).set_adapter
 
 
-def _scheduler(base: PretrainedModel) -> Any:
-    from latentloom.model.components import scheduler_class
+def _scheduler(base: StableDiffusionArchitecture) -> Any:
+    from latentloom.model.families.schedulers import scheduler_class
 
     config = base.config("scheduler")
     if config.get("rescale_betas_zero_snr"):  # This release knows it only as a table.
-        config["trained_betas"] = NoiseSchedule(config).betas().tolist()
+        config["trained_betas"] = base.objective().betas().tolist()
     return scheduler_class(base).from_config(config)

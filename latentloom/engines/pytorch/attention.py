@@ -6,8 +6,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from latentloom.model.families.clip import text_model
 from latentloom.model.lora import Lora
-from latentloom.model.tokens import text_model
 
 
 def tune_attention(unet: nn.Module, on_cpu: bool) -> None:

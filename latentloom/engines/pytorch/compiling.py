@@ -29,10 +29,10 @@ def compile_model(model: LatentDiffusion, job: Job, backend: Any = None) -> None
         level = logging.DEBUG if debug > 1 else logging.INFO
         torch._logging.set_logs(dynamo=level, recompiles=True, graph_code=debug > 0)
     compiler = partial(torch.compile, backend=backend or device.compiler, dynamic=False)
-    if device.compiles_blocks:
+    if job.compiles_blocks:
         _compile_blocks(model, job, compiler)
     else:
-        _compile_gates(model.unet, compiler)
+        _compile_gates(model.denoiser, compiler)
 
 
 @contextmanager
@@ -51,11 +51,11 @@ def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., An
     is_cuda, blocks = job.plan.hardware.device == "cuda", model.blocks()
     # Code for any size is fitted to the first that it meets, and resuming can meet another.
     any_size = is_cuda and len(job.corpus.shapes) > 1 and not job.settings.train.deterministic
-    in_unet = set(model.unet.modules())
+    in_denoiser = set(model.denoiser.modules())
     is_whole = job.settings.model.kind not in THROUGH_PEFT  # Dynamo cannot trace all of PEFT.
-    for module in (*blocks, *(_outer_norms(blocks, model.unet) if is_cuda else ())):
+    for module in (*blocks, *(_outer_norms(blocks, model.denoiser) if is_cuda else ())):
         forward = compiler(module.forward, fullgraph=is_whole)
-        module.forward = _for_any_size(forward) if any_size and module in in_unet else forward
+        module.forward = _for_any_size(forward) if any_size and module in in_denoiser else forward
 
 
 def _outer_norms(blocks: list[nn.Module], unet: nn.Module) -> list[nn.Module]:

@@ -42,9 +42,8 @@ class CudaGraphRunner:
                 self.recordings[key] = self._record(work, self._sent(staged))
             replay, inputs = self.recordings[key]
             for fixed_batch, batch in zip(inputs, staged, strict=True):
-                for fixed, new in zip(fixed_batch, batch, strict=True):
-                    if fixed is not None:
-                        fixed.copy_(new, non_blocking=True)
+                for fixed, new in zip(fixed_batch.arrays(), batch.arrays(), strict=True):
+                    fixed.copy_(new, non_blocking=True)
             replay()
 
     def release(self) -> None:

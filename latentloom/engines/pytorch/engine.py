@@ -37,7 +37,7 @@ class TorchEngine:
             if rank == 0:
                 log.info("%s", note)
         if plan.uses_onnx_runtime:
-            route_through_onnx_runtime(self.model.unet)
+            route_through_onnx_runtime(self.model.denoiser)
         elif plan.compiled:
             compiling.compile_model(self.model, job, runtime.compiler)
         # Around the compiled code. Inside it, PyTorch would save and restore the generator's state

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from latentloom.model.components import empty_component
+from latentloom.model.families.interface import family_model
 from latentloom.model.measures import host_peak_bytes, matmul_flops, shapes
 from latentloom.runs.job import Job
 
@@ -18,18 +19,19 @@ def peak_bytes(device: str) -> int:
 
 
 def flops_per_image(job: Job) -> float:
-    """The UNet's matrix work, forward and backward. Recomputation and adapters do not count."""
-    base, is_full = job.base, job.settings.model.kind == "full"
+    """The denoiser's matmuls, forward and backward. Recomputation and adapters do not count."""
+    base, size = job.base, job.corpus.loader.size
+    family, is_full = family_model(base), job.settings.model.kind == "full"
+    arrays = base.text_conditions(np.zeros(base.text_shape, np.float32), base.text_shape[0])
+    arrays |= base.image_conditions((size, size), (0, 0), (size, size))
+    conditions = {name: torch.from_numpy(x[None]).to("meta") for name, x in arrays.items()}
     with torch.device("meta"):
-        unet = empty_component("unet", base.config("unet")).requires_grad_(is_full)
+        denoiser = family.build(base.denoiser).requires_grad_(is_full)
         if not is_full:  # Gradients go back as far as the first attention.
-            next(m for n, m in unet.named_modules() if n.endswith("to_q")).requires_grad_(True)
-        latent = torch.empty(1, *base.latent_shape(job.corpus.loader.size))
-        text = torch.empty(1, base.token_limit, sum(map(base.text_width, base.text_encoders)))
-        extra: Any = base.pooled_width and {
-            "text_embeds": torch.empty(1, base.pooled_width),
-            "time_ids": torch.empty(1, 6),
-        }
+            ends = next(iter(base.adapter_groups.values()))
+            next(m for n, m in denoiser.named_modules() if n.endswith(ends)).requires_grad_(True)
+        latent = torch.empty(1, *base.latent_shape(size))
         with FlopCounterMode(display=False) as counter:
-            unet(latent, torch.empty(1), text, added_cond_kwargs=extra).sample.sum().backward()
+            loss: Any = family.predict(denoiser, latent, torch.empty(1), conditions).sum()
+            loss.backward()
     return float(counter.get_total_flops())

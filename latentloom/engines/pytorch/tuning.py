@@ -15,6 +15,7 @@ from latentloom.engines.pytorch.attention import never_mask_text, tune_attention
 from latentloom.engines.pytorch.frozen import choose_kernels
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import Runtime
+from latentloom.families.pretrained import FastPath
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.runs.job import Job
 from latentloom.system.devices import DEVICES
@@ -34,8 +35,8 @@ def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
     plan, kind, graph = job.plan, job.plan.hardware.device, job.settings.graph
     runtime.configure(autotunes=graph.tuned and not job.settings.train.deterministic)
     _keep_in_fp32(model, job, runtime.device)
-    if kind == "cuda":
-        for encoder in filter(None, (model.text_encoder, model.text_encoder_2)):
+    if kind == "cuda" and FastPath.CLIP_ATTENTION in job.base.fast_paths:
+        for encoder in model.text_encoders:
             never_mask_text(encoder)
     # ONNX Runtime traces the plain layers, and chooses layouts itself.
     if not (graph.tuned and DEVICES[kind].is_tuned) or plan.uses_onnx_runtime:
@@ -49,18 +50,26 @@ def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
         for parameter in model.parameters():
             if not (plan.zero_stage and parameter.requires_grad):
                 parameter.data = parameter.data.to(runtime.device)
-        tune_attention(model.unet, on_cpu=kind == "cpu")
-    # A CPU would copy each trained convolution's weight and gradient, in every pass.
-    if kind != "cpu" or job.settings.model.kind != "full":
-        if kind == "cpu" and plan.precision == "fp32" and not shards_frozen:
-            loader = job.corpus.loader
-            side = job.base.latent_shape(loader.size)[-1]
-            choose_kernels(model.unet, plan.micro_batch * loader.rows_per_sample, side)
-        # FSDP and other libraries' optimizers need contiguous parameters.
-        weights_too = not plan.zero_stage and isinstance(job.settings.optim, AdamW)
-        _use_channels_last(model.unet, weights_too)
+    if FastPath.UNET_LAYERS in job.base.fast_paths:
+        _tune_unet(model.denoiser, job)
     kept = "Frozen weights keep their layout and precision: ZeRO stage 3 shards them."
     return [kept] if shards_frozen else []
+
+
+def _tune_unet(unet: Any, job: Job) -> None:
+    plan, on_cpu = job.plan, job.plan.hardware.device == "cpu"
+    shards_frozen = plan.zero_stage == 3
+    if not shards_frozen:
+        tune_attention(unet, on_cpu)
+    if on_cpu and job.settings.model.kind == "full":
+        return  # A CPU would copy each trained convolution's weight and gradient, in every pass.
+    if on_cpu and plan.precision == "fp32" and not shards_frozen:
+        loader = job.corpus.loader
+        side = job.base.latent_shape(loader.size)[-1]
+        choose_kernels(unet, plan.micro_batch * loader.rows_per_sample, side)
+    # FSDP and other libraries' optimizers need contiguous parameters.
+    weights_too = not plan.zero_stage and isinstance(job.settings.optim, AdamW)
+    _use_channels_last(unet, weights_too)
 
 
 def keep_freed_memory() -> None:
@@ -85,9 +94,8 @@ def _keep_in_fp32(model: LatentDiffusion, job: Job, device: torch.device) -> Non
 
 def _needing_fp32(model: LatentDiffusion, job: Job) -> list[Any]:
     modules: list[Any] = [model.rotations] if model.rotations else []
-    # The activations of SDXL's VAE overflow fp16.
-    if model.vae and job.base.is_xl and job.plan.precision == "fp16":
-        modules += [model.vae.encoder, model.vae.quant_conv]
+    if model.vae and job.plan.precision == "fp16":
+        modules += model.family.overflow_in_fp16(model.vae)
     return modules
 
 

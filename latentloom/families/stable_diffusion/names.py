@@ -19,9 +19,3 @@ def published_name(component: str, name: str) -> str:
     if component == "safety_checker" and re.match(r"vision_model\.(?!vision_model\.)", name):
         return f"vision_model.{name}"
     return name
-
-
-def qualified_name(name: str) -> str:
-    """Like `published_name`, for a name that starts with its part: "vae.encoder.conv_in.bias"."""
-    component, _, rest = name.partition(".")
-    return f"{component}.{published_name(component, rest)}"

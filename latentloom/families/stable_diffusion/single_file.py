@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from latentloom.families import hub, layout
+from latentloom.families import hub
 from latentloom.families.overrides import ModelOverrides
 from latentloom.families.stable_diffusion import marks, variants
 from latentloom.families.stable_diffusion.names import published_name
@@ -60,7 +60,7 @@ def describe(path: Path, overrides: ModelOverrides) -> tuple[Path, ModelOverride
     ):
         return old, overrides
     try:
-        folder = hub.locate(overrides.base_config or USUAL_CONFIGS[family], weights=False)
+        folder = hub.locate(overrides.base_config or USUAL_CONFIGS[family])
     except UserError as error:
         raise UserError(
             f"{path} holds no configs or tokenizer. Set base_config to a diffusers model of the "
@@ -105,7 +105,7 @@ class ComponentWeights(StoredWeights):
                         key,
                         third if joined else None,
                     )
-        if component == layout.TEXT_ENCODERS[0]:
+        if component == "text_encoder":
             self._origins.pop("text_projection.weight", None)
         self._names = self._origins
 

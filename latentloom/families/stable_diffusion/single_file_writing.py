@@ -4,20 +4,19 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.adapters.patch import PatchedWeights, WeightPatch
-from latentloom.export.metadata import model_spec
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.pretrained import WeightsOf
 from latentloom.families.stable_diffusion import marks, single_file
+from latentloom.families.stable_diffusion.architecture import StableDiffusionArchitecture
 from latentloom.families.stable_diffusion.original_names import Renaming
 from latentloom.weights.files import Weights, cast, write_weights
 
 
-def write_single_file(
-    out: Path, base: PretrainedModel, patch: WeightPatch, dtype: str | None
+def write(
+    out: Path, base: StableDiffusionArchitecture, weights_of: WeightsOf, dtype: str | None
 ) -> None:
     arrays: Weights = {}
     for component in base.components:
-        weights = cast(PatchedWeights(component, base.weights(component), patch), dtype)
+        weights = cast(weights_of(component), dtype)
         renaming = Renaming(base.family, component, base.config(component))
         if renaming.is_open_clip:
             weights.pop("text_model.embeddings.position_ids", None)
@@ -27,14 +26,30 @@ def write_single_file(
         arrays |= own
     said = {
         marks.V_MARK: base.predicts_v,
-        marks.ZERO_SNR_MARK: base.config("scheduler").get("rescale_betas_zero_snr"),
+        marks.ZERO_SNR_MARK: base.has_zero_terminal_snr,
     }
     arrays |= {mark: np.zeros(0, np.float32) for mark, holds in said.items() if holds}
     write_weights(out, arrays, model_spec(base, out.stem))
 
 
+def model_spec(base: StableDiffusionArchitecture, title: str, suffix: str = "") -> dict[str, str]:
+    """Stability AI's model specification."""
+    architecture = {
+        "sd1": "stable-diffusion-v1",
+        "sd2": "stable-diffusion-v2-768-v" if base.predicts_v else "stable-diffusion-v2-512",
+        "sdxl": "stable-diffusion-xl-v1-base",
+    }[base.family]
+    return {
+        "modelspec.sai_model_spec": "1.0.0",
+        "modelspec.architecture": architecture + suffix,
+        "modelspec.implementation": "sgm",
+        "modelspec.title": title,
+        marks.PREDICTION_KEY: "v" if base.predicts_v else "epsilon",
+    }
+
+
 def _complete_open_clip(
-    arrays: Weights, prefix: str, base: PretrainedModel, component: str
+    arrays: Weights, prefix: str, base: StableDiffusionArchitecture, component: str
 ) -> None:
     """The UIs build all of OpenCLIP, with parts that Stable Diffusion never runs."""
     dtype = arrays[f"{prefix}positional_embedding"].dtype

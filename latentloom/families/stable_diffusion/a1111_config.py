@@ -7,13 +7,13 @@ from typing import Any
 
 import yaml
 
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.stable_diffusion.architecture import StableDiffusionArchitecture
 from latentloom.system.atomic import write_text
 
 log = logging.getLogger(__name__)
 
 
-def tell_the_uis(file: Path, base: PretrainedModel) -> list[Path]:
+def write_beside(file: Path, base: StableDiffusionArchitecture) -> list[Path]:
     """Returns what it has written beside `file`."""
     written: list[Path] = []
     if base.is_xl or not base.predicts_v:
@@ -24,7 +24,7 @@ def tell_the_uis(file: Path, base: PretrainedModel) -> list[Path]:
         write_text(config, yaml.safe_dump(_config(base), sort_keys=False))
         written.append(config)
         for_a1111 = f"keep {config.name} beside the model"
-    has_zero_snr = base.config("scheduler").get("rescale_betas_zero_snr")
+    has_zero_snr = base.has_zero_terminal_snr
     log.warning(
         "ComfyUI and A1111 read the v-prediction mark only in SDXL models. For A1111, %s%s. In "
         "ComfyUI, add a ModelSamplingDiscrete node set to v_prediction%s.",
@@ -35,7 +35,7 @@ def tell_the_uis(file: Path, base: PretrainedModel) -> list[Path]:
     return written
 
 
-def _config(base: PretrainedModel) -> dict[str, Any]:
+def _config(base: StableDiffusionArchitecture) -> dict[str, Any]:
     """In the terms of the original latent-diffusion code, which A1111 runs."""
     scheduler, channels = base.config("scheduler"), base.latent_shape(512)[0]
     text = _made("modules.encoders.modules.FrozenCLIPEmbedder")

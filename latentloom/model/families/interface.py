@@ -1,0 +1,93 @@
+"""The family seam's torch half: how a family's networks are built and called."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from PIL.Image import Image
+
+from latentloom.families.pretrained import Config, PretrainedModel
+from latentloom.families.tokenizer import Prompt
+
+Conditions = Mapping[str, torch.Tensor]
+
+
+class FamilyPipeline(Protocol):
+    def __call__(
+        self,
+        prompts: Sequence[Prompt],
+        latents: torch.Tensor,
+        generators: list[torch.Generator],
+        **options: Any,
+    ) -> tuple[list[Image], list[bool] | None]:
+        """An image from each row of noise, and whether a safety checker blanked it.
+
+        `options` are diffusers' `height`, `width`, `num_inference_steps` and `guidance_scale`.
+        """
+
+
+class FamilyModel(ABC):
+    """It holds no module. Each is passed in, since an engine may have wrapped or sharded it."""
+
+    def __init__(self, base: PretrainedModel) -> None:
+        self.base = base
+
+    @classmethod
+    @abstractmethod
+    def from_config(cls, component: str, config: Config) -> Any:
+        """The whole module. Its weights are filled in afterwards."""
+
+    def build(self, component: str) -> Any:
+        """The module as this model runs it, which may be without some of its layers."""
+        return self.from_config(component, self.base.config(component))
+
+    @abstractmethod
+    def drop_decoder(self, vae: Any) -> None:
+        """Delete what `encode_images` does not run."""
+
+    @abstractmethod
+    def encode_images(self, vae: Any, pixels: torch.Tensor) -> torch.Tensor:
+        """The posterior in fp32: the mean's channels, then the standard deviation's."""
+
+    @abstractmethod
+    def normalize(self, latents: torch.Tensor) -> torch.Tensor:
+        """From a sample of that posterior to the latents that noise is added to."""
+
+    @abstractmethod
+    def encode_text(self, encoders: Sequence[Any], tokens: torch.Tensor) -> torch.Tensor:
+        """Each row's encoding, whose first axis has the length of its tokens' first axis."""
+
+    @abstractmethod
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timestep: torch.Tensor, conditions: Conditions
+    ) -> torch.Tensor:
+        """The objective's target, in the shape of `noisy`. "text" is the encoding."""
+
+    @abstractmethod
+    def blocks(self, module: Any) -> list[Any]:
+        """The repeated blocks of a denoiser or a text encoder."""
+
+    @abstractmethod
+    def pipeline(
+        self, components: Mapping[str, Any], safety_checker: bool, device: str, dtype: torch.dtype
+    ) -> FamilyPipeline:
+        """Move the loaded `components` to `device`, and generate with them."""
+
+    def overflow_in_fp16(self, vae: Any) -> list[Any]:
+        """The VAE's modules that must stay in fp32 when the rest runs in fp16."""
+        return []
+
+    def output_layers(self, denoiser: Any, vae: Any | None) -> list[Any]:
+        """Those whose results enter the loss. Only a family that runs on OneFlow needs this."""
+        raise NotImplementedError
+
+
+def model_class(family: type[PretrainedModel]) -> type[FamilyModel]:
+    found: type[FamilyModel] = pkgutil.resolve_name(family.model_class)
+    return found
+
+
+def family_model(base: PretrainedModel) -> FamilyModel:
+    return model_class(type(base))(base)

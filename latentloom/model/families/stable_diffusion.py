@@ -1,0 +1,155 @@
+"""The networks of Stable Diffusion 1.x, 2.x and XL, and diffusers' pipelines for them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import diffusers
+import torch
+from torch import nn
+from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection
+
+from latentloom.families.clip_tokenizer import TokenizerFiles
+from latentloom.families.pretrained import Config
+from latentloom.families.stable_diffusion.architecture import StableDiffusionArchitecture
+from latentloom.families.tokenizer import Prompt
+from latentloom.model.families.clip import penultimate_and_pooled, text_model
+from latentloom.model.families.interface import Conditions, FamilyModel, FamilyPipeline
+from latentloom.model.families.schedulers import scheduler_class
+
+_CLASSES: dict[str, Any] = {
+    "unet": diffusers.UNet2DConditionModel,
+    "vae": diffusers.AutoencoderKL,
+    "text_encoder": CLIPTextModel,
+    "text_encoder_2": CLIPTextModelWithProjection,
+}
+# By class name, because their modules moved between the two stacks' releases.
+_BLOCKS = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")
+
+
+class StableDiffusionModel(FamilyModel):
+    base: StableDiffusionArchitecture
+
+    def __init__(self, base: StableDiffusionArchitecture) -> None:
+        super().__init__(base)
+        self._latent_scale, self._pooled_width = base.latent_scale, base.pooled_width
+
+    @classmethod
+    def from_config(cls, component: str, config: Config) -> Any:
+        if component in ("unet", "vae"):
+            return _CLASSES[component].from_config(config)
+        return _CLASSES[component](CLIPTextConfig(**config | {"torch_dtype": None, "dtype": None}))
+
+    def build(self, component: str) -> Any:
+        base, config = self.base, self.base.config(component)
+        if component == "text_encoder_2":
+            # The published config has the wrong id. transformers would then pool at the highest
+            # id in the prompt, which is a new token's.
+            config["eos_token_id"] = TokenizerFiles(base.folder_of("tokenizer_2")).end_of_text
+        module = self.from_config(component, config)
+        if component in base.text_encoders:
+            text = text_model(module)
+            text.encoder.layers = text.encoder.layers[: base.text_layers(component)]
+            if base.is_xl and component == "text_encoder":
+                text.final_layer_norm = nn.Identity()
+        return module
+
+    def drop_decoder(self, vae: Any) -> None:
+        del vae.decoder, vae.post_quant_conv
+
+    def encode_images(self, vae: Any, pixels: torch.Tensor) -> torch.Tensor:
+        mean, log_variance = vae.quant_conv(vae.encoder(pixels)).float().chunk(2, dim=1)
+        return torch.cat([mean, (log_variance.clamp(-30, 20) / 2).exp()], dim=1)
+
+    def normalize(self, latents: torch.Tensor) -> torch.Tensor:
+        return self._latent_scale * latents
+
+    def encode_text(self, encoders: Sequence[Any], tokens: torch.Tensor) -> Any:
+        """[rows, chunks, length] to [rows, chunks, length, width]. No chunk sees another.
+
+        SDXL's tokens are its two tokenizers', end to end. Its result has both encoders' side by
+        side, and one further position, which starts with the pooled vector.
+        """
+        ids = tokens.flatten(0, 1)
+        if len(encoders) == 1:
+            hidden = encoders[0](ids, return_dict=False)[0]
+        else:
+            first_ids, second_ids = (half.contiguous() for half in ids.chunk(2, dim=1))
+            second, pooled = penultimate_and_pooled(encoders[1], second_ids)
+            hidden = torch.cat([encoders[0](first_ids)[0], second], dim=-1)
+            padding = 0, hidden.shape[-1] - pooled.shape[-1]
+            pooled = torch.nn.functional.pad(pooled, padding).to(hidden.dtype)
+            hidden = torch.cat([hidden, pooled[:, None]], dim=1)
+        return hidden.reshape(*tokens.shape[:2], *hidden.shape[1:])
+
+    def context_and_pooled(self, text: torch.Tensor) -> tuple[Any, Any]:
+        """From an encoding: what attention reads, and SDXL's pooled vector of the first chunk."""
+        if self._pooled_width is None:
+            return text.flatten(1, 2), None
+        return text[:, :, :-1].flatten(1, 2), text[:, 0, -1, : self._pooled_width]
+
+    def predict(
+        self, denoiser: Any, noisy: torch.Tensor, timestep: torch.Tensor, conditions: Conditions
+    ) -> Any:
+        context, pooled = self.context_and_pooled(conditions["text"])
+        extra = {}
+        if pooled is not None:
+            extra["added_cond_kwargs"] = {"text_embeds": pooled, "time_ids": conditions["time_ids"]}
+        return denoiser(noisy, timestep, context, return_dict=False, **extra)[0]
+
+    def blocks(self, module: Any) -> list[Any]:
+        return [inner for inner in module.modules() if type(inner).__name__ in _BLOCKS]
+
+    def pipeline(
+        self, components: Mapping[str, Any], safety_checker: bool, device: str, dtype: torch.dtype
+    ) -> FamilyPipeline:
+        return _Pipeline(self, components, safety_checker, device, dtype)
+
+    def overflow_in_fp16(self, vae: Any) -> list[Any]:
+        return [vae.encoder, vae.quant_conv] if self.base.is_xl else []
+
+    def output_layers(self, denoiser: Any, vae: Any | None) -> list[Any]:
+        return [denoiser.conv_out] + ([] if vae is None else [vae.quant_conv])
+
+
+class _Pipeline:
+    def __init__(
+        self,
+        model: StableDiffusionModel,
+        components: Mapping[str, Any],
+        safety_checker: bool,
+        device: str,
+        dtype: torch.dtype,
+    ) -> None:
+        base, options = model.base, dict(components)
+        self._model, self._encoders = model, [components[name] for name in base.text_encoders]
+        options["scheduler"] = scheduler_class(base).from_config(base.config("scheduler"))
+        stock: Any = diffusers.StableDiffusionPipeline
+        if base.is_xl:
+            stock, options["add_watermarker"] = diffusers.StableDiffusionXLPipeline, False
+        elif not safety_checker:
+            options |= {"safety_checker": None, "feature_extractor": None}
+        elif ".fp16." in base.weight_file("safety_checker").name:
+            options["variant"] = "fp16"
+        self.stock = stock.from_pretrained(base.folder, **options).to(device, dtype)
+        self.stock.vae.enable_slicing()  # Decoding takes 3 GiB for each of SDXL's images.
+        self.stock.set_progress_bar_config(disable=True)
+
+    def __call__(
+        self, prompts: Sequence[Prompt], latents: Any, generators: list[Any], **options: Any
+    ) -> Any:
+        texts = [text for prompt in prompts for text in [self._encoded(prompt)] * prompt.images]
+        for prefix, text in zip(("negative_", ""), torch.stack(texts, dim=1), strict=True):
+            context, pooled = self._model.context_and_pooled(text)
+            options[f"{prefix}prompt_embeds"] = context
+            if pooled is not None:
+                options[f"{prefix}pooled_prompt_embeds"] = pooled
+        result = self.stock(latents=latents, generator=generators, **options)
+        return result.images, getattr(result, "nsfw_content_detected", None)
+
+    def _encoded(self, prompt: Prompt) -> Any:
+        tokens = torch.tensor(prompt.conditions["text"], device=self.stock.device)
+        text = self._model.encode_text(self._encoders, tokens)
+        is_empty = self._model.base.is_xl and not prompt.has_negative
+        if is_empty and self.stock.config.force_zeros_for_empty_prompt:
+            text[0] = 0
+        return text
