@@ -1,62 +1,111 @@
 """What each kind of adapter does to a layer's weight."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
 from latentloom.weights.files import Array
 
-# The tensors that make each kind. LoKr's two factors are each whole or a product.
-KINDS = {
-    "lora": [{"down", "up"}],
-    "dora": [{"down", "up", "magnitude"}],
-    "loha": [{"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"}],
-    "lokr": [
-        first | second
-        for first in ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
-        for second in ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"})
-    ],
-    "boft": [{"boft_R", "boft_s"}],
-    "oft": [{"oft_R"}],
-}
-DORA_SCALE = "dora_scale"  # kohya, LyCORIS and OneTrainer add it to any of these.
+DORA_SCALE = "dora_scale"  # kohya, LyCORIS and OneTrainer add it to any kind.
 
 
 @dataclass(frozen=True)
-class Change:
-    kind: str
+class Change(ABC):
+    """One layer's adapter."""
+
+    forms: ClassVar[tuple[set[str], ...]]  # each set of tensors that makes this kind
+
     tensors: Mapping[str, Array]
     gain: float = 1.0  # alpha / rank
 
     def applied(self, weight: Array) -> Array:
         """Raises ValueError if the shapes disagree."""
-        matrix, tensors = weight.reshape(len(weight), -1), self.tensors
-        if self.kind == "boft":
-            changed = _rotated(matrix, _cayley(tensors["boft_R"])) * tensors["boft_s"]
-        elif self.kind == "oft":
-            changed = _rotated(matrix, _cayley_series(tensors["oft_R"])[None])
-        else:
-            term = self._term()
-            if term.shape != matrix.shape:
-                raise ValueError(term.shape)
-            changed = matrix + np.float32(self.gain) * term
-        if self.kind == "dora":
-            changed *= (tensors["magnitude"].ravel() / np.linalg.norm(changed, axis=1))[:, None]
+        changed = self._changed(weight.reshape(len(weight), -1))
         changed = np.asarray(changed, np.float32).reshape(weight.shape)
-        return _with_norms(changed, tensors[DORA_SCALE]) if DORA_SCALE in tensors else changed
+        norms = self.tensors.get(DORA_SCALE)
+        return changed if norms is None else _with_norms(changed, norms)
+
+    @abstractmethod
+    def _changed(self, matrix: Array) -> Array: ...
+
+
+class _Additive(Change):
+    @abstractmethod
+    def _term(self) -> Array: ...
+
+    def _changed(self, matrix: Array) -> Array:
+        if (term := self._term()).shape != matrix.shape:
+            raise ValueError(term.shape)
+        return matrix + np.float32(self.gain) * term
+
+    def _matrix(self, role: str) -> Array:
+        """Whole, or as the product of its two factors."""
+        if role in self.tensors:
+            return self.tensors[role].reshape(len(self.tensors[role]), -1)
+        return np.asarray(self._matrix(f"{role}_a") @ self._matrix(f"{role}_b"))
+
+
+class LoraChange(_Additive):
+    forms = ({"down", "up"},)
 
     def _term(self) -> Array:
-        def matrix(role: str) -> Array:
-            if role in self.tensors:
-                return self.tensors[role].reshape(len(self.tensors[role]), -1)
-            return np.asarray(matrix(f"{role}_a") @ matrix(f"{role}_b"))
+        return np.asarray(self._matrix("up") @ self._matrix("down"))
 
-        if self.kind == "loha":
-            return np.asarray(matrix("hada_w1") * matrix("hada_w2"))
-        if self.kind == "lokr":
-            return np.kron(matrix("lokr_w1"), matrix("lokr_w2"))
-        return np.asarray(matrix("up") @ matrix("down"))
+
+class DoraChange(LoraChange):
+    forms = ({"down", "up", "magnitude"},)
+
+    def _changed(self, matrix: Array) -> Array:
+        changed = super()._changed(matrix)
+        changed *= (self.tensors["magnitude"].ravel() / np.linalg.norm(changed, axis=1))[:, None]
+        return changed
+
+
+class LohaChange(_Additive):
+    forms = ({"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b"},)
+
+    def _term(self) -> Array:
+        return np.asarray(self._matrix("hada_w1") * self._matrix("hada_w2"))
+
+
+class LokrChange(_Additive):
+    forms = tuple(
+        first | second
+        for first in ({"lokr_w1"}, {"lokr_w1_a", "lokr_w1_b"})
+        for second in ({"lokr_w2"}, {"lokr_w2_a", "lokr_w2_b"})
+    )
+
+    def _term(self) -> Array:
+        return np.kron(self._matrix("lokr_w1"), self._matrix("lokr_w2"))
+
+
+class BoftChange(Change):
+    forms = ({"boft_R", "boft_s"},)
+
+    def _changed(self, matrix: Array) -> Array:
+        return np.asarray(
+            _rotated(matrix, _cayley(self.tensors["boft_R"])) * self.tensors["boft_s"]
+        )
+
+
+class OftChange(Change):
+    forms = ({"oft_R"},)
+
+    def _changed(self, matrix: Array) -> Array:
+        return _rotated(matrix, _cayley_series(self.tensors["oft_R"])[None])
+
+
+KINDS: tuple[type[Change], ...] = (
+    LoraChange,
+    DoraChange,
+    LohaChange,
+    LokrChange,
+    BoftChange,
+    OftChange,
+)
 
 
 @dataclass(frozen=True)

@@ -83,9 +83,9 @@ def changes_in(
     for module, tensors in modules.items():
         alpha, rank = tensors.pop("alpha", 0), rank_of(tensors)
         roles = set(tensors) - {DORA_SCALE}
-        if kind := next((kind for kind, forms in KINDS.items() if roles in forms), None):
+        if kind := next((kind for kind in KINDS if roles in kind.forms), None):
             gain = np.asarray(alpha).item() / rank if alpha and rank else 1.0
-            changes[module] = Change(kind, tensors, gain)
+            changes[module] = kind(tensors, gain)
         else:
             unknown.append(f"{module} (incomplete)")
     if unknown or not changes:

@@ -2,11 +2,11 @@
 
 import math
 import zlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
-from latentloom.adapters.layers import chosen_layers, running_layers
 from latentloom.adapters.reading import read_adapter
 from latentloom.config.model import StableDiffusion
 from latentloom.families.pretrained import PretrainedModel
@@ -14,16 +14,15 @@ from latentloom.system.errors import UserError, listing
 from latentloom.system.randomness import Stream, generator
 from latentloom.weights.files import Array, Shape
 
+LoraPairs = dict[str, tuple[Array, Array]]  # each layer's down and up matrix
 
-def first_lora(
-    method: StableDiffusion, base: PretrainedModel, seed: int
-) -> dict[str, tuple[Array, Array]]:
-    """Each layer's down and up matrix."""
-    pairs, rank = {}, method.rank
-    for name, (outputs, *inputs) in chosen_layers(method, base).items():
+
+def random_lora(layers: Mapping[str, Shape], rank: int, seed: int) -> LoraPairs:
+    pairs = {}
+    for name, (outputs, *inputs) in layers.items():
         down = _rng(seed, name).standard_normal((rank, *inputs), np.float32) / rank
         pairs[name] = down, np.zeros((outputs, rank, 1, 1)[: down.ndim], np.float32)
-    return pairs | (_earlier_lora(method, base) if method.lora_weights else {})
+    return pairs
 
 
 def random_weight(name: str, shape: Shape, seed: int) -> Array:
@@ -34,9 +33,12 @@ def random_weight(name: str, shape: Shape, seed: int) -> Array:
     return (_rng(seed, name).random(shape, np.float32) * 2 - 1) * bound
 
 
-def _earlier_lora(method: StableDiffusion, base: PretrainedModel) -> dict[str, tuple[Array, Array]]:
-    source, pairs = Path(str(method.lora_weights)), {}
-    adapter, running = read_adapter(source, base), running_layers(method, base)
+def earlier_lora(
+    config: StableDiffusion, base: PretrainedModel, running: Mapping[str, Shape]
+) -> LoraPairs:
+    """The LoRA that `model.lora_weights` names, rescaled for this run's alpha and rank."""
+    source, pairs = Path(str(config.lora_weights)), {}
+    adapter = read_adapter(source, base)
     if adapter.tokens or any(set(x.tensors) != {"down", "up"} for x in adapter.changes.values()):
         raise UserError(f"model.lora_weights takes a plain LoRA, and {source} is another kind.")
     for name, change in adapter.changes.items():
@@ -45,9 +47,9 @@ def _earlier_lora(method: StableDiffusion, base: PretrainedModel) -> dict[str, t
             outputs, *inputs = running[name]
             if (len(up), down[0].size) != (outputs, math.prod(inputs)):
                 raise UserError(f"{source} is for another architecture: {name} does not fit.")
-            if method.lora_rank not in (None, len(down)):
+            if config.lora_rank not in (None, len(down)):
                 raise UserError(f"{source} has rank {len(down)}. Leave model.lora_rank out.")
-            up = up * np.float32(change.gain * method.rank / method.alpha)
+            up = up * np.float32(change.gain * config.rank / config.alpha)
             up = up.reshape((outputs, len(down), 1, 1)[: len(inputs) + 1])
             pairs[name] = down.reshape(len(down), *inputs), up
     # A layer that never runs, as under clip skip, is no loss.

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from latentloom.adapters import reading
-from latentloom.adapters.changes import Adapter, Change
-from latentloom.config.model import DEFAULT_BLOCK_SIZE, StableDiffusion
+from latentloom.adapters.changes import Adapter, Change, LoraChange
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.json_files import write_json
 from latentloom.weights.files import Weights, cast, write_weights
@@ -36,7 +35,7 @@ def write_for_diffusers(folder: Path, adapter: Adapter, dtype: str | None) -> No
 def suits_attention_processors(adapter: Adapter) -> bool:
     """That format has all four projections of an attention, at one rank, and nothing else."""
     changes = {module: adapter.changes[module] for module in adapter.modules_of("unet")}
-    if any(change.kind != "lora" for change in changes.values()):
+    if any(type(change) is not LoraChange for change in changes.values()):
         return False
     attentions = {re.sub(r"\.to_(q|k|v|out\.0)$", "", module) for module in changes}
     ranks = {len(change.tensors["down"]) for change in changes.values()}
@@ -54,7 +53,7 @@ def write_attention_processors(folder: Path, adapter: Adapter, dtype: str | None
 
 
 def write_for_peft(
-    folder: Path, adapter: Adapter, method: StableDiffusion, dtype: str | None
+    folder: Path, adapter: Adapter, settings: Mapping[str, Any], dtype: str | None
 ) -> None:
     """A folder for each part, as `PeftModel.from_pretrained` reads it."""
     for component in sorted({module.partition(".")[0] for module in adapter.changes}):
@@ -71,28 +70,8 @@ def write_for_peft(
         }
         (folder / component).mkdir()
         write_weights(folder / component / reading.PEFT_FILE, cast(weights, dtype))
-        config = peft_config(method) | {"target_modules": sorted(layers)}
+        config = {**settings, "target_modules": sorted(layers)}
         write_json(folder / component / reading.PEFT_CONFIG, config)
-
-
-def peft_config(method: StableDiffusion) -> dict[str, Any]:
-    count = method.boft_block_num or 0
-    size = 0 if count else method.boft_block_size or DEFAULT_BLOCK_SIZE
-    boft = {"boft_block_size": size, "boft_block_num": count, "boft_dropout": method.boft_dropout}
-    low_rank = {"r": method.rank, "alpha": method.alpha}
-    configs: dict[str, dict[str, Any]] = {
-        "boft": {"peft_type": "BOFT", **boft, "boft_n_butterfly_factor": method.factors},
-        "oft": {"peft_type": "OFT", "oft_block_size": size, "r": count},
-        "loha": {"peft_type": "LOHA", **low_rank},
-        "lokr": {"peft_type": "LOKR", **low_rank},
-        "dora": {
-            "peft_type": "LORA",
-            "r": method.rank,
-            "lora_alpha": method.alpha,
-            "use_dora": True,
-        },
-    }
-    return configs[method.kind]
 
 
 def write_for_kohya(

@@ -21,6 +21,7 @@ from latentloom.launch import summary
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import run_alone
+from latentloom.runs.capabilities import ENGINES
 from latentloom.system.errors import UserError
 from latentloom.system.json_files import write_json
 from latentloom.system.ownership import Output, expanded, starts_with
@@ -63,7 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--micro-batch", type=int, help="default: a rank's whole share, or 1")
     add("--ema", action="store_true", help="keep an average of the weights")
     add("--nproc", type=int, default=1, help="ranks: one a GPU, else on the CPU")
-    add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
+    add("--engine", choices=("auto", *ENGINES), default="auto")
     device_flag.configure(parser)
     add("--steps", type=int, default=20, help="steps to time (default 20)")
     add("--steady-only", action="store_true", help="one run, without the figures on compiling")

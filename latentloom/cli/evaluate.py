@@ -12,6 +12,7 @@ from latentloom.data.sources.interface import Reading
 from latentloom.evaluation.scores import ScoringConfig, score_run
 from latentloom.inference.generator import Sampling, require_at_least
 from latentloom.launch.processes import run_alone
+from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.identity import base_of, method_of
 from latentloom.runs.outputs import SCORES
@@ -37,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    if engines.choose() != "torch":
+    if not ENGINES[engines.choose()].scores_images:
         raise UserError("evaluate needs the torch engine's environment. It reads OneFlow's runs.")
     folder = RunFolder(arguments.run)
     checkpoint = folder.require_latest()

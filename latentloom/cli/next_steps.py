@@ -21,7 +21,7 @@ def show_next_steps(job: Job) -> None:
     loader, export = job.settings.dataloader.train, short_path(job.folder.export)
     method = job.settings.model
     options: dict[str, object] = {"model": export}
-    if method.kind != "full":
+    if not job.method.is_full:
         options = {"model": job.base.name, "revision": method.revision, "adapter": export}
         options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
         options["vae-path"] = method.vae_path
@@ -34,7 +34,7 @@ def show_next_steps(job: Job) -> None:
         "out": short_path(job.folder.path / "samples"),
     }
     flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
-    flags += ["--zero-terminal-snr"] * (method.zero_terminal_snr and method.kind != "full")
+    flags += ["--zero-terminal-snr"] * (method.zero_terminal_snr and not job.method.is_full)
     if job.settings.train.ema.enabled:
         run, out = (shlex.quote(short_path(job.folder.path / name)) for name in ("", "ema"))
         log.info(

@@ -3,6 +3,7 @@
 import argparse
 
 from latentloom.launch.ray.connection import RayChoice
+from latentloom.runs.capabilities import ENGINES
 from latentloom.system import extras
 from latentloom.system.errors import UserError
 
@@ -23,7 +24,7 @@ def choice_of(arguments: argparse.Namespace, engine: str) -> RayChoice | None:
         if arguments.ray_address or arguments.ray_device:
             raise UserError("--ray-address and --ray-device need --launcher ray.")
         return None
-    if engine != "torch":
+    if not ENGINES[engine].runs_on_ray:
         raise UserError(f"The {engine} engine does not run on Ray. Use --engine torch.")
     if "://" in (arguments.ray_address or ""):
         raise UserError(

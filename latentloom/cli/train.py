@@ -10,6 +10,7 @@ from latentloom.cli.next_steps import show_next_steps
 from latentloom.launch import lifecycle
 from latentloom.launch.options import RunOptions
 from latentloom.launch.ray.launcher import RESTARTS
+from latentloom.runs.capabilities import ENGINES
 from latentloom.system.errors import UserError
 
 
@@ -22,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default=1,
         help="ranks on this machine, or auto for one on each GPU; or Ray's workers in all",
     )
-    add("--engine", choices=("auto", "oneflow", "torch"), default="auto")
+    add("--engine", choices=("auto", *ENGINES), default="auto")
     device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")

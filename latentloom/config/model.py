@@ -12,17 +12,6 @@ from latentloom.system import limits
 DEFAULT_LORA_RANK, DEFAULT_BLOCK_SIZE, DEFAULT_FACTORS = 4, 8, 2
 LOW_RANK = ("lora", "dora", "loha", "lokr")
 ORTHOGONAL = ("boft", "oft")
-THROUGH_PEFT = ("dora", "loha", "lokr", "oft")
-NAMES = {
-    "full": "Full fine-tuning",
-    "tokens": "Textual inversion",
-    "lora": "LoRA",
-    "dora": "DoRA",
-    "loha": "LoHa",
-    "lokr": "LoKr",
-    "oft": "OFT",
-    "boft": "BOFT",
-}
 
 # The keys that only some kinds of run read: those kinds, and how to ask for one.
 _KEYS_OF = {

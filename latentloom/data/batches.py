@@ -11,7 +11,6 @@ from latentloom.adapters.dropout import BlockDropout
 from latentloom.data.encodings import Encodings, Unencoded
 from latentloom.data.images import Facts, Size, facts_of
 from latentloom.data.rows import Row, Rows
-from latentloom.data.sources.folder import Folder
 from latentloom.data.views import View
 from latentloom.families.objective import NoiseLevel, Objective
 from latentloom.families.pretrained import PretrainedModel
@@ -160,8 +159,8 @@ class Batches:
 
     def _load(self, row: Row) -> Batch:
         source = row.images.source
-        if isinstance(source, Folder):
-            content, captions = None, source.entries[row.sample].captions
+        if source.is_listed:
+            content, captions = None, source.captions(row.sample)
         else:
             content, captions = source.read(row.sample)
         if not (captions or row.dataset.prompts[row.number]):

@@ -15,10 +15,8 @@ from latentloom.data.images import Size, facts_of
 from latentloom.data.masks import Masks
 from latentloom.data.order import Indices, Order, Shuffle
 from latentloom.data.sources import is_on_disk, open_source
-from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.interface import Reading, Source
 from latentloom.data.sources.listing import list_images
-from latentloom.data.sources.shards import ShardSet
 from latentloom.data.survey import Survey, survey
 from latentloom.system.errors import BadSample, UserError, listing
 
@@ -92,8 +90,7 @@ class Corpus:
         for subset in self.subsets:
             masks = set(map(str, (subset.images.masks or Masks()).files or ()))
             for source in (x.source for x in (subset.images, subset.classes) if x):
-                root = f"{source.root}/" if isinstance(source, Folder) else ""
-                files += [root + name for name in source.passed_over if root + name not in masks]
+                files += [path for path in source.passed_over_paths() if path not in masks]
         return files
 
     def order(self, global_batch: int, seed: int) -> Order:
@@ -114,11 +111,9 @@ class Corpus:
         for images in (p for subset in self.subsets for p in (subset.images, subset.classes) if p):
             source = images.source
             digest.update(repr([len(shard) for shard in source.shards()]).encode())
-            if isinstance(source, Folder) and images.survey:
+            if source.is_listed and images.survey:
                 digest.update(images.survey.digests.tobytes())
-                digest.update(ascii([entry[1:] for entry in source.entries]).encode())
-            elif isinstance(source, ShardSet):
-                digest.update(repr([file.size for file in source.files()]).encode())
+            digest.update(source.fingerprint())
             digest.update(images.masks.digest if images.masks else b"")
         return digest.hexdigest()[:16]
 
@@ -167,8 +162,8 @@ class _Opener:
 
     def _open(self, path: str, dataset: Dataset, reading: Reading, needs_sizes: bool) -> ImageSet:
         source = open_source(path, reading)
-        if isinstance(source, Folder):
-            images, problems = self._check_folder(source, reading.captioned)
+        if source.is_listed:
+            images, problems = self._check_all(source, reading.captioned)
         else:
             if len(source):
                 _try_out(source, reading.captioned)
@@ -179,20 +174,19 @@ class _Opener:
             raise UserError(f"{path} has no usable samples.{listing(problems)}{self.hint}")
         return images
 
-    def _check_folder(self, folder: Folder, captioned: bool) -> tuple[ImageSet, list[str]]:
-        found = survey(folder, thorough=True)
-        problems, good = [*folder.problems, *found.problems.values()], []
-        for index, entry in enumerate(folder.entries):
-            if captioned and not entry.captions:
-                problems.append(f"{folder.name(index)} has no caption")
+    def _check_all(self, source: Source, captioned: bool) -> tuple[ImageSet, list[str]]:
+        found = survey(source, thorough=True)
+        problems, good = [*source.problems, *found.problems.values()], []
+        for index in range(len(source)):
+            if captioned and not source.captions(index):
+                problems.append(f"{source.name(index)} has no caption")
                 self.hint = (
                     "\nThe caption of a.jpg goes in a.txt or in metadata.csv. To train on one "
                     "prompt, use the dreambooth or lora recipe."
                 )
             elif index not in found.problems:
                 good.append(index)
-        kept = dataclasses.replace(folder, entries=[folder.entries[index] for index in good])
-        return ImageSet(kept, found.only(good)), problems
+        return ImageSet(source.only(good), found.only(good)), problems
 
 
 def _try_out(source: Source, captioned: bool) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 from PIL import Image
 
 from latentloom.data.images import decode, decode_alpha, facts_of
-from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.interface import Source
 from latentloom.data.sources.listing import list_files, list_images
 from latentloom.data.survey import Survey
@@ -36,18 +35,18 @@ class Masks:
     def open(cls, where: str, source: Source, survey: Survey | None) -> "Masks":
         if where == ALPHA:
             return cls()
-        if not (isinstance(source, Folder) and survey):
+        if not ((own_files := source.files_under()) and survey):
             raise UserError(f"A folder of masks needs a folder of images. Use masks={ALPHA}.")
-        is_beside = not is_a_folder(where)
-        folder = source.root if is_beside else Path(where)
-        if not is_beside and folder.resolve().is_relative_to(source.root.resolve()):
+        (root, names), is_beside = own_files, not is_a_folder(where)
+        folder = root if is_beside else Path(where)
+        if not is_beside and folder.resolve().is_relative_to(root.resolve()):
             raise UserError(f"The masks in {folder} would be trained on. Keep them outside --data.")
         by_stem = _labeled(folder) if is_beside else _named_alike(folder)
         files: list[Path | None] = []
         problems, digest = [], hashlib.sha256()
-        for index, entry in enumerate(source.entries):
+        for index, name in enumerate(names):
             try:
-                if (file := by_stem.get(_stem(entry.name))) is None:
+                if (file := by_stem.get(_stem(name))) is None:
                     if not is_beside:
                         raise BadSample("is missing")
                     files.append(None)  # As in OneTrainer, all of such an image counts.

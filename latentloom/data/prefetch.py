@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from latentloom.data.batches import Batches, Loaded
 from latentloom.data.corpus import Corpus
-from latentloom.data.sources.shards import ShardSet
 from latentloom.system.errors import UserError
 
 A = TypeVar("A")
@@ -33,16 +32,14 @@ def ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[
 def load_steps(batches: Batches, corpus: Corpus, steps: Iterable[range]) -> Iterator[Loaded]:
     """Each step's rows, while the shards that come next are downloaded or unpacked."""
     sources = [subset.images.source for subset in corpus.subsets]
-    copied = [source for source in sources if isinstance(source, ShardSet) and source.is_copied]
     # Under a window's length, so that no more than two windows are ever wanted.
-    smallest = min((len(s) // len(s.shards()) for s in copied), default=0)
+    smallest = min(filter(None, (source.fetched_together for source in sources)), default=0)
     lead = smallest * corpus.loader.shuffle_shards // 2
 
     def open_shard(position: int) -> None:
         row = batches.rows.at(position)[0]
-        if isinstance(source := row.images.source, ShardSet):
-            with suppress(UserError):  # The step that needs it tries again, and reports.
-                source.open(source.shard_of(row.sample))
+        with suppress(UserError):  # The step that needs it tries again, and reports.
+            row.images.source.prefetch(row.sample)
 
     def announced() -> Iterator[range]:
         opening: Future[None] | None = None

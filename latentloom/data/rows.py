@@ -9,7 +9,6 @@ from latentloom.config.datasets import Dataset, crop_places
 from latentloom.data.corpus import Corpus, ImageSet
 from latentloom.data.images import Size
 from latentloom.data.order import Shuffle
-from latentloom.data.sources.shards import ShardSet
 from latentloom.data.templates import TEMPLATES
 from latentloom.data.views import View
 from latentloom.system.randomness import Stream, generator
@@ -68,9 +67,7 @@ class Row(NamedTuple):
         """This row, then those that stand in if it is bad: from its shard, while that may help."""
         yield self
         source, rng = self.images.source, self.rng(Stream.REPLACEMENT)
-        near = everywhere = range(len(source))
-        if isinstance(source, ShardSet):
-            near = source.shards()[source.shard_of(self.sample)]
+        near, everywhere = source.neighbors(self.sample), range(len(source))
         for attempt in range(REPLACEMENTS):
             choices = near if attempt < 10 else everywhere
             yield self._replace(sample=choices[rng.integers(len(choices))])

@@ -11,15 +11,10 @@ from typing import cast
 
 from latentloom.data.encodings import Encode
 from latentloom.engines.interface import Embedder, Engine, Meter, Pipeline, PortStore
+from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.job import Job
 from latentloom.system.devices import CHOICES, Hardware, Kind
 from latentloom.system.errors import UserError
-
-_PACKAGES = {"oneflow": "oneflow", "torch": "pytorch"}
-_HOW_TO_INSTALL = {
-    "oneflow": "On Python 3.10, run `pip install '.[oneflow]'`, or `make install ENGINE=oneflow`",
-    "torch": "On Python 3.11 or later, run `pip install .`, or `make install`",
-}
 
 log = logging.getLogger(__name__)
 
@@ -27,8 +22,7 @@ log = logging.getLogger(__name__)
 def installed() -> str | None:
     if importlib.util.find_spec("diffusers") is None:
         return None
-    # The torch beside OneFlow is there for its CUDA libraries, and too old for the torch engine.
-    return next((name for name in _PACKAGES if importlib.util.find_spec(name)), None)
+    return next((name for name in ENGINES if importlib.util.find_spec(name)), None)
 
 
 def choose(wanted: str = "auto") -> str:
@@ -37,7 +31,8 @@ def choose(wanted: str = "auto") -> str:
         missing = "torch" if wanted == "auto" else wanted
         raise UserError(
             f"The {missing} engine is not installed in this environment. "
-            f"{_HOW_TO_INSTALL[missing]}, in latentloom's folder. Each engine needs its own."
+            f"{ENGINES[missing].how_to_install}, in latentloom's folder. "
+            "Each engine needs its own."
         )
     return found
 
@@ -101,4 +96,4 @@ def enable_oneflow() -> None:
 
 
 def _module(engine: str, name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{_PACKAGES[engine]}.{name}")
+    return importlib.import_module(f"{__name__}.{ENGINES[engine].package}.{name}")

@@ -10,9 +10,8 @@ import numpy as np
 from PIL.Image import Image
 
 from latentloom import engines
+from latentloom.adapters.methods.interface import Method
 from latentloom.adapters.patch import WeightPatch
-from latentloom.adapters.trained import patch_of
-from latentloom.config.model import StableDiffusion
 from latentloom.data.images import decode
 from latentloom.data.sources.interface import Source
 from latentloom.families.pretrained import PretrainedModel
@@ -67,7 +66,7 @@ class Scorer:
 def score_run(
     folder: RunFolder,
     base: PretrainedModel,
-    method: StableDiffusion,
+    method: Method,
     source: Source,
     scoring: ScoringConfig,
     wanted_device: str,
@@ -75,7 +74,7 @@ def score_run(
     device = engines.device_for_inference(wanted_device)
     scorer, rows = Scorer(_references(source), scoring.dino, scoring.clip, device), []
     # Neither CLIP nor the base model knows a new token, so they get the word that it started from.
-    token, word = method.placeholder_token, method.initializer_token
+    token, word = method.config.placeholder_token, method.config.initializer_token
     plain = [p.replace(token, word) if token and word else p for p in scoring.prompts]
     seeds = range(scoring.seed, scoring.seed + scoring.num)
     for name, steps, patch in _models(folder, method, scoring.ema):
@@ -98,9 +97,7 @@ def overall_score(row: Mapping[str, Any]) -> float:
     return float(math.prod(factors) if min(factors) > 0 else min(factors))
 
 
-def _models(
-    folder: RunFolder, method: StableDiffusion, ema: bool
-) -> Iterator[tuple[str, int, WeightPatch]]:
+def _models(folder: RunFolder, method: Method, ema: bool) -> Iterator[tuple[str, int, WeightPatch]]:
     yield "base", 0, WeightPatch()
     for path in folder.checkpoints():
         try:
@@ -109,7 +106,7 @@ def _models(
             log.warning("Passing over %s: %s", path.name, error)
             continue
         weights = (checkpoint.ema if ema else None) or checkpoint.weights
-        yield path.name, checkpoint.steps, patch_of(method, weights, path)
+        yield path.name, checkpoint.steps, method.patch(weights, path)
 
 
 def _references(source: Source) -> list[Image]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from latentloom.adapters import embeddings, writing
-from latentloom.adapters.trained import patch_of
+from latentloom.adapters.methods.interface import AdapterMethod
 from latentloom.export import card, pipeline
 from latentloom.export.metadata import kohya_metadata
 from latentloom.families.pretrained import PretrainedModel
@@ -46,7 +46,7 @@ class _Writer:
         checkpoint = export.checkpoint
         weights = checkpoint.require_ema() if export.ema else checkpoint.weights
         self._export, self._method, self._given_base = export, method_of(checkpoint), base
-        self._patch = patch_of(self._method, weights, checkpoint.folder)
+        self._patch = self._method.patch(weights, checkpoint.folder)
 
     @functools.cached_property
     def _base(self) -> PretrainedModel:
@@ -54,15 +54,15 @@ class _Writer:
         return self._given_base or base_of(self._export.checkpoint, self._export.model)
 
     def write(self, out: Path) -> list[Path]:
-        export, kind = self._export, self._method.kind
-        if export.merge and not self._method.has_adapter:
+        export, method = self._export, self._method
+        if export.merge and not isinstance(method, AdapterMethod):
             raise UserError(
                 "--merge folds an adapter into its base, and this run trained none. Leave it out."
             )
-        is_whole = kind == "full" or export.merge
-        write = (
-            self._whole() if is_whole else self._tokens() if kind == "tokens" else self._adapter()
-        )
+        if is_whole := method.is_full or export.merge:
+            write = self._whole()
+        else:
+            write = self._adapter(method) if isinstance(method, AdapterMethod) else self._tokens()
         with outputs.export().replacing(out, "Move it away, and run the command again") as draft:
             if export.format in FOLDER_FORMATS:
                 draft.mkdir()
@@ -94,35 +94,35 @@ class _Writer:
             return lambda out: embeddings.write_for_uis(out, token, rows, export.checkpoint.steps)
         raise UserError("An embedding goes into --format diffusers, kohya or a1111.")
 
-    def _adapter(self) -> Callable[[Path], None]:
-        (adapter,), export, method = self._patch.adapters, self._export, self._method
+    def _adapter(self, method: AdapterMethod) -> Callable[[Path], None]:
+        (adapter,), export = self._patch.adapters, self._export
         is_unet_only = len(adapter.modules_of("unet")) == len(adapter.changes)
         if export.format == "diffusers":
-            return self._adapter_for_diffusers
+            return functools.partial(self._adapter_for_diffusers, method)
         if export.format == "onediff":
             if not (is_unet_only and writing.suits_attention_processors(adapter)):
                 raise UserError(
                     "onediff loads only a LoRA on the UNet's attention on its own. Add --merge."
                 )
             return lambda out: writing.write_attention_processors(out, adapter, export.dtype)
-        if export.format == "kohya" and method.kind in ("lora", "loha", "lokr"):
+        if export.format == "kohya" and method.kohya_module:
             return lambda out: writing.write_for_kohya(
                 out,
                 adapter,
                 self._base,
-                kohya_metadata(export.checkpoint, self._base, out),
+                kohya_metadata(export.checkpoint, method, self._base, out),
                 export.dtype,
             )
-        remedy = "--format kohya, or " * (method.kind in ("lora", "loha", "lokr"))
+        remedy = "--format kohya, or " * bool(method.kohya_module)
         raise UserError(
-            f"--format {export.format} cannot hold a {method.kind} adapter. For the image UIs, "
-            f"use {remedy}--format single-file --merge."
+            f"--format {export.format} cannot hold a {method.config.kind} adapter. For the image "
+            f"UIs, use {remedy}--format single-file --merge."
         )
 
-    def _adapter_for_diffusers(self, out: Path) -> None:
+    def _adapter_for_diffusers(self, method: AdapterMethod, out: Path) -> None:
         (adapter,), dtype = self._patch.adapters, self._export.dtype
-        if self._method.kind not in ("lora", "dora"):
-            writing.write_for_peft(out, adapter, self._method, dtype)
+        if not method.diffusers_loads:
+            writing.write_for_peft(out, adapter, method.peft_config(), dtype)
             return
         writing.write_for_diffusers(out, adapter, dtype)
         if writing.suits_attention_processors(adapter):

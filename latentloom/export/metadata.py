@@ -3,20 +3,22 @@
 import json
 from pathlib import Path
 
+from latentloom.adapters.methods.interface import AdapterMethod
 from latentloom.export.card import prompts_of
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.runs.identity import method_of
 
 
-def kohya_metadata(checkpoint: Checkpoint, base: PretrainedModel, file: Path) -> dict[str, str]:
-    method, run = method_of(checkpoint), checkpoint.run
+def kohya_metadata(
+    checkpoint: Checkpoint, method: AdapterMethod, base: PretrainedModel, file: Path
+) -> dict[str, str]:
+    config, run = method.config, checkpoint.run
     tags = {tag.strip(): run["samples"] for p in prompts_of(checkpoint) for tag in p.split(",")}
     fields = {
-        "network_module": "networks.lora" if method.kind == "lora" else "lycoris.kohya",
-        "network_dim": method.rank,
-        "network_alpha": method.alpha,
-        "clip_skip": method.clip_skip,
+        "network_module": method.kohya_module,
+        "network_dim": config.rank,
+        "network_alpha": config.alpha,
+        "clip_skip": config.clip_skip,
         "output_name": file.stem,
         "steps": checkpoint.steps,
         "learning_rate": run["optim.lr"],

@@ -84,13 +84,15 @@ def _shutdown_message(job: Job) -> str:
 def _memory_advice(job: Job) -> str:
     """Those remedies that the run does not use yet, the ones that keep its result first."""
     plan, train = job.plan, job.settings.train
-    smaller = "auto" if plan.engine == "torch" else with_smaller_micro_batch(plan).micro_batch
+    smaller = (
+        "auto" if plan.traits.finds_micro_batch else with_smaller_micro_batch(plan).micro_batch
+    )
     batch = (
         f"train.train_micro_batch_size={smaller} train.global_batch_size={plan.global_batch} "
         "train.num_accumulation_steps=None"
     )
     on_gpu = plan.hardware.device != "cpu"
-    is_tuned_adapter = job.settings.graph.tuned and job.settings.model.kind != "full"
+    is_tuned_adapter = job.settings.graph.tuned and not job.method.is_full
     remedies = {
         batch: plan.micro_batch > 1,
         "train.activation_checkpoint.enabled=True": not (
@@ -98,14 +100,14 @@ def _memory_advice(job: Job) -> str:
         ),
         "train.cache.enabled=True": not train.cache.enabled,
         # A CPU's fast kernels hold each frozen convolution two to four times.
-        "graph.tuned=False": plan.engine == "torch" and not on_gpu and is_tuned_adapter,
+        "graph.tuned=False": plan.traits.cpu_kernels and not on_gpu and is_tuned_adapter,
         "train.ema.on_cpu=True": on_gpu and train.ema.enabled and not train.ema.on_cpu,
         "train.zero_optimization.enabled=True train.zero_optimization.stage=3": (
             plan.ranks > 1 and plan.zero_stage < 3
         ),
         "train.amp.enabled=True": on_gpu and plan.precision == "fp32",
         "model.train_text_encoder=False": job.settings.model.train_text_encoder,
-        "model.train_with_lora=True": job.settings.model.kind == "full",
+        "model.train_with_lora=True": job.method.is_full,
         "a smaller --size": True,
     }
     return "To need less memory, try:" + "".join(f"\n  {r}" for r, new in remedies.items() if new)

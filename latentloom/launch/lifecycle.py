@@ -31,7 +31,7 @@ from latentloom.runs.space import check_space
 from latentloom.system import console
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError
-from latentloom.training.preflight import check_layers, prepare, with_absolute_paths, with_start
+from latentloom.training.preflight import prepare, with_absolute_paths, with_start
 from latentloom.training.rank import validate_rank
 
 log = logging.getLogger(__name__)
@@ -158,7 +158,7 @@ def _train(start: _Start, options: RunOptions) -> Job:
             safety.check_nothing_is_lost(job, resume, options.overwrite)
             summary.show_plan(job)
         job.base.download()
-        check_layers(job)
+        job.method.check(job.base)
         if is_first:
             job.folder.tidy()
             check_space(job)

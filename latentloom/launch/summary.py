@@ -2,7 +2,6 @@
 
 import logging
 
-from latentloom.config.model import LOW_RANK, NAMES, ORTHOGONAL
 from latentloom.data.caching import NOUNS
 from latentloom.data.corpus import Subset
 from latentloom.runs.job import Job
@@ -52,27 +51,17 @@ def _trained(job: Job) -> str:
         "VAE encoder": method.train_vae,
     }
     words = f"the {' and '.join(noun for noun, is_trained in components.items() if is_trained)}"
-    if method.kind in LOW_RANK:
-        words = f"{NAMES[method.kind]} of rank {method.rank}, alpha {method.alpha:g}, on {words}"
-    elif method.kind in ORTHOGONAL:
-        count = method.boft_block_num
-        blocks = f"{count} blocks" if count else f"blocks of {method.block_size(0)}"
-        factors = f" in {method.factors} factors" if method.factors > 1 else ""
-        words = f"{NAMES[method.kind]} with {blocks}{factors}, on {words}"
-    elif method.placeholder_token:
-        vectors = f"{method.num_vectors} vectors for " if (method.num_vectors or 1) > 1 else ""
-        words = f"{vectors}the token {method.placeholder_token}, from {method.initializer_token!r}"
-    if method.from_scratch or method.lora_weights:
-        words += f", from {method.lora_weights or 'random weights'}"
-    return words + (f", with an EMA of decay {ema.decay:g}" if ema.enabled else "")
+    return job.method.describe(words) + (
+        f", with an EMA of decay {ema.decay:g}" if ema.enabled else ""
+    )
 
 
 def _compiler(job: Job) -> str:
     plan = job.plan
     if not plan.compiled:
         return "eager"
-    if plan.engine == "oneflow":
-        return "one nn.Graph"
+    if plan.traits.whole_graph:
+        return plan.traits.whole_graph
     if plan.uses_onnx_runtime:
         return "the UNet in ONNX Runtime"
     return (
@@ -84,7 +73,7 @@ def _compiler(job: Job) -> str:
 
 def _cuda_graphs(job: Job) -> str:
     plan = job.plan
-    if plan.engine != "torch" or plan.hardware.device != "cuda":
+    if not plan.traits.cuda_graphs or plan.hardware.device != "cuda":
         return ""
     obstacle = obstacle_to_cuda_graphs(job.settings, plan.ranks)
     return ", CUDA graphs" if plan.cuda_graphs else f", no CUDA graphs {obstacle}".rstrip()

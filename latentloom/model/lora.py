@@ -8,7 +8,7 @@ from torch import nn
 from latentloom.weights.files import Array
 
 
-class Lora(nn.Module):
+class LoraLayer(nn.Module):
     def __init__(self, base: Any, down: Array, up: Array, scale: float) -> None:
         super().__init__()
         self.base, self.scale = base, scale

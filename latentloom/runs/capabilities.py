@@ -3,13 +3,54 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from latentloom.config.model import THROUGH_PEFT
+from latentloom.adapters.methods import method_for
 from latentloom.config.optimizer import AdamW
 from latentloom.config.settings import Settings
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system import extras
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError
+
+
+class EngineTraits(NamedTuple):
+    """How an engine differs, as far as the layers without a framework must know."""
+
+    title: str
+    package: str  # under latentloom.engines
+    how_to_install: str
+    whole_graph: str = ""  # what it compiles a whole step into. AMP and ZeRO are passes over that.
+    cpu_amp_and_zero: bool = False
+    cpu_kernels: bool = False  # `graph.tuned` gives frozen layers faster kernels on a CPU.
+    cuda_graphs: bool = False
+    runs_ahead: bool = False  # On a GPU, `step` returns before the work is done.
+    saves_shards: bool = False  # Under ZeRO, each rank writes its own part of a checkpoint.
+    finds_micro_batch: bool = False
+    runs_on_ray: bool = False
+    scores_images: bool = False
+
+
+# In the order of preference: the torch beside OneFlow is too old for the PyTorch engine.
+ENGINES = {
+    "oneflow": EngineTraits(
+        "OneFlow",
+        "oneflow",
+        "On Python 3.10, run `pip install '.[oneflow]'`, or `make install ENGINE=oneflow`",
+        whole_graph="one nn.Graph",
+    ),
+    "torch": EngineTraits(
+        "PyTorch",
+        "pytorch",
+        "On Python 3.11 or later, run `pip install .`, or `make install`",
+        cpu_amp_and_zero=True,
+        cpu_kernels=True,
+        cuda_graphs=True,
+        runs_ahead=True,
+        saves_shards=True,
+        finds_micro_batch=True,
+        runs_on_ray=True,
+        scores_images=True,
+    ),
+}
 
 
 class Limit(NamedTuple):
@@ -24,7 +65,7 @@ def _own_decay(settings: Settings, decay: float | None) -> bool:
 
 LIMITS = (
     Limit(
-        "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: s.model.kind in THROUGH_PEFT
+        "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: method_for(s.model).uses_peft
     ),
     Limit("an optimizer other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
     Limit("graph.backend=onnxruntime", ("torch",), lambda s: s.graph.backend == "onnxruntime"),
@@ -52,7 +93,7 @@ LIMITS = (
     ),
     Limit(
         "train.train_micro_batch_size=auto",
-        ("torch",),
+        tuple(name for name, traits in ENGINES.items() if traits.finds_micro_batch),
         lambda s: s.train.train_micro_batch_size == "auto",
     ),
     Limit(
@@ -87,7 +128,7 @@ def enforce_model(base: PretrainedModel, engine: str) -> None:
 def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
     obstacles = {
         f"on {hardware.name}: only on a CPU, with --device cpu": hardware.device != "cpu",
-        f"model.adapter={settings.model.kind}": settings.model.kind in ("boft", *THROUGH_PEFT),
+        f"model.adapter={settings.model.kind}": not method_for(settings.model).runs_on_onnx_runtime,
         "with train.activation_checkpoint.enabled=True": (
             settings.train.activation_checkpoint.enabled is True
         ),

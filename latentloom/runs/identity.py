@@ -9,8 +9,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from latentloom.adapters.methods import method_for
+from latentloom.adapters.methods.interface import Method
 from latentloom.config.datasets import DreamBoothDataset, TrainLoader, TXTDataset
-from latentloom.config.model import LOW_RANK, ORTHOGONAL, StableDiffusion
+from latentloom.config.model import StableDiffusion
 from latentloom.config.optimizer import AdamW, OptimizerParams
 from latentloom.config.python_files import get_config
 from latentloom.config.settings import Settings
@@ -82,12 +84,12 @@ def describe(
     }
 
 
-def method_of(checkpoint: Checkpoint) -> StableDiffusion:
+def method_of(checkpoint: Checkpoint) -> Method:
     keys = {
         k.removeprefix("model."): v for k, v in checkpoint.run.items() if k.startswith("model.")
     }
     with blaming(checkpoint.folder / STATE):
-        return StableDiffusion(**keys)
+        return method_for(StableDiffusion(**keys))
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
@@ -96,12 +98,12 @@ def family_of(checkpoint: Checkpoint) -> Family:
 
 
 def base_of(checkpoint: Checkpoint, moved_to: str | None) -> PretrainedModel:
-    method = method_of(checkpoint)
+    config = method_of(checkpoint).config
     if moved_to is None:
-        base = find_model(method.model_path, method.revision, method.usage)
+        base = find_model(config.model_path, config.revision, config.usage)
     else:
-        own_configs = dataclasses.replace(method.usage, base_config=None)
-        overrides = method.usage if os.path.isfile(moved_to) else own_configs
+        own_configs = dataclasses.replace(config.usage, base_config=None)
+        overrides = config.usage if os.path.isfile(moved_to) else own_configs
         base = find_model(moved_to, None, overrides)
     if folder := checkpoint.run.get(TOKENIZER_SOURCE):
         if base.tokenizer_digest(Path(folder)) != checkpoint.run["tokenizer"]:
@@ -180,20 +182,10 @@ def _model_digest(base: PretrainedModel) -> str:
     return key_of(*map(base.digest, (*base.components, "scheduler")))[:16]
 
 
-def _spelled_out(method: StableDiffusion) -> StableDiffusion:
+def _spelled_out(config: StableDiffusion) -> StableDiffusion:
     """One spelling for each method, with the defaults that its tensors depend on written in."""
-    keys: dict[str, Any] = {"train_with_lora": method.has_adapter}
-    if method.kind == "lora":
-        keys["adapter"] = None
-    if method.kind in LOW_RANK:
-        keys |= {"lora_rank": method.rank, "lora_alpha": method.alpha}
-    if method.kind in ORTHOGONAL and not method.boft_block_num:
-        keys["boft_block_size"] = method.block_size(0)
-    if method.kind == "boft":
-        keys["boft_n_butterfly_factor"] = method.factors
-    if method.kind == "tokens":
-        keys["num_vectors"] = method.num_vectors or 1
-    return dataclasses.replace(method, **keys)
+    keys = method_for(config).written_out()
+    return dataclasses.replace(config, train_with_lora=config.has_adapter, **keys)
 
 
 def _changes(

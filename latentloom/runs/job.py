@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from latentloom.adapters.dropout import BlockDropout
-from latentloom.adapters.layers import chosen_layers
+from latentloom.adapters.methods import method_for
+from latentloom.adapters.methods.interface import Method
 from latentloom.config.settings import Settings
 from latentloom.data.batches import Batches
 from latentloom.data.caching import Caching
@@ -24,7 +24,6 @@ from latentloom.runs.folder import RunFolder
 from latentloom.runs.plan import Plan
 from latentloom.runs.state import TrainedState
 from latentloom.system.devices import DEVICES
-from latentloom.system.errors import UserError
 
 VALIDATION_SEED = 0  # Not the run's, so that runs of different seeds can be compared.
 
@@ -41,6 +40,10 @@ class Job:
     resume_from: Checkpoint | None = None
     first_weights: Checkpoint | None = None  # train.load_weight
     saves: bool = True  # False in a benchmark
+
+    @property
+    def method(self) -> Method:
+        return method_for(self.settings.model)
 
     @property
     def folder(self) -> RunFolder:
@@ -73,18 +76,6 @@ class Job:
     def tokenizer(self) -> Tokenizer:
         return self.base.load_tokenizer(self.settings.model.new_tokens)
 
-    def initial_tokens(self) -> list[int]:
-        """For each new vector, the known token that it starts as. Several take turns."""
-        method = self.settings.model
-        ids = self.base.load_tokenizer({}).ids(method.initializer_token or "")
-        vectors = method.num_vectors or 1
-        if not 0 < len(ids) <= vectors:
-            raise UserError(
-                f"model.initializer_token {method.initializer_token!r} is {len(ids)} tokens, and "
-                f"model.num_vectors is {vectors}. Choose a commoner word, or more vectors."
-            )
-        return [ids[vector % len(ids)] for vector in range(vectors)]
-
     def batches(self, load_encoder: Callable[[], Encode]) -> Batches:
         base, train = self.base, self.settings.train
         return Batches(
@@ -97,17 +88,9 @@ class Job:
             Encodings(base, self.caching.components, train.cache.max_gb, load_encoder),
             is_masked=any(subset.images.masks for subset in self.corpus.subsets),
             noise_offset=train.noise_offset,
-            dropout=self._dropout(),
+            dropout=self.method.dropout(base, train.seed),
         )
 
     def validation_batches(self, training: Batches, corpus: Corpus) -> Batches:
         rows = Rows(corpus, self.plan.global_batch, VALIDATION_SEED)
         return dataclasses.replace(training, rows=rows, dropout=None, spreads_timesteps=True)
-
-    def _dropout(self) -> BlockDropout | None:
-        method = self.settings.model
-        if not method.boft_dropout:
-            return None
-        widths = (width for _, width in chosen_layers(method, self.base).values())
-        blocks = tuple(width // method.block_size(width) for width in widths)
-        return BlockDropout(blocks, method.factors, method.boft_dropout, self.settings.train.seed)

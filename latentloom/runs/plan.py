@@ -6,9 +6,11 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Literal
 
+from latentloom.adapters.methods import method_for
 from latentloom.config.optimizer import AdamW
 from latentloom.config.settings import Settings, Train
 from latentloom.runs import capabilities
+from latentloom.runs.capabilities import ENGINES, EngineTraits
 from latentloom.system import limits
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import FastPathFailed, UserError
@@ -39,6 +41,10 @@ class Plan:
     memory_savings: Sequence[str] = ()  # what it has turned to, since memory ran out
 
     @property
+    def traits(self) -> EngineTraits:
+        return ENGINES[self.engine]
+
+    @property
     def uses_onnx_runtime(self) -> bool:
         return self.compiled and self.backend == "onnxruntime"
 
@@ -51,7 +57,7 @@ def make_plan(
     settings: Settings, engine: str, hardware: Hardware, ranks: int, samples: int
 ) -> Plan:
     capabilities.enforce(settings, engine)
-    train = settings.train
+    train, traits = settings.train, ENGINES[engine]
     micro_batch, accumulation = batch_sizes(train, ranks)
     epoch = Fraction(samples, micro_batch * ranks * accumulation)
     steps = max(train.train_iter, steps_by_epochs(train, epoch))
@@ -75,7 +81,7 @@ def make_plan(
     elif compiled and hardware.cannot_compile:
         warnings.append(f"Running eagerly: {hardware.cannot_compile}.")
         compiled = False
-    obstacle = _obstacle_to_zero(settings, engine, hardware, compiled)
+    obstacle = _obstacle_to_zero(settings, traits, hardware, compiled)
     if on_ort and train.amp.enabled:
         warnings.append("AMP stays in fp32: ONNX Runtime has none on a CPU.")
     zero, recompute = train.zero_optimization, train.activation_checkpoint
@@ -83,8 +89,8 @@ def make_plan(
     if zero.enabled is True and ranks > 1 and obstacle:
         warnings.append(f"Training replicated, without ZeRO: {obstacle}.")
     # Stages 1 and 2 shard only what is trained, and an adapter is a small part of the memory.
-    zero_helps = zero.enabled is True or stage == 3 or settings.model.kind == "full"
-    can_record = engine == "torch" and hardware.device == "cuda" and settings.graph.cuda_graphs
+    zero_helps = zero.enabled is True or stage == 3 or method_for(settings.model).is_full
+    can_record = traits.cuda_graphs and hardware.device == "cuda" and settings.graph.cuda_graphs
     return Plan(
         engine=engine,
         hardware=hardware,
@@ -92,7 +98,7 @@ def make_plan(
         compiled=compiled,
         backend=settings.graph.backend,
         cuda_graphs=can_record and not obstacle_to_cuda_graphs(settings, ranks),
-        precision="fp32" if on_ort else _precision(train, engine, hardware, compiled, warnings),
+        precision="fp32" if on_ort else _precision(train, traits, hardware, compiled, warnings),
         zero_stage=stage if zero.enabled is True else 0,
         checkpointed_share=recompute.share if recompute.enabled is True else 0.0,
         micro_batch=micro_batch,
@@ -157,7 +163,7 @@ def without(plan: Plan, failure: FastPathFailed) -> tuple[Plan, str]:
         replace(plan, compiled=False),
         f"Compiling failed ({failure.reason}). Going on eagerly",
     )
-    if plan.engine == "oneflow" and (plan.precision != "fp32" or plan.spare_zero_stage):
+    if plan.traits.whole_graph and (plan.precision != "fp32" or plan.spare_zero_stage):
         plan = replace(plan, precision="fp32", zero_stage=0, spare_zero_stage=0)
         line += ", in fp32 and without ZeRO"  # Both are passes over the graph.
     return plan, f"{line}."
@@ -216,7 +222,7 @@ def _exact(number: float) -> Fraction:
 
 
 def _precision(
-    train: Train, engine: str, hardware: Hardware, compiled: bool, warnings: list[str]
+    train: Train, traits: EngineTraits, hardware: Hardware, compiled: bool, warnings: list[str]
 ) -> Precision:
     if not train.amp.enabled:
         return "fp32"
@@ -225,12 +231,14 @@ def _precision(
         if hardware.has_bf16 and wanted != "fp16":
             return "bf16"
         reason = "this CPU has no native bf16" if wanted != "fp16" else "fp16 needs a GPU"
-        warnings.append(
-            f"AMP stays in fp32: {'OneFlow has none on a CPU' if engine == 'oneflow' else reason}."
-        )
+        if not traits.cpu_amp_and_zero:
+            reason = f"{traits.title} has none on a CPU"
+        warnings.append(f"AMP stays in fp32: {reason}.")
         return "fp32"
-    if engine == "oneflow" and not compiled:
-        warnings.append("AMP stays in fp32: OneFlow applies it only with graph.enabled=True.")
+    if traits.whole_graph and not compiled:
+        warnings.append(
+            f"AMP stays in fp32: {traits.title} applies it only with graph.enabled=True."
+        )
         return "fp32"
     if wanted == "fp16" and hardware.device == "hpu":
         raise UserError("On Gaudi, train.amp.dtype must be auto or bf16.")
@@ -239,9 +247,13 @@ def _precision(
     return "bf16" if hardware.has_bf16 and wanted != "fp16" else "fp16"
 
 
-def _obstacle_to_zero(settings: Settings, engine: str, hardware: Hardware, compiled: bool) -> str:
-    if engine == "oneflow" and not (compiled and hardware.device == "cuda"):
-        return f"OneFlow's ZeRO {'aborts on CPU ranks' if compiled else 'needs graph.enabled=True'}"
+def _obstacle_to_zero(
+    settings: Settings, traits: EngineTraits, hardware: Hardware, compiled: bool
+) -> str:
+    if traits.whole_graph and not compiled:
+        return f"{traits.title}'s ZeRO needs graph.enabled=True"
+    if hardware.device == "cpu" and not traits.cpu_amp_and_zero:
+        return f"{traits.title}'s ZeRO aborts on CPU ranks"
     if compiled and settings.graph.backend == "onnxruntime":
         return "ONNX Runtime needs whole weights"
     return "" if isinstance(settings.optim, AdamW) else "only latentloom's AdamW can be sharded"

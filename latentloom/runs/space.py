@@ -1,10 +1,7 @@
 """Whether the disk has room for what a run will write."""
 
-import math
 from pathlib import Path
 
-from latentloom.adapters.layers import chosen_layers, trained_components
-from latentloom.config.model import ORTHOGONAL
 from latentloom.runs.folder import is_finished
 from latentloom.runs.job import Job
 from latentloom.system.disk import free_bytes
@@ -16,19 +13,14 @@ _FP32 = 4
 def check_space(job: Job) -> None:
     """Counts as free the checkpoints that are there, which the run will prune or replace."""
     train, plan, base = job.settings.train, job.plan, job.base
-    trained = _FP32 * _trained_parameters(job)
+    trained = _FP32 * job.method.parameter_count(base)
     checkpoint = trained * (4 if train.ema.enabled else 3)
     periodic = (plan.steps - 1) // plan.save_period
     # The newest is written before the oldest is pruned.
     held = min(periodic, train.checkpointer.max_to_keep or periodic) + 1
     export = 2 * trained
-    if job.settings.model.kind == "full":
-        files = {
-            x
-            for component in base.weighted()
-            if base.has(component)
-            for x in base.weight_files(component)
-        }
+    if job.method.is_full:
+        files = {x for name in filter(base.has, base.weighted()) for x in base.weight_files(name)}
         export = max(trained, sum(file.stat().st_size for file in files))
 
     needed = held * checkpoint + export
@@ -41,29 +33,6 @@ def check_space(job: Job) -> None:
             f"{held} x {_amount(checkpoint)} of checkpoints, and {_amount(export)} to export. Free "
             "some room, pass --out another disk, or lower train.checkpointer.max_to_keep."
         )
-
-
-def _trained_parameters(job: Job) -> int:
-    """Exact for full training and LoRA, and near enough for the rest, which are as small."""
-    method, base = job.settings.model, job.base
-    if method.kind == "tokens":
-        return (method.num_vectors or 1) * sum(map(base.text_width, base.text_encoders))
-    if method.kind == "full":
-        shapes = (
-            base.weights(component).shapes().items()
-            for component in trained_components(method, base)
-        )
-        return sum(
-            math.prod(x)
-            for component in shapes
-            for n, x in component
-            if not n.startswith("decoder.")
-        )
-    layers = chosen_layers(method, base).values()
-    if method.kind in ORTHOGONAL:
-        return sum(method.factors * method.block_size(n) * n + outputs for outputs, n in layers)
-    pairs = 2 if method.kind == "loha" else 1
-    return sum(pairs * method.rank * (shape[0] + math.prod(shape[1:])) for shape in layers)
 
 
 def _size(folder: Path) -> int:

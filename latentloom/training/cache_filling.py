@@ -9,7 +9,6 @@ from latentloom.data.encodings import Unencoded
 from latentloom.data.images import Facts
 from latentloom.data.prefetch import ahead
 from latentloom.data.rows import Row
-from latentloom.data.sources.folder import Folder
 from latentloom.data.views import View
 from latentloom.system.errors import BadSample
 from latentloom.training.cache_sharing import CacheGroup
@@ -54,14 +53,14 @@ class _Search:
             len(images.source) * shapes
             for subset in corpus.subsets
             for images, shapes in ((subset.images, 1), (subset.classes, len(corpus.shapes)))
-            if images and isinstance(images.source, Folder)
+            if images and images.source.is_listed
         )
 
     def see(self, row: Row) -> None:
         source, survey, batches = row.images.source, row.images.survey, self._batches
-        if not (isinstance(source, Folder) and survey):
+        if not (source.is_listed and survey):
             return
-        sample, own = (id(source), row.sample, row.shape), source.entries[row.sample].captions
+        sample, own = (id(source), row.sample, row.shape), source.captions(row.sample)
         if sample not in self._lacking:
             self._lacking[sample] = (
                 self._views(row, survey.facts(row.sample)),

@@ -6,8 +6,6 @@ from pathlib import Path
 
 from latentloom.data.corpus import Subset
 from latentloom.data.masks import MASKLABEL
-from latentloom.data.sources.folder import Folder
-from latentloom.data.sources.shards import ShardSet
 from latentloom.runs.job import Job
 from latentloom.runs.plan import steps_by_epochs
 from latentloom.system import shipped
@@ -47,7 +45,7 @@ def _about_the_schedule(job: Job) -> Iterator[str]:
 
 def _about_the_model(job: Job) -> Iterator[str]:
     base = job.base
-    if base.tokenizer and job.settings.model.kind != "full":
+    if base.tokenizer and not job.method.is_full:
         yield (
             f"The run uses the tokenizer in {base.tokenizer}, and an adapter's file cannot hold "
             "one. Only an export with --merge carries it."
@@ -59,13 +57,12 @@ def _about_captions(subset: Subset, key: str) -> Iterator[str]:
     remedy = (
         "To train on them, use the text_to_image recipe; model.train_with_lora=True for a LoRA."
     )
-    if isinstance(source, Folder):
-        if source.has_unread_captions and Path(path) != shipped.DEMO_SUBJECT:
-            yield f"{path} has captions, and --prompt replaces them. {remedy}"
-        if several := source.of_several_lines:
-            yield (
-                f"{len(several)} of the captions have several lines, which are joined. To take one "
-                f"line at a time, set {key}.caption_per_line=True:{listing(several, most=3)}"
-            )
-    elif isinstance(source, ShardSet) and subset.dataset.prompts[0]:
+    if source.has_unread_captions and Path(path) != shipped.DEMO_SUBJECT:
+        yield f"{path} has captions, and --prompt replaces them. {remedy}"
+    elif source.has_unread_captions is None and subset.dataset.prompts[0]:
         yield f"--prompt replaces any captions in {path}. {remedy}"
+    if several := source.of_several_lines:
+        yield (
+            f"{len(several)} of the captions have several lines, which are joined. To take one "
+            f"line at a time, set {key}.caption_per_line=True:{listing(several, most=3)}"
+        )

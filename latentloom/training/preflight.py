@@ -6,8 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from latentloom.adapters.layers import chosen_layers
-from latentloom.adapters.start import first_lora
 from latentloom.config.datasets import DreamBoothDataset, TrainLoader, held_out
 from latentloom.config.optimizer import ExternalOptimizerConfig
 from latentloom.config.settings import Settings, check
@@ -15,7 +13,6 @@ from latentloom.data.caching import choose
 from latentloom.data.corpus import Corpus
 from latentloom.data.masks import is_a_folder
 from latentloom.data.sources import is_on_disk
-from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.storage import is_remote
 from latentloom.families import hub
 from latentloom.families.pretrained import FastPath, PretrainedModel
@@ -79,15 +76,6 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     return job.replanned(warnings=(*plan.warnings, *model_warnings, *cautions(job)))
 
 
-def check_layers(job: Job) -> None:
-    """Needs the weights' shapes, which a model on the hub has only once it is downloaded."""
-    method = job.settings.model
-    if method.lora_weights:
-        first_lora(method, job.base, seed=0)
-    elif method.has_adapter:
-        chosen_layers(method, job.base)
-
-
 def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
     """The job with the checkpoint that it starts from, if any."""
     if resume and (checkpoint := job.folder.latest()):
@@ -125,20 +113,20 @@ def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
 def _check_method(job: Job) -> None:
     method, optim = job.settings.model, job.settings.optim
     tokenizer = job.tokenizer()
-    if job.base.revision is None:
-        check_layers(job)
+    # Layers' shapes need the weights, which a model on the hub has only once it is downloaded.
+    if job.base.revision is None or not method.has_adapter:
+        job.method.check(job.base)
     if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
         raise UserError("optim.params.text_encoder_lr needs model.train_text_encoder=True.")
     if isinstance(optim, ExternalOptimizerConfig):
         optim.locate()
     if method.placeholder_token:
-        job.initial_tokens()
         new = tokenizer.ids(method.placeholder_token)[0]
         for subset in job.corpus.subsets:
             source, prompt = subset.images.source, subset.dataset.prompts[0]
-            if prompt or isinstance(source, Folder):  # Shards are not read through for this.
-                entries = source.entries if isinstance(source, Folder) else ()
-                texts = [prompt] if prompt else (c for e in entries for c in e.captions)
+            if prompt or source.is_listed:  # Shards are not read through for this.
+                own = (text for index in range(len(source)) for text in source.captions(index))
+                texts = [prompt] if prompt else own
                 if not any(new in tokenizer.ids(text) for text in texts):
                     raise UserError(
                         f"No prompt for {subset.dataset.path} has {method.placeholder_token}, so "

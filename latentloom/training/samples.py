@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from PIL import Image
 
-from latentloom.adapters.trained import patch_of
 from latentloom.inference.generator import ImageGenerator, Sampling
 from latentloom.runs.job import Job
 from latentloom.weights.files import Array
@@ -19,7 +18,7 @@ def sampling_of(job: Job) -> Sampling:
 
 def generate_grid(job: Job, weights: Mapping[str, Array]) -> Image.Image:
     samples, size = job.settings.train.samples, job.corpus.loader.size
-    patch = patch_of(job.settings.model, weights, "The run")
+    patch = job.method.patch(weights, "The run")
     device = job.plan.hardware.device
     generator = ImageGenerator(job.base, patch, safety_checker=False, eager=True, device=device)
     grid = Image.new("RGB", (samples.num * size, len(samples.prompts) * size))

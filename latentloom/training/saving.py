@@ -18,7 +18,7 @@ def save(job: Job, engine: Engine, rank: int, steps: int) -> None:
     engine.gather(0)  # The draft is there, and the last one has been published.
     try:
         (sees_draft,) = engine.gather(_is_visible(job))
-        in_pieces = plan.engine == "torch" and bool(plan.zero_stage) and all(sees_draft)
+        in_pieces = plan.traits.saves_shards and bool(plan.zero_stage) and all(sees_draft)
         shards = plan.ranks if in_pieces else 1
         state = engine.state(whole=not in_pieces)
         if rank < shards:

@@ -29,7 +29,7 @@ class StepTracker:
 
     def __init__(self, job: Job, data_loader: DataLoader, progress: Progress | None) -> None:
         self._data_loader, self._progress, self._rates = data_loader, progress, job.learning_rates()
-        self._lag = int(job.plan.engine == "torch" and job.plan.hardware.device == "cuda")
+        self._lag = int(job.plan.traits.runs_ahead and job.plan.hardware.device == "cuda")
         self._optimizer_steps = job.resume_from.optimizer_steps if job.resume_from else 0
         self._skips = Skips(job.plan.precision == "fp16")
         self._open: deque[_Entry] = deque()

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from latentloom import StableDiffusion, UserError
-from latentloom.adapters.changes import Change
+from latentloom.adapters.changes import BoftChange
 from latentloom.adapters.dropout import BlockDropout
 from latentloom.adapters.reading import read_adapter
 from latentloom.families.registry import find_model
@@ -92,7 +92,7 @@ def test_boft_is_the_dense_butterfly_and_merges_to_it(factors, size, groups):
         dense = (dense_rotation(blocks) @ weight.double().T).T * scales
         leaves = (x := torch.randn(16, weight.shape[1], requires_grad=True)), blocks, scales
         assert_same_with_gradients(layer(x), leaves, x.double() @ dense.T + bias, leaves)
-        change = Change("boft", {"boft_R": blocks.data.numpy(), "boft_s": scales.data.numpy()})
+        change = BoftChange({"boft_R": blocks.data.numpy(), "boft_s": scales.data.numpy()})
         np.testing.assert_allclose(change.applied(weight.numpy()), dense.detach(), atol=1e-6)
 
 

@@ -30,7 +30,6 @@ from harness import (
 from judge import is_subject
 
 from latentloom import engines
-from latentloom.adapters.trained import patch_of
 from latentloom.adapters.writing import write_for_peft
 from latentloom.system.errors import FastPathFailed
 
@@ -224,7 +223,7 @@ def test_peft_with_its_cuda_extension_reads_two_butterfly_factors(job, families,
     from peft import PeftModel
 
     engine, _ = run_steps(trained := job("cpu", "boft", "optim.lr=0.05", *PLAIN))
-    (adapter,) = patch_of(trained.settings.model, engine.weights(), "").adapters
+    (adapter,) = trained.method.patch(engine.weights(), "").adapters
     write_for_peft(tmp_path, adapter, trained.settings.model, None)
     unet = UNet2DConditionModel.from_pretrained(families / "sd1/unet").cuda()
     inputs = torch.randn(1, 4, 8, 8), torch.ones(1), torch.randn(1, 5, 16)

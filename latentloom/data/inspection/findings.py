@@ -10,7 +10,6 @@ import numpy as np
 
 from latentloom.data import buckets
 from latentloom.data.images import Size
-from latentloom.data.sources.folder import Folder
 from latentloom.data.sources.interface import Source
 from latentloom.data.survey import Survey
 from latentloom.data.views import View
@@ -50,10 +49,8 @@ class Findings:
         return View.of(size, shape, background=self.background)
 
     def captions(self, index: int) -> tuple[str, ...]:
-        if isinstance(self.source, Folder):
-            return self.source.entries[index].captions
         with suppress(BadSample):
-            return self.source.read(index).captions
+            return self.source.captions(index)
         return ()
 
     def lines(self, count_tokens: Callable[[str], int], limit: int, is_exact: bool) -> list[str]:
@@ -84,7 +81,7 @@ class Findings:
             "long captions": ("" if is_exact else "at least ")
             + _counted(long, f" over {limit} tokens, read in chunks"),
             "several lines": _counted(
-                source.of_several_lines if isinstance(source, Folder) else (),
+                source.of_several_lines,
                 " joined; caption_per_line=True takes one line at a time",
             ),
             "duplicates": _counted(

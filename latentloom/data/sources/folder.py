@@ -4,7 +4,7 @@ import errno
 import posixpath
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,8 +35,9 @@ class Folder(Source):
     problems: Sequence[str] = ()
     passed_over: Sequence[str] = ()
     kind: str = "a folder"
-    has_unread_captions: bool = False  # which a prompt replaces
-    of_several_lines: Sequence[str] = ()  # where captions are whose lines were joined
+    has_unread_captions: bool = False
+    of_several_lines: Sequence[str] = ()
+    is_listed = True
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -60,6 +61,21 @@ class Folder(Source):
 
     def shards(self) -> Sequence[Indices]:
         return [np.repeat(np.arange(len(self)), [entry.repeats for entry in self.entries])]
+
+    def captions(self, index: int) -> tuple[str, ...]:
+        return self.entries[index].captions
+
+    def fingerprint(self) -> bytes:
+        return ascii([entry[1:] for entry in self.entries]).encode()
+
+    def passed_over_paths(self) -> Sequence[str]:
+        return [f"{self.root}/{name}" for name in self.passed_over]
+
+    def files_under(self) -> tuple[Path, list[str]]:
+        return self.root, [entry.name for entry in self.entries]
+
+    def only(self, indices: Sequence[int]) -> "Folder":
+        return replace(self, entries=[self.entries[index] for index in indices])
 
 
 def read_folder(

@@ -3,7 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 from latentloom.data.order import Indices
 from latentloom.system.errors import UserError
@@ -36,6 +37,11 @@ class Source(ABC):
     kind: str  # for people: "a folder", "3 tar shards"
     problems: Sequence[str] = ()  # samples that were found unusable, and are not numbered
     passed_over: Sequence[str] = ()  # files that are neither samples nor system litter
+    of_several_lines: Sequence[str] = ()  # where captions are whose lines were joined
+    has_unread_captions: bool | None = False  # which a prompt replaces. None if that is not known.
+    # A listed source knows every sample's name and captions without reading it, and is checked
+    # and encoded before a run. The others are streamed.
+    is_listed: ClassVar[bool] = False
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -54,6 +60,37 @@ class Source(ABC):
     def shards(self) -> Sequence[Indices]:
         """An epoch's samples, repeats included, in groups that are best read together."""
         return [range(len(self))]
+
+    def captions(self, index: int) -> tuple[str, ...]:
+        """Raises BadSample."""
+        return self.read(index).captions
+
+    def neighbors(self, index: int) -> range:
+        """The samples that are cheap to read once this one has been."""
+        return range(len(self))
+
+    def fingerprint(self) -> bytes:
+        """What identifies the samples besides their images. It must not depend on their place."""
+        return b""
+
+    def passed_over_paths(self) -> Sequence[str]:
+        return self.passed_over
+
+    @property
+    def fetched_together(self) -> int | None:
+        """How many samples one `prefetch` brings, on average. None if reading needs none."""
+        return None
+
+    def prefetch(self, index: int) -> None:  # noqa: B027
+        """Download or unpack what reading this sample will need."""
+
+    def files_under(self) -> tuple[Path, list[str]] | None:
+        """Where each sample is a file of its own: their folder, and their names in it."""
+        return None
+
+    def only(self, indices: Sequence[int]) -> "Source":
+        """A listed source with just these samples."""
+        raise NotImplementedError
 
 
 def find_column(columns: Iterable[str], chosen: str | None, usual: Sequence[str]) -> str | None:

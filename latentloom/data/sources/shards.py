@@ -42,6 +42,7 @@ class Bytes:
 
 class ShardSet(Source):
     format: str
+    has_unread_captions = None
 
     def __init__(self, shards: Sequence[Shard], reading: Reading) -> None:
         self._shards = [shard for shard in shards if shard.samples]
@@ -76,6 +77,20 @@ class ShardSet(Source):
 
     def shards(self) -> list[range]:
         return list(itertools.starmap(range, itertools.pairwise(self._starts)))
+
+    def neighbors(self, index: int) -> range:
+        shard = self.shard_of(index)
+        return range(self._starts[shard], self._starts[shard + 1])
+
+    def fingerprint(self) -> bytes:
+        return repr([file.size for file in self.files()]).encode()
+
+    @property
+    def fetched_together(self) -> int | None:
+        return len(self) // len(self._shards) if self.is_copied else None
+
+    def prefetch(self, index: int) -> None:
+        self.open(self.shard_of(index))
 
     def files(self) -> list[File]:
         return [shard.file for shard in self._shards]

@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from latentloom.model.families.clip import text_model
-from latentloom.model.lora import Lora
+from latentloom.model.lora import LoraLayer
 
 
 def tune_attention(unet: nn.Module, on_cpu: bool) -> None:
@@ -15,7 +15,7 @@ def tune_attention(unet: nn.Module, on_cpu: bool) -> None:
         if name.endswith((".attn1", ".attn2")):
             layers = _on_one_input(attention)
             bases = [getattr(layer, "base", layer) for layer in layers]
-            is_plain = {type(layer) for layer in layers} in ({nn.Linear}, {Lora})
+            is_plain = {type(layer) for layer in layers} in ({nn.Linear}, {LoraLayer})
             # Joining trained weights copies them in every pass, which pays only beside a cast.
             joins = is_plain and bases[0].bias is None
             if joins and not bases[0].weight.requires_grad:
@@ -74,7 +74,7 @@ class _Processor:
 def _project(attn: Any, layers: list[Any], x: torch.Tensor) -> tuple[torch.Tensor, ...]:
     weight = torch.cat([layer.weight for layer in layers]) if attn.joined is None else attn.joined
     y = functional.linear(x, weight)
-    if isinstance(layers[0], Lora):
+    if isinstance(layers[0], LoraLayer):
         down = torch.cat([layer.lora_A.weight for layer in layers])
         up = torch.block_diag(*(layer.lora_B.weight for layer in layers))
         y = y + functional.linear(functional.linear(x, down) * layers[0].scale, up)

@@ -13,7 +13,6 @@ from torch._inductor import config as inductor
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch.nn import functional
 
-from latentloom.config.model import THROUGH_PEFT
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.runs.job import Job
 from latentloom.system.devices import DEVICES
@@ -52,7 +51,7 @@ def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., An
     # Code for any size is fitted to the first that it meets, and resuming can meet another.
     any_size = is_cuda and len(job.corpus.shapes) > 1 and not job.settings.train.deterministic
     in_denoiser = set(model.denoiser.modules())
-    is_whole = job.settings.model.kind not in THROUGH_PEFT  # Dynamo cannot trace all of PEFT.
+    is_whole = not job.method.uses_peft  # Dynamo cannot trace all of PEFT.
     for module in (*blocks, *(_outer_norms(blocks, model.denoiser) if is_cuda else ())):
         forward = compiler(module.forward, fullgraph=is_whole)
         module.forward = _for_any_size(forward) if any_size and module in in_denoiser else forward

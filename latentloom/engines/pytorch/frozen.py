@@ -13,7 +13,7 @@ from torch import nn
 
 from latentloom.engines.pytorch.packed import PackedConvolution, PackedLinear, UnpackedLinear
 from latentloom.engines.pytorch.winograd import Winograd
-from latentloom.model.lora import Lora
+from latentloom.model.lora import LoraLayer
 
 # With fewer tiles, reading Winograd's larger weights takes longer than the arithmetic that it
 # saves. With fewer channels, its transforms do.
@@ -62,7 +62,7 @@ def choose_kernels(unet: Any, batch: int, side: int) -> None:
         parent = unet.get_submodule(parent_path)
         is_stock = type(parent).__module__.startswith("diffusers.")
         # The other adapters read their base's weight.
-        if is_stock or isinstance(parent, Lora | nn.ModuleList):
+        if is_stock or isinstance(parent, LoraLayer | nn.ModuleList):
             own_side = math.ceil(side / 2 ** _depth(path, len(unet.down_blocks)))
             if kernel := _kernel_for(path, getattr(parent, name), batch, own_side):
                 setattr(parent, name, FrozenLayer(kernel))

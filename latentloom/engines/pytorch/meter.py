@@ -21,7 +21,7 @@ def peak_bytes(device: str) -> int:
 def flops_per_image(job: Job) -> float:
     """The denoiser's matmuls, forward and backward. Recomputation and adapters do not count."""
     base, size = job.base, job.corpus.loader.size
-    family, is_full = family_model(base), job.settings.model.kind == "full"
+    family, is_full = family_model(base), job.method.is_full
     arrays = base.text_conditions(np.zeros(base.text_shape, np.float32), base.text_shape[0])
     arrays |= base.image_conditions((size, size), (0, 0), (size, size))
     conditions = {name: torch.from_numpy(x[None]).to("meta") for name, x in arrays.items()}

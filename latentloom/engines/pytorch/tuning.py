@@ -61,7 +61,7 @@ def _tune_unet(unet: Any, job: Job) -> None:
     shards_frozen = plan.zero_stage == 3
     if not shards_frozen:
         tune_attention(unet, on_cpu)
-    if on_cpu and job.settings.model.kind == "full":
+    if on_cpu and job.method.is_full:
         return  # A CPU would copy each trained convolution's weight and gradient, in every pass.
     if on_cpu and plan.precision == "fp32" and not shards_frozen:
         loader = job.corpus.loader

@@ -1,0 +1,89 @@
+"""What the trainer knows about a way of fine-tuning, without a framework."""
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from latentloom.adapters.changes import Adapter
+from latentloom.adapters.dropout import BlockDropout
+from latentloom.adapters.layers import matching_layers
+from latentloom.adapters.patch import WeightPatch
+from latentloom.adapters.reading import changes_in
+from latentloom.config.model import StableDiffusion
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.weights.files import Array, Shape
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    title: ClassVar[str]
+    hub_tag: ClassVar[str]
+    is_full: ClassVar[bool] = False  # It changes the base model's own weights.
+    uses_peft: ClassVar[bool] = False  # PEFT's layers run on PyTorch only, and trace only in part.
+    runs_on_onnx_runtime: ClassVar[bool] = True
+
+    config: StableDiffusion
+
+    def components(self, base: PretrainedModel) -> list[str]:
+        """Those that are trained."""
+        text = base.text_encoders if self.config.trains_text else ()
+        return [base.denoiser, *text, *["vae"] * self.config.train_vae]
+
+    def check(self, base: PretrainedModel) -> None:  # noqa: B027
+        """Refuse settings that do not fit the shapes of the model's weights."""
+
+    def written_out(self) -> dict[str, Any]:
+        """The config's keys that the trained tensors depend on, with their defaults filled in."""
+        return {}
+
+    def dropout(self, base: PretrainedModel, seed: int) -> BlockDropout | None:
+        return None
+
+    @abstractmethod
+    def describe(self, trained: str) -> str:
+        """For the plan. `trained` names the components, as in "the UNet"."""
+
+    @abstractmethod
+    def parameter_count(self, base: PretrainedModel) -> int:
+        """Close enough to check the disk's room with."""
+
+    @abstractmethod
+    def patch(self, weights: Mapping[str, Array], source: object) -> WeightPatch:
+        """What a run's trained tensors change in its base model."""
+
+    @abstractmethod
+    def card_code(self, components: Sequence[str]) -> list[str]:
+        """Lines that load the export in the folder `HERE` into a stock `pipe`."""
+
+
+class AdapterMethod(Method):
+    """It trains small tensors beside some of the frozen layers."""
+
+    diffusers_loads: ClassVar[bool] = False  # Otherwise it is exported in PEFT's format.
+    kohya_module: ClassVar[str | None] = None  # None if kohya's format cannot hold it
+
+    def layers(self, base: PretrainedModel) -> dict[str, Shape]:
+        return matching_layers(base, self.components(base), self.config.adapter_layers)
+
+    def check(self, base: PretrainedModel) -> None:
+        self.layers(base)
+
+    @property
+    def gain(self) -> float:
+        return 1.0
+
+    @abstractmethod
+    def peft_config(self) -> dict[str, Any]: ...
+
+    def patch(self, weights: Mapping[str, Array], source: object) -> WeightPatch:
+        changes = changes_in(weights, source).items()
+        scaled = {name: dataclasses.replace(change, gain=self.gain) for name, change in changes}
+        return WeightPatch(adapters=[Adapter(scaled)])
+
+    def card_code(self, components: Sequence[str]) -> list[str]:
+        if self.diffusers_loads:
+            return ["pipe.load_lora_weights(HERE)"]
+        load = 'pipe.{0} = PeftModel.from_pretrained(pipe.{0}, f"{{HERE}}/{0}").merge_and_unload()'
+        return ["from peft import PeftModel", *map(load.format, components)]
