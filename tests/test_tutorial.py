@@ -1,0 +1,152 @@
+"""The commands of docs/tutorial.md, taken from the page and run in order on the built-in model."""
+
+import json
+import re
+import shlex
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import yaml
+from harness import (
+    EAGER,
+    ROOT,
+    latentloom,
+    metrics,
+    read_images,
+    run,
+    slow_on_oneflow,
+    write_noise_images,
+)
+from PIL import Image
+from safetensors import safe_open
+from safetensors.numpy import load_file
+
+pytestmark = slow_on_oneflow
+PAGE = (ROOT / "docs/tutorial.md").read_text().replace("\\\n", "")
+COMMANDS = re.findall(r"^    ((?:latentloom|cp) .*)", PAGE, re.M)
+# Every count of steps on the page is divided by this, so its numbers must agree with each other.
+SHORTER = 100
+SMALL = {
+    "inspect": ["--size=32"],
+    "train": [
+        *("--size=32", EAGER, "train.evaluation.samples=2"),
+        *("train.samples.steps=2", "train.samples.num=1"),
+    ],
+    "generate": ["--steps=2"],
+}
+LORA = "ComfyUI/models/loras/sks_dog.safetensors"
+
+
+def shortened(text):
+    def fewer(steps):
+        assert int(steps) % SHORTER == 0
+        return int(steps) // SHORTER
+
+    text = re.sub(r"(train_iter=|period=)(\d+)", lambda x: f"{x[1]}{fewer(x[2])}", text)
+    text = re.sub(r"update_(\d{7})", lambda x: f"update_{fewer(x[1]):07}", text)
+    return re.sub(r"model_(\d{7})", lambda x: f"model_{fewer(int(x[1]) + 1) - 1:07}", text)
+
+
+def words_of(command):
+    command = shortened(command).replace("$MODEL", "@demo").replace("$COMFYUI", "ComfyUI")
+    program, *words = shlex.split(command)
+    if words[0] == "train" and "train_iter" not in command:
+        words.append("train.train_iter=2")
+    return [program, *words, *SMALL.get(words[0], ())]
+
+
+def write_photos(folder, count, size, seed):
+    for image in write_noise_images(folder, count, size, seed).glob("*.png"):
+        image.with_suffix(".txt").write_text(f"a photo of sks dog, {folder.name} {image.stem}")
+
+
+@pytest.fixture(scope="module")
+def followed(tmp_path_factory):
+    """The reader's folder at the end of the tutorial, and what each command printed."""
+    home = tmp_path_factory.mktemp("tutorial")
+    write_photos(home / "photos/wide", 3, (64, 40), seed=0)
+    write_photos(home / "photos/tall", 2, (40, 64), seed=1)
+    write_photos(home / "held_out", 2, (64, 40), seed=2)
+    (home / LORA).parent.mkdir(parents=True)
+    outputs = {}
+    for command in COMMANDS:
+        program, *words = words_of(command)
+        done = run("cp", *words, cwd=home) if program == "cp" else latentloom(*words, cwd=home)
+        outputs[command] = done.stdout
+    return SimpleNamespace(
+        home=home, run=home / "output/dog", printed=lambda start: outputs[command_that(start)]
+    )
+
+
+def command_that(start):
+    (command,) = (x for x in COMMANDS if x.startswith(f"latentloom {start} "))
+    return command
+
+
+def test_inspect_finds_the_photos_and_their_shapes(followed):
+    printed = followed.printed("inspect")
+    assert "5 usable" in printed and re.search(r"no caption +0\n", printed)
+    buckets = re.findall(r"(\d+)x(\d+): (\d+)", printed)
+    assert {(int(w) > int(h), int(count)) for w, h, count in buckets} == {(True, 3), (False, 2)}
+    assert np.asarray(Image.open(followed.home / "contact_sheet.png")).std() > 0
+
+
+def test_one_recipe_reads_the_captions_and_the_other_says_that_it_does_not(followed):
+    with_prompt, with_captions = map(followed.printed, ("train lora", "train text_to_image"))
+    assert "--prompt replaces them" in with_prompt and "--prompt replaces" not in with_captions
+    assert re.search(r"New in the cache: .*captions 1\b", with_prompt)
+    assert re.search(r"New in the cache: .*captions 5\b", with_captions)
+    assert len(metrics(followed.home / "output/one_prompt")) == 2
+
+
+def test_each_checkpoint_has_its_grid_and_its_validation_loss(followed):
+    assert len(losses := metrics(followed.run)) == 10 and np.isfinite(losses).all()
+    rows = re.findall(r"^\| (\d+) \| `(samples/\S+)` \| `(model_\w+)` \|$", shortened(PAGE), re.M)
+    assert len(rows) == 3
+    grids = set()
+    for steps, grid, checkpoint in rows:
+        state = json.loads((followed.run / checkpoint / "state.json").read_text())
+        assert state["updates"] * SHORTER == int(steps)
+        assert grid.endswith(f"_{state['updates']:07}.png")
+        grids.add(Image.open(followed.run / grid).tobytes())
+    assert len(grids) == 3
+    assert len(list(followed.run.glob("model_*/state.json"))) == 5  # None was pruned.
+
+    records = list(map(json.loads, (followed.run / "validation.json").read_text().splitlines()))
+    assert [record["updates"] for record in records] == [0, 2, 4, 6, 8, 10]
+    assert len({record["loss"] for record in records}) == 6
+    config = yaml.safe_load((followed.run / "config.yaml").read_text())
+    assert config["train"]["evaluation"]["data"] == str(followed.home / "held_out")
+    assert (followed.run / "report.html").read_text().count("data:image/") >= 6
+
+
+def test_comfyui_gets_the_chosen_checkpoint_under_kohya_s_names(followed):
+    def as_kohya(checkpoint):
+        named = {}
+        for name, tensor in load_file(followed.run / checkpoint / "weights.safetensors").items():
+            layer, matrix = re.fullmatch(r"(unet\..+)\.lora_([AB])\.weight", name).groups()
+            role = {"A": "down", "B": "up"}[matrix]
+            named[f"lora_{layer.replace('.', '_')}.lora_{role}.weight"] = tensor.astype(np.float16)
+        return named
+
+    exported = load_file(followed.home / LORA)
+    chosen, last = as_kohya(shortened("model_0000599")), as_kohya("model_final")
+    alphas = {f"{name.partition('.')[0]}.alpha" for name in chosen}
+    assert set(exported) == {*chosen, *alphas}
+    assert {float(exported[name]) for name in alphas} == {16}
+    for name, tensor in chosen.items():
+        assert exported[name].dtype == np.float16 and np.array_equal(exported[name], tensor)
+        assert 16 in tensor.shape and tensor.any()
+    assert not all(np.array_equal(exported[name], last[name]) for name in last)
+    with safe_open(followed.home / LORA, "np") as file:
+        assert file.metadata().items() >= {"ss_network_dim": "16", "ss_steps": "6"}.items()
+
+
+def test_the_exported_file_changes_what_the_model_generates(followed, tmp_path):
+    shutil.copy(followed.home / LORA, tmp_path)
+    latentloom(*words_of(command_that("generate"))[1:], "--scale=0", cwd=tmp_path)
+    adapted, plain = (read_images(folder / "generated") for folder in (followed.home, tmp_path))
+    assert adapted.shape == plain.shape == (4, 32, 32, 3)
+    assert all((ours != theirs).any() for ours, theirs in zip(adapted, plain, strict=True))
