@@ -4,9 +4,10 @@ import argparse
 import dataclasses
 import re
 import sys
+from collections import Counter
 
 import pytest
-from harness import ROOT, run
+from harness import DATASET, ROOT, run
 
 import latentloom
 from latentloom import cli
@@ -15,9 +16,50 @@ from latentloom.runs import capabilities
 from latentloom.serving.messages import Generation
 from latentloom.system.devices import DEVICES
 
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# Where in a config each public class's arguments go.
+PLACES = {
+    "StableDiffusion": "model",
+    "TrainLoader": "dataloader.train",
+    "TXTDataset": DATASET,
+    "DreamBoothDataset": DATASET,
+    "AdamW": "optim",
+    "OptimizerParams": "optim.params",
+    **{name: "train.scheduler" for name in latentloom.__all__ if name.startswith("Warmup")},
+}
+
 
 def page(name):
     return (ROOT / "docs" / name).read_text()
+
+
+def section(text, heading):
+    """What stands under a second-level heading."""
+    (found,) = re.findall(rf"^## {re.escape(heading)}\n(.*?)(?=^## |\Z)", text, re.M | re.S)
+    return found
+
+
+def listed(text, column):
+    """The code spans in the first column of each table whose first column has this title."""
+    tables = re.findall(rf"^\| {column} \|.*\n\|[-|]+\n((?:\|.*\n)+)", text, re.M)
+    cells = (row.split("|")[1] for table in tables for row in table.splitlines())
+    return [span for cell in cells for span in re.findall(r"`([^`]+)`", cell)]
+
+
+def prose(file):
+    return re.sub(r"^```.*?^```", "", file.read_text(), flags=re.M | re.S)
+
+
+def anchors(file):
+    """As GitHub derives them from the headings."""
+    headings = re.findall(r"^#+ (.+)", prose(file), re.M)
+    slugs = Counter(re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings)
+    return {f"{slug}-{n}" if n else slug for slug, count in slugs.items() for n in range(count)}
+
+
+def links(file):
+    targets = re.findall(r"\]\(([^)\s]+)\)", re.sub(r"`[^`\n]*`", "", prose(file)))
+    return [target for target in targets if "://" not in target]
 
 
 def test_the_support_table_is_the_code_s():
@@ -25,6 +67,7 @@ def test_the_support_table_is_the_code_s():
     assert rows == [
         (limit.setting, *("yes" if e in limit.engines else "refused" for e in ("torch", "oneflow")))
         for limit in capabilities.LIMITS
+        if limit.setting != "an SDXL model"  # The table of families has it.
     ]
 
 
@@ -38,29 +81,56 @@ def test_the_device_table_is_the_code_s():
 
 
 def test_every_field_of_a_request_is_documented():
-    assert not [name for name in Generation.model_fields if f"`{name}`" not in page("serving.md")]
+    assert sorted(listed(page("serving.md"), "Field")) == sorted(Generation.model_fields)
 
 
 def test_every_config_key_is_documented():
-    def keys(node):
+    def keys(node, prefix=""):
         for name, value in node.items():
-            yield from keys(value) if isinstance(value, dict) else [name]
+            if isinstance(value, dict):
+                yield from keys(value, f"{prefix}{name}.")
+            elif name != "_target_":
+                yield prefix + name
 
-    targets = filter(dataclasses.is_dataclass, map(vars(latentloom).get, latentloom.__all__))
-    names = {field.name for target in targets for field in dataclasses.fields(target)}
-    names |= set(keys(resolve(latentloom.load_config("lora")))) - {"_target_"}
-    assert not [name for name in names if not re.search(rf"[`.(\s]{name}\b", page("config.md"))]
+    names = {"train.scheduler", *keys(resolve(latentloom.load_config("lora")))}
+    for name in latentloom.__all__:
+        if dataclasses.is_dataclass(target := getattr(latentloom, name)):
+            names |= {f"{PLACES[name]}.{field.name}" for field in dataclasses.fields(target)}
+    assert sorted(listed(page("config.md"), "Key")) == sorted(names)
 
 
 @pytest.mark.parametrize("command", cli.COMMANDS)
 def test_every_flag_is_documented(command):
     cli.COMMANDS[command].configure(parser := argparse.ArgumentParser(add_help=False))
     flags = [flag for action in parser._actions for flag in action.option_strings]
-    assert not [flag for flag in flags if f"`{flag}" not in page("commands.md")]
+    rows = listed(section(page("commands.md"), f"`latentloom {command}`"), "Flag")
+    assert sorted(row.split()[0] for row in rows) == sorted(flags)
 
 
 def test_every_public_name_is_documented():
-    assert not [name for name in latentloom.__all__ if f"`{name}" not in page("commands.md")]
+    names = listed(section(page("commands.md"), "Python"), "Name")
+    assert sorted(names) == sorted(latentloom.__all__)
+
+
+@pytest.mark.parametrize("file", PAGES, ids=lambda file: file.name)
+def test_every_link_leads_somewhere(file):
+    def resolves(link):
+        path, _, anchor = link.partition("#")
+        target = file.parent / path if path else file
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    assert not [link for link in links(file) if not resolves(link)]
+
+
+def test_the_readme_lists_every_page():
+    rows = re.findall(r"^\| \[.+?\]\((docs/\w+\.md)\) \|", PAGES[0].read_text(), re.M)
+    assert sorted(ROOT / row for row in rows) == PAGES[1:]
+
+
+def test_every_page_that_the_code_names_exists():
+    sources = (x for name in ("latentloom", "configs") for x in (ROOT / name).rglob("*.py"))
+    named = {name for file in sources for name in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert named and not [name for name in named if not (ROOT / name).exists()]
 
 
 def test_the_core_loads_no_framework():
