@@ -2,13 +2,14 @@ from latentloom import AdamW, LazyCall, OptimizerParams
 
 optim = LazyCall(AdamW)(
     params=LazyCall(OptimizerParams)(
-        # One norm over all trained parameters. None turns clipping off.
+        # Clip the gradient to this norm, taken over all trained parameters together.
+        # None turns clipping off.
         clip_grad_max_norm=1.0,
         clip_grad_norm_type=2.0,
-        # The decay of normalisation layers and of biases. None means `weight_decay`.
+        # The weight decay of normalization layers and of biases. None uses `weight_decay`.
         weight_decay_norm=0.0,
         weight_decay_bias=0.0,
-        # The text encoder's own rate. None means `lr`.
+        # A separate learning rate for the text encoder. None uses `lr`.
         text_encoder_lr=None,
     ),
     lr=1e-4,

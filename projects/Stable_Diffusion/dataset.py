@@ -1,4 +1,4 @@
-"""LiBai's location of the datasets."""
+"""The datasets, under the module name that LiBai's configs import them from."""
 
 from latentloom import DreamBoothDataset, TXTDataset
 

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Top CLASS_DIR up to 200 pictures of CLASS_PROMPT. Arguments go to generate_prior_image.py.
+# Generate class (regularization) images of CLASS_PROMPT until CLASS_DIR has 200 of them.
+# Any arguments are passed on to generate_prior_image.py.
 set -euo pipefail
 here=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 

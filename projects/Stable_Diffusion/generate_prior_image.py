@@ -1,4 +1,4 @@
-"""Top a folder of class images up to a count, for prior preservation."""
+"""Generate class (regularization) images for prior preservation, until a folder has enough."""
 
 import sys
 

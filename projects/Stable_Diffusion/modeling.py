@@ -1,4 +1,4 @@
-"""LiBai's location of the model."""
+"""The model, under the module name that LiBai's configs import it from."""
 
 from latentloom import StableDiffusion
 

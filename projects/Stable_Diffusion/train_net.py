@@ -1,4 +1,4 @@
-"""`latentloom train`, for tools/train.sh."""
+"""Runs `latentloom train`. This is the file that tools/train.sh starts."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Fine-tune on captioned images: each a.jpg has its caption in a.txt."""
+"""Fine-tune on captioned images. The caption of a.jpg is in a.txt."""
 
 from omegaconf import OmegaConf
 
@@ -17,7 +17,7 @@ dataloader.train = LazyCall(TrainLoader)(
 )
 
 train.output_dir = "output/stable_diffusion/"
-train.train_iter = 20
+train.train_iter = 20  # Only a trial. Set a real length for your run.
 train.train_micro_batch_size = 1
 train.warmup_ratio = 0.01
 train.log_period = 1

@@ -1,4 +1,7 @@
-"""DreamBooth that trains only a low-rank adapter on the attention layers."""
+"""DreamBooth with a LoRA on the attention layers, and one prompt for all images.
+
+To train a LoRA on captions, use config.py (text_to_image) with model.train_with_lora=True.
+"""
 
 from .dreambooth_config import dataloader, graph, model, optim, train
 

@@ -1,11 +1,11 @@
-"""Train a UNet from random weights, beside the base model's VAE and text encoder."""
+"""Train a UNet from random weights, using the base model's VAE and text encoder."""
 
 from latentloom import LazyCall, WarmupConstantLR
 
 from .config import dataloader, graph, model, optim, train
 
 model.from_scratch = True
-# Dropped captions teach the model what classifier-free guidance subtracts.
+# Caption dropout teaches the unconditional prediction that classifier-free guidance needs.
 dataloader.train.dataset[0].update(size=256, caption_dropout=0.1)
 
 train.train_iter = 500_000

@@ -1,4 +1,4 @@
-"""DreamBooth that pairs each image with one of its class, so that the class is not forgotten."""
+"""DreamBooth with class (regularization) images, so that the model does not forget the class."""
 
 from .dreambooth_config import dataloader, graph, model, optim, train
 

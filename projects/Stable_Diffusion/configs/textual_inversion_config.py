@@ -1,4 +1,4 @@
-"""Textual inversion: learn a new token for the subject, and leave the model as it is."""
+"""Textual inversion: learn a new token for the subject, and leave the model frozen."""
 
 from .dreambooth_config import dataloader, graph, model, optim, train
 
