@@ -220,7 +220,7 @@ def test_weights_move_to_the_other_engine(layouts, tmp_path):
     )
 
 
-def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
+def test_a_checkpoint_of_format_1_resumes_exports_and_reports(tmp_path):
     out = shutil.copytree(ROOT / "tests/fixtures/format_1", tmp_path / "run")
     unbroken = metrics(out)
     resume = (
@@ -236,3 +236,5 @@ def test_a_checkpoint_of_format_1_resumes_and_exports(tmp_path):
     assert metrics(out) == pytest.approx(unbroken, rel=1e-4)
     latentloom("export", out, "--ema", "--out", tmp_path / "ema")
     assert (tmp_path / "ema/pytorch_lora_weights.safetensors").exists()
+    latentloom("report", out)
+    assert "<svg" in (out / "report.html").read_text()
