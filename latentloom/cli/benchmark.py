@@ -42,8 +42,8 @@ _ROWS = {
     "compile_warm_seconds": ("compiling, warm", "{:.0f} s"),
     "break_even_step": ("paid for at step", "{}"),
     "peak_memory_gib": ("peak memory", "{:.1f} GiB"),
-    "matrix_tflops": ("matrix rate", "{:.3g} TFLOP/s"),
-    "share_of_matrix_rate": ("share of that rate", "{:.0%}"),
+    "matrix_tflops": ("matmul peak", "{:.3g} TFLOP/s"),
+    "share_of_matrix_rate": ("MFU", "{:.0%}"),
 }
 _FIGURES = Output(
     "a benchmark's result", starts_with(rb'{\s+"model": [^\n]*\s+"method": .*"compiled"')
@@ -62,7 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--size", type=int, help="in pixels (default: the model's own)")
     add("--batch", type=int, help="the global batch (default: one micro batch a rank)")
     add("--micro-batch", type=int, help="default: a rank's whole share, or 1")
-    add("--ema", action="store_true", help="keep an average of the weights")
+    add("--ema", action="store_true", help="keep an EMA of the weights")
     add("--nproc", type=int, default=1, help="ranks: one a GPU, else on the CPU")
     add("--engine", choices=("auto", *ENGINES), default="auto")
     device_flag.configure(parser)
@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
-    """Also writes the random model and the synthetic pictures, once the keys are checked."""
+    """Also writes the random model and the synthetic images, once the keys are checked."""
     recipe, *needs = METHODS[arguments.method]
     config, architecture = load_config(recipe, needs), ARCHITECTURES.get(arguments.model)
     model = str(work / "model") if architecture else arguments.model

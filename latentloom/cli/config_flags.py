@@ -34,7 +34,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--size", type=int, help="the resolution to train at, in pixels")
     add("--buckets", type=int, help="train on at most this many shapes, not on squares")
     add("--skip-bad", action="store_true", help="leave out broken or uncaptioned images")
-    add("--sample-prompt", action="append", help="draw this as the run goes; may be repeated")
+    add(
+        "--sample-prompt",
+        action="append",
+        help="generate samples from this prompt during the run; may be repeated",
+    )
     add("--out", help="the run's folder")
     add("--demo", action="store_true", help="use the built-in miniature model and its images")
     add("--trust-config", action="store_true", help="let a YAML config run any Python code")

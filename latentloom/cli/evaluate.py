@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--num", type=int, default=4, help="images for each prompt (default 4)")
     add("--data", help="the images to compare with (default: the run's)")
     add("--model", help="where the base model is now, if it has moved since training")
-    add("--ema", action="store_true", help="score the averaged weights")
+    add("--ema", action="store_true", help="score the EMA weights")
     add("--dino", default=DINO, help=f"a hub name, a folder or none (default {DINO})")
     add("--clip", default=CLIP, help=f"likewise (default {CLIP})")
     add("--trust-config", action="store_true", help="let the run's config run any Python code")

@@ -17,7 +17,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("run", type=expanded, metavar="RUN_DIR", help="a run's folder, or one checkpoint in it")
     add("--format", choices=[*FOLDER_FORMATS, *FILE_FORMATS], default="diffusers")
     add("--merge", action="store_true", help="fold the adapter into its base, giving a whole model")
-    add("--ema", action="store_true", help="export the averaged weights")
+    add("--ema", action="store_true", help="export the EMA weights")
     add("--dtype", choices=("fp32", "fp16"), help="default: trained in fp32, the rest as it was")
     add("--model", help="where the base model is now, if it has moved since training")
     add("--out", type=expanded, required=True, help="a new or empty folder, or a new file")

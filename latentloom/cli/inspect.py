@@ -1,4 +1,4 @@
-"""Report on a dataset, and draw what the model will see."""
+"""Report on a dataset, and preview what the model will see."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""The flags that name a model to draw with."""
+"""The flags that name a model to generate with."""
 
 import argparse
 import dataclasses

@@ -37,9 +37,7 @@ def show_next_steps(job: Job) -> None:
     flags += ["--zero-terminal-snr"] * (method.zero_terminal_snr and not job.method.is_full)
     if job.settings.train.ema.enabled:
         run, out = (shlex.quote(short_path(job.folder.path / name)) for name in ("", "ema"))
-        log.info(
-            "To export the averaged weights:\n  %s export %s --ema --out=%s", _command(), run, out
-        )
+        log.info("To export the EMA weights:\n  %s export %s --ema --out=%s", _command(), run, out)
     log.info("Done. To generate from the result:\n  %s generate %s", _command(), " ".join(flags))
 
 

@@ -48,7 +48,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--max-steps", type=int, default=150, help="default 150")
     add("--max-count", type=int, default=8, help="images in a request (default 8)")
     add("--max-queue", type=int, default=32, help="requests that can wait (default 32)")
-    add("--batch-size", type=int, default=4, help="images that are drawn together (default 4)")
+    add("--batch-size", type=int, default=4, help="images that are generated together (default 4)")
     device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--replicas", type=int, help="copies of the model on Ray Serve (default 1)")

@@ -153,7 +153,7 @@ class _Opener:
         if isinstance(dataset, DreamBoothDataset) and (folder := dataset.class_data_root):
             if dataset.num_class_images and not is_on_disk(folder):
                 raise UserError(
-                    f"Cannot draw class images into {folder}: set num_class_images=None."
+                    f"Cannot generate class images into {folder}: set num_class_images=None."
                 )
             if not dataset.num_class_images or list_images(Path(folder)):
                 reading = dataclasses.replace(reading, split=None, image_column=None)

@@ -50,9 +50,9 @@ def why_unused(framework: str, cuda: str | None) -> str:
         other = f", or install a build for an older CUDA from {OTHER_BUILDS}"
         return (
             f"the {name} has driver {driver}, and {framework}'s CUDA {cuda} needs {oldest} or "
-            f"later. Step the driver{other if framework == 'PyTorch' else ''}"
+            f"later. Update the driver{other if framework == 'PyTorch' else ''}"
         )
     return (
         f"{framework} cannot start CUDA {cuda} on the {name}, with driver {driver}. Check "
-        "CUDA_VISIBLE_DEVICES, and step the driver or restart the computer"
+        "CUDA_VISIBLE_DEVICES, and update the driver or restart the computer"
     )

@@ -38,7 +38,7 @@ def top_up(folder: Path, count: int, model: str, prompt: str, **options: Any) ->
         for drawn, image in enumerate(images, start=1):
             _save(image, folder, f"class-{seed + drawn - 1:05d}")
             if drawn % 20 == 0 and drawn < missing:
-                log.info("Drew %d of %d class images", drawn, missing)
+                log.info("Generated %d of %d class images", drawn, missing)
     log.info("%s holds %d class images", folder, max(count, len(present)))
 
 

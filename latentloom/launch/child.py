@@ -31,7 +31,7 @@ def main(folder: str) -> None:
         with explain_full_disk():
             pickle.loads((mailbox / "task").read_bytes())(StopRequest(mailbox))
     except UserError as error:
-        _report(mailbox, "mistake", str(error))
+        _report(mailbox, "user-error", str(error))
     except ChildFailed as failure:  # of the task's own workers
         _report(mailbox, "failure", json.dumps(as_record(failure)))
     except FastPathFailed as failure:

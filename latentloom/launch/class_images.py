@@ -23,7 +23,7 @@ def generate_class_images(job: Job, peers: Peers) -> bool:
             folder = Path(str(dataset.class_data_root))
             if peers.index == 0 and subset.missing_class_images:
                 log.info(
-                    "Drawing %d class images with the base model.", subset.missing_class_images
+                    "Generating %d class images with the base model.", subset.missing_class_images
                 )
                 task = partial(
                     top_up,

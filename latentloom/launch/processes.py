@@ -94,14 +94,14 @@ def _set_aside(file: Path) -> None:
 
 def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[str], Path]) -> None:
     reports = sorted(
-        [*mailbox.glob("*.mistake"), *mailbox.glob("*.failure"), *mailbox.glob("*.crash")]
+        [*mailbox.glob("*.user-error"), *mailbox.glob("*.failure"), *mailbox.glob("*.crash")]
     )
     if reports:
         time.sleep(0.2)  # A dying rank's peers can notice before we do.
     # A child that fails reports and waits, so one that is gone is the cause of the reports.
     codes = {name: code for name, child in children.items() if (code := child.poll()) is not None}
     text = reports[0].read_text(encoding="utf-8") if reports else ""
-    if reports and reports[0].suffix == ".mistake":
+    if reports and reports[0].suffix == ".user-error":
         raise UserError(text or "There is no room left for temporary files. Set TMPDIR.")
     if reports and reports[0].suffix == ".failure":
         raise likeliest_cause([json.loads(text)])

@@ -94,7 +94,7 @@ def _data(subset: Subset) -> str:
     if subset.class_count:
         words += f", each paired with one of {subset.class_count} class images"
     if subset.missing_class_images:
-        words += f" ({subset.missing_class_images} still to draw)"
+        words += f" ({subset.missing_class_images} still to generate)"
     return words + (f", at weight {subset.dataset.weight:g}" if subset.dataset.weight else "")
 
 

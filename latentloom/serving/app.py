@@ -111,10 +111,10 @@ async def _while_connected(work: Awaitable[T], request: Request) -> T:
         if not drawing.done():
             raise APIError(499, "client_left", "The client has closed the connection.")
         if error := drawing.exception():
-            log.error("Drawing failed.", exc_info=error)
+            log.error("Generation failed.", exc_info=error)
             if is_out_of_memory(repr(error)):
                 raise APIError(503, "out_of_memory", "Memory ran out. Try a smaller size.")
-            raise APIError(500, "drawing_failed", "Drawing failed. The server's log says why.")
+            raise APIError(500, "drawing_failed", "Generation failed. The server's log says why.")
         return drawing.result()
     finally:
         drawing.cancel()

@@ -83,7 +83,7 @@ class Evaluator:
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(repr(error)):
                 raise
-            log.warning("No samples after %d steps: drawing them ran out of memory.", steps)
+            log.warning("No samples after %d steps: generating them ran out of memory.", steps)
             return
         with written_aside(file) as draft:
             grid.save(draft)

@@ -46,7 +46,7 @@ def driver(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("answer", "cuda", "words"),
     [
-        (("RTX 3060, 535.104.05",), "13.0", "needs 580 or later. Step the driver, or install"),
+        (("RTX 3060, 535.104.05",), "13.0", "needs 580 or later. Update the driver, or install"),
         (("RTX 3060, 581.29",), None, "has no CUDA, and cannot use the RTX 3060"),
         (("RTX 3060, 581.29",), "13.0", "Check CUDA_VISIBLE_DEVICES"),
         (("Failed to initialize NVML: Driver/library version mismatch", 18), "13.0", "Restart"),

@@ -139,7 +139,7 @@ def test_a_hub_model_trains_and_then_works_offline(hub, tmp_path):
     assert len(WeightFile(tmp_path / "merged" / TEXT)) == len(WeightFile(DEMO_MODEL / TEXT))
     generate = ("generate", "--model=org/model", "--revision=v1", "--adapter=run", "--steps=2")
     latentloom(*generate, "--prompt=x", "--out=images", **offline)
-    assert len(list((tmp_path / "pictures").iterdir())) == 1
+    assert len(list((tmp_path / "images").iterdir())) == 1
 
 
 @pytest.mark.parametrize(

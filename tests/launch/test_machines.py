@@ -36,7 +36,7 @@ SHORT = (
 
 @pytest.fixture(scope="module")
 def images(tmp_path_factory):
-    return write_noise_images(tmp_path_factory.mktemp("pictures"), 2 * STEPS)
+    return write_noise_images(tmp_path_factory.mktemp("images"), 2 * STEPS)
 
 
 @pytest.fixture(scope="module")
@@ -133,7 +133,7 @@ def test_a_machine_that_vanishes_ends_the_other(start, tmp_path):
 def test_class_images_are_drawn_once_and_copied(start, tmp_path):
     words = "--class-prompt=a circle", f"{DATASET}.num_class_images=2", "train.train_iter=1"
     jobs = [start(index, *words, recipe="prior_preservation") for index in range(2)]
-    assert ["Drawing 2 class images" in job.finish().stdout for job in jobs] == [True, False]
+    assert ["Generating 2 class images" in job.finish().stdout for job in jobs] == [True, False]
     ours, theirs = (
         {file.name: file.read_bytes() for file in tmp_path.glob(f"{n}/run/class_images/*")}
         for n in range(2)

@@ -56,8 +56,8 @@ def captioned(rng: np.random.Generator) -> tuple[Image.Image, str]:
     canvas = Canvas(BACKGROUNDS[ground])
     canvas.add(shape, COLORS[color], *place(rng))
     # Parts are left out at random, so that short prompts work and guidance has an empty one.
-    components = [("a photo of", 0.5), ("a", 0.9), (color, 0.8), (shape, 1), (f"on {ground}", 0.6)]
-    caption = " ".join(words for words, share in components if rng.random() < share)
+    phrases = [("a photo of", 0.5), ("a", 0.9), (color, 0.8), (shape, 1), (f"on {ground}", 0.6)]
+    caption = " ".join(words for words, share in phrases if rng.random() < share)
     return canvas.image(), caption if rng.random() > 0.1 else ""
 
 

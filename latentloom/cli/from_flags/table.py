@@ -69,7 +69,7 @@ _NONE = Lacking("latentloom has nothing like it")
 _CLASS = Lacking("`latentloom class-images` takes it")
 _GAUDI = Lacking("on Gaudi, latentloom runs torch.compile, with bf16 if the config has AMP")
 _MERGE = Lacking("`latentloom export` chooses the files")
-_RATES = Lacking("rates are medians of recent steps, and so leave the first out")
+_RATES = Lacking("speeds are medians of recent steps, and so leave the first out")
 _OWN_FOLDER = Lacking("everything goes into the run's folder")
 _OWN_SCHEDULER = Lacking("samples use the model's own")
 _DEEPFLOYD = Lacking("it is for DeepFloyd IF, which is not supported")
@@ -176,7 +176,7 @@ FLAGS: dict[str, Flag] = {
     "local_rank": Flag(_ALL, int, _AUTOMATIC, -1),
     "gaudi_config_name": Flag("DIT", str, _GAUDI),
     "use_hpu_graphs_for_training": Flag("DT", bool, "graph.enabled"),
-    "use_hpu_graphs_for_inference": Flag("DT", bool, Lacking("samples are drawn eagerly")),
+    "use_hpu_graphs_for_inference": Flag("DT", bool, Lacking("samples are generated eagerly")),
     "sdp_on_bf16": Flag("DIT", bool, _GAUDI),
     "throughput_warmup_steps": Flag("DIT", int, _RATES, 0),
     "adjust_throughput": Flag("T", bool, _RATES),

@@ -1,4 +1,4 @@
-const KEPT_PICTURES = 48;
+const KEPT_IMAGES = 48;
 
 const find = (selector, within = document) => within.querySelector(selector);
 const form = find("form");
@@ -48,15 +48,15 @@ async function showModels() {
   form.elements.model.replaceChildren(...data.map(({ id }) => new Option(id)));
 }
 
-async function draw() {
+async function generate() {
   const body = {};
   for (const { name, type, value } of form.elements) {
     if (name && value) body[name] = type === "number" ? Number(value) : value;
   }
   const { data } = await call("v1/images/generations", body);
   const gallery = find("main");
-  gallery.prepend(...data.map((picture) => figureOf(picture, body)));
-  while (gallery.children.length > KEPT_PICTURES) gallery.lastElementChild.remove();
+  gallery.prepend(...data.map((image) => figureOf(image, body)));
+  while (gallery.children.length > KEPT_IMAGES) gallery.lastElementChild.remove();
 }
 
 function figureOf({ b64_json, seed, blanked }, { prompt, model = "base" }) {
@@ -72,7 +72,7 @@ function figureOf({ b64_json, seed, blanked }, { prompt, model = "base" }) {
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   find("button").disabled = true;
-  await reporting("Drawing…", draw);
+  await reporting("Generating…", generate);
   find("button").disabled = false;
 });
 key.addEventListener("change", () => reporting("", showModels));
