@@ -80,7 +80,9 @@ def score_run(
     for name, steps, patch in _models(folder, method, scoring.ema):
         generator = ImageGenerator(base, patch, safety_checker=False, device=device)
         prompts = scoring.prompts if steps else plain
-        images = [x for prompt in prompts for x in generator.draw(prompt, seeds, scoring.sampling)]
+        images = [
+            x for prompt in prompts for x in generator.generate(prompt, seeds, scoring.sampling)
+        ]
         del generator  # before the next is loaded
         scores = scorer(images, [prompt for prompt in plain for _ in seeds])
         rows.append({"checkpoint": name, "updates": steps, **scores})

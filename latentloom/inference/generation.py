@@ -60,7 +60,7 @@ def generate(
     patch = WeightPatch(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
     kind = engines.device_for_inference(device)
     generator = ImageGenerator(base, patch, precision, safety_checker, device=kind)
-    yield from generator.draw(prompt, range(seed, seed + num), how)
+    yield from generator.generate(prompt, range(seed, seed + num), how)
 
 
 def _with_scales(

@@ -96,7 +96,7 @@ class ImageGenerator:
         pipeline = engines.pipeline_class(engine)
         self._sampler = pipeline(base, patch, precision, checked, eager, kind)
 
-    def draw(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
+    def generate(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
         """Each image starts from its seed's noise, on any stack and in any batch."""
         for first in range(0, len(seeds), how.batch_size):
             some = seeds[first : first + how.batch_size]

@@ -42,7 +42,7 @@ class Evaluator:
     def is_due(self, steps: int) -> bool:
         return self._validates(steps) or self._draws(steps)
 
-    def look(self, steps: int) -> None:
+    def evaluate(self, steps: int) -> None:
         job = self._job
         if job.validation_corpus and self._validates(steps):
             loss = validation_loss(self._engine, self._data_loader, job.validation_corpus)

@@ -22,7 +22,7 @@ def train(
 ) -> None:
     plan, save_is_due = job.plan, False
     batches = data_loader.batches(engine)
-    evaluator.look(job.first_step)
+    evaluator.evaluate(job.first_step)
     tracker.restart_clock()
 
     for step in range(job.first_step, plan.steps):
@@ -45,5 +45,5 @@ def train(
                 save_is_due = False
             if is_stopping:
                 return
-            evaluator.look(done)
+            evaluator.evaluate(done)
             tracker.restart_clock()

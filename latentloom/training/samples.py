@@ -24,6 +24,6 @@ def generate_grid(job: Job, weights: Mapping[str, Array]) -> Image.Image:
     grid = Image.new("RGB", (samples.num * size, len(samples.prompts) * size))
     seeds = range(samples.seed, samples.seed + samples.num)
     for row, prompt in enumerate(samples.prompts):
-        for column, image in enumerate(generator.draw(prompt, seeds, sampling_of(job))):
+        for column, image in enumerate(generator.generate(prompt, seeds, sampling_of(job))):
             grid.paste(image, (column * size, row * size))
     return grid
