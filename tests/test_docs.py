@@ -1,6 +1,7 @@
 """The docs list the public surface and the limits that the code has."""
 
 import argparse
+import ast
 import dataclasses
 import re
 import sys
@@ -12,6 +13,7 @@ from harness import DATASET, ROOT, run
 import latentloom
 from latentloom import cli
 from latentloom.config.files import resolve
+from latentloom.families.registry import BUILT_IN
 from latentloom.runs import capabilities
 from latentloom.serving.messages import Generation
 from latentloom.system.devices import DEVICES
@@ -67,8 +69,39 @@ def test_the_support_table_is_the_code_s():
     assert rows == [
         (limit.setting, *("yes" if e in limit.engines else "refused" for e in ("torch", "oneflow")))
         for limit in capabilities.LIMITS
-        if limit.setting != "an SDXL model"  # The table of families has it.
     ]
+
+
+def test_the_family_table_is_the_code_s():
+    table = section(page("engines.md"), "Model families")
+    assert re.findall(r"^\| (.+) \| (yes|refused) \| (yes|refused) \|$", table, re.M) == [
+        (family.title, *("yes" if e in family.engines else "refused" for e in ("torch", "oneflow")))
+        for family in BUILT_IN
+    ]
+
+
+def test_the_architecture_page_names_members_that_exist():
+    seams = {
+        "PretrainedModel": "families.pretrained",
+        "Objective": "families.objective",
+        "Tokenizer": "families.tokenizer",
+        "FamilyModel": "model.families.interface",
+        "Method": "adapters.methods.interface",
+        "Source": "data.sources.interface",
+        "Engine": "engines.interface",
+    }
+    blocks = re.findall(r"^class (\w+).*\n((?:    .*\n|\n)+)", page("architecture.md"), re.M)
+    assert {name for name, _ in blocks} == set(seams)
+    for name, body in blocks:
+        source = (ROOT / "latentloom" / f"{seams[name].replace('.', '/')}.py").read_text()
+        (real,) = (x for x in ast.parse(source).body if getattr(x, "name", None) == name)
+        methods = {
+            x.name: [argument.arg for argument in x.args.args[1:]]
+            for x in real.body
+            if isinstance(x, ast.FunctionDef)
+        }
+        for method, arguments in re.findall(r"def (\w+)\((.*?)\)", body):
+            assert methods[method] == re.findall(r"\w+", arguments), f"{name}.{method}"
 
 
 def test_the_device_table_is_the_code_s():
