@@ -33,7 +33,7 @@ def _clip_only(tokenizer: Any) -> Any:
 
 
 def color(name: str) -> str:
-    """One spelling for each color, as it keys the cache."""
+    """Normalize a color to #rrggbb, because the value is part of the cache key."""
     return "#{:02x}{:02x}{:02x}".format(*ImageColor.getrgb(name))
 
 
@@ -44,7 +44,7 @@ TokenizerFolder = Annotated[Texts, Field(min_length=1, max_length=2)]
 
 @spec
 class _Common:
-    # By keyword only, so that each dataset's own arguments keep LiBai's order.
+    # These fields are keyword-only, so that each dataset's own arguments keep LiBai's order.
     weight: Positive | None = field(default=None, kw_only=True)
     split: str | None = field(default=None, kw_only=True)
     image_column: str | None = field(default=None, kw_only=True)
@@ -88,7 +88,7 @@ class TXTDataset(_Common):
 
     @property
     def prompts(self) -> tuple[None]:
-        """For each of a sample's rows: its prompt, or None for the image's own caption."""
+        """The prompt for each row of a sample. None stands for the image's own caption."""
         return (None,)
 
     @property
@@ -98,7 +98,7 @@ class TXTDataset(_Common):
 
 @spec
 class DreamBoothDataset(_Common):
-    """Images of one subject under one prompt, each optionally paired with one of its class."""
+    """Images of one subject with one prompt, each optionally paired with a class image."""
 
     instance_data_root: str | None = None
     instance_prompt: Prompt | None = None
@@ -144,7 +144,7 @@ def crop_places(dataset: Dataset) -> int | None:
 
 
 def held_out(dataset: Dataset, path: str) -> Dataset:
-    """Other images, read as `dataset` reads its own, with no class images."""
+    """A dataset of the held-out images at `path`, read like `dataset` but with no class images."""
     common: dict[str, Any] = {"weight": None, "split": None, "caption_dropout": 0.0}
     common["masks"] = dataset.masks if dataset.masks in ("alpha", "masklabel") else None
     if isinstance(dataset, TXTDataset):
@@ -163,7 +163,7 @@ def _known_datasets(value: Any) -> Any:
 
 @spec
 class TrainLoader:
-    """Datasets, shuffled together."""
+    """The training datasets, whose samples are shuffled together."""
 
     dataset: Annotated[list[Dataset], BeforeValidator(_known_datasets), Field(min_length=1)]
     num_workers: Natural = 4

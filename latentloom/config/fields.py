@@ -1,4 +1,4 @@
-"""What config targets are declared with: a checked dataclass, and the ranges of its fields."""
+"""Building blocks for config classes: a validating dataclass, and field types with ranges."""
 
 from typing import Annotated, Any, TypeVar
 

@@ -28,7 +28,7 @@ _OPTIMIZERS = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*")
 def load_config(
     source: str | os.PathLike[str], overrides: Sequence[str] = (), *, trust: bool = False
 ) -> DictConfig:
-    """A recipe's name, a .py file or a run's config.yaml, with `key=value` overrides applied.
+    """Load a recipe by name, a .py file or a run's config.yaml, and apply `key=value` overrides.
 
     YAML may name only latentloom's classes and PyTorch's or bitsandbytes' optimizers as targets,
     unless you `trust` it to run code.
@@ -45,7 +45,7 @@ def load_config(
     with _config_errors():
         config = load_python(file) if suffix == ".py" else _load_yaml(file)
         if suffix != ".py" and not trust:
-            # Resolved, because an interpolation can build a target.
+            # Check the resolved config, because an interpolation can build a target's name.
             _refuse_external_targets(OmegaConf.to_container(config, resolve=True), file)
         if missing := [name for name in SECTIONS if not isinstance(config.get(name), DictConfig)]:
             raise UserError(f"{file} must define {', '.join(missing)}.")
@@ -117,7 +117,7 @@ def _refuse_external_targets(node: Any, file: Path) -> None:
 
 
 def _refill(node: Any, defaults: DictConfig) -> None:
-    """Restore the defaults that `train.update(dict(...))` drops with the dicts it replaces."""
+    """Restore the defaults that are lost when `train.update(dict(...))` replaces a nested dict."""
     if not isinstance(node, DictConfig) or TARGET in defaults:
         return
     present = set(node)

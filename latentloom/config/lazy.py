@@ -1,4 +1,4 @@
-"""Calls that are written down now and made later."""
+"""Lazy calls: config nodes that describe a call, which `instantiate` makes later."""
 
 import inspect
 import pkgutil
@@ -25,7 +25,7 @@ class LazyCall:
     def __call__(self, **arguments: Any) -> DictConfig:
         target = self._target
         if not isinstance(target, str):
-            # By name where possible: OmegaConf would read a dataclass as a schema.
+            # Store the name where possible, because OmegaConf would read a dataclass as a schema.
             target = importable_name(target) or target
         return as_config({TARGET: target, **arguments})
 
@@ -35,7 +35,7 @@ def as_config(content: dict[str, Any]) -> DictConfig:
 
 
 def importable_name(target: Any) -> str | None:
-    """The shortest dotted name of `target`, so that saved configs outlive a move of its file."""
+    """The shortest dotted name of `target`, so that saved configs still load if its file moves."""
     name = getattr(target, "__qualname__", None)
     packages = (getattr(target, "__module__", None) or "").split(".")
     for depth in range(1, len(packages) + 1):
@@ -46,7 +46,7 @@ def importable_name(target: Any) -> str | None:
 
 
 def instantiate(node: Any, key: str = "") -> Any:
-    """Make every call in `node`, innermost first. `key` is the node's place, for messages."""
+    """Make every call in `node`, innermost first. `key` names the node in error messages."""
     if OmegaConf.is_config(node):
         node = OmegaConf.to_container(node, resolve=True)
     if isinstance(node, list | tuple):
@@ -63,7 +63,7 @@ def instantiate(node: Any, key: str = "") -> Any:
 
 
 def call(target: Callable[..., Any], arguments: Mapping[str, Any], key: str) -> Any:
-    """`target(**arguments)`, with its signature as the schema."""
+    """Call `target(**arguments)`, and report arguments that do not fit as user errors."""
     check_names(target, arguments, key)
     try:
         return target(**arguments)

@@ -1,4 +1,4 @@
-"""What a config written for LiBai gets when it imports LiBai or OneFlow."""
+"""Stand-ins for the LiBai and OneFlow modules that a config written for LiBai imports."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,7 @@ def build_nlp_test_loader(**_: Any) -> NoReturn:
 
 
 def _members(get_config: Callable[[str], Any]) -> dict[str, dict[str, Any]]:
-    """What each of LiBai's modules holds, by LiBai's names."""
+    """The members of each stand-in module, under LiBai's names."""
     config = {"LazyCall": LazyCall, "get_config": get_config, "instantiate": instantiate}
     loaders = {
         "build_nlp_train_loader": TrainLoader,
@@ -49,7 +49,7 @@ def _members(get_config: Callable[[str], Any]) -> dict[str, dict[str, Any]]:
 
 
 def stand_ins(get_config: Callable[[str], Any]) -> dict[str, ModuleType]:
-    """Fresh modules by dotted name, parents included. They never enter `sys.modules`."""
+    """Build the stand-in modules and their parents by dotted name, outside `sys.modules`."""
     modules: dict[str, ModuleType] = {}
 
     def module(name: str) -> ModuleType:
@@ -67,7 +67,10 @@ def stand_ins(get_config: Callable[[str], Any]) -> dict[str, ModuleType]:
 
 
 def known_without_import() -> dict[str, Any]:
-    """What LiBai's instructions paste into a recipe. Importing transformers would take seconds."""
+    """Names that a config can use without an import, as the snippets in LiBai's instructions do.
+
+    The tokenizer is only a string, because importing transformers would take seconds.
+    """
     return _DATASETS | {
         "LazyCall": LazyCall,
         "build_nlp_train_loader": TrainLoader,
@@ -76,12 +79,11 @@ def known_without_import() -> dict[str, Any]:
 
 
 def shipped_config(module: str) -> Path | None:
-    """The file that an absolute import such as `configs.common.train` means, if it is ours."""
+    """The shipped config that an absolute import such as `configs.common.train` names, if any."""
     for package, folder in _CONFIG_PACKAGES.items():
         if module.startswith(f"{package}."):
-            file = folder.joinpath(*module.removeprefix(f"{package}.").split(".")).with_suffix(
-                ".py"
-            )
+            parts = module.removeprefix(f"{package}.").split(".")
+            file = folder.joinpath(*parts).with_suffix(".py")
             if file.is_file():
                 return file
     return None

@@ -13,7 +13,7 @@ DEFAULT_LORA_RANK, DEFAULT_BLOCK_SIZE, DEFAULT_FACTORS = 4, 8, 2
 LOW_RANK = ("lora", "dora", "loha", "lokr")
 ORTHOGONAL = ("boft", "oft")
 
-# The keys that only some kinds of run read: those kinds, and how to ask for one.
+# Keys that apply only to some training methods: the methods, and how a user selects one of them.
 _KEYS_OF = {
     ("lora_rank", "lora_alpha"): (LOW_RANK, "model.train_with_lora=True"),
     ("lora_weights",): (("lora",), "a plain LoRA: model.train_with_lora=True"),
@@ -109,12 +109,12 @@ class StableDiffusion:
         return self.boft_n_butterfly_factor or (DEFAULT_FACTORS if self.kind == "boft" else 1)
 
     def block_size(self, width: int) -> int:
-        """For a layer with `width` inputs."""
+        """The OFT or BOFT block size for a layer with `width` inputs."""
         if self.boft_block_num:
             return width // self.boft_block_num
         return self.boft_block_size or DEFAULT_BLOCK_SIZE
 
     @property
     def new_tokens(self) -> dict[str, int]:
-        """How many vectors each has."""
+        """The number of vectors for each token that textual inversion adds."""
         return {self.placeholder_token: self.num_vectors or 1} if self.placeholder_token else {}

@@ -17,7 +17,7 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 @spec
 class OptimizerParams:
-    """One global gradient clip, and settings for some of the parameters. None leaves each out."""
+    """Global gradient clipping, and settings for subsets of the parameters. None disables one."""
 
     clip_grad_max_norm: Positive | None = None
     clip_grad_norm_type: Annotated[float, Field(ge=1, allow_inf_nan=True)] = 2.0
@@ -28,7 +28,7 @@ class OptimizerParams:
 
 class Group(NamedTuple):
     parameters: list[Any]
-    weight_decay: float | None  # None for the optimizer's own
+    weight_decay: float | None  # None means the optimizer's default.
     has_text_lr: bool
 
 

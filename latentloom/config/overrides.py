@@ -22,7 +22,7 @@ def apply_override(config: DictConfig, override: str) -> None:
             "and a value with spaces needs quotes."
         )
     node, last = _parent(config, key)
-    # A prompt such as 1984 or "cat, dog" stays text where the key holds text.
+    # If the key already holds a string, a value such as 1984 or "cat, dog" stays a string.
     held = _peek(node, last)
     holds_text = isinstance(held, str) and held != "auto" and text not in ("None", "null")
     try:
@@ -35,7 +35,7 @@ def apply_override(config: DictConfig, override: str) -> None:
 
 
 def escaped(text: str) -> str:
-    """`text` as OmegaConf must be given it, so that "${" starts no interpolation."""
+    """Escape `text` so that OmegaConf does not read "${" as an interpolation."""
     return re.sub(r"(\\*)\$\{", lambda match: match[1] * 2 + r"\${", text)
 
 
@@ -55,28 +55,28 @@ def _parse(text: str) -> Any:
     return list(value) if isinstance(value, tuple) else value
 
 
-def _peek(node: Any, step: str | int) -> Any:
-    return node[step] if isinstance(step, int) else node.get(step)
+def _peek(node: Any, segment: str | int) -> Any:
+    return node[segment] if isinstance(segment, int) else node.get(segment)
 
 
 def _parent(config: DictConfig, key: str) -> tuple[Any, str | int]:
-    """The node that holds `key`, and the key's last step. Unknown last steps are checked later."""
-    steps = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
-    if steps[0] not in config:
-        raise unknown_key("", steps[0], map(str, config))
+    """The node that holds `key`, and the key's last segment, which is validated later."""
+    segments = re.sub(r"\[(\d+)\]", r".\1", key).split(".")
+    if segments[0] not in config:
+        raise unknown_key("", segments[0], map(str, config))
     node: Any = config
-    step: str | int = steps[0]
-    for depth, name in enumerate(steps[1:], start=1):
-        path = ".".join(steps[:depth])
-        if isinstance(node, DictConfig) and step not in set(node):
-            raise unknown_key(".".join(steps[: depth - 1]), step, map(str, node))
-        node, step = node[step], name
+    segment: str | int = segments[0]
+    for depth, name in enumerate(segments[1:], start=1):
+        path = ".".join(segments[:depth])
+        if isinstance(node, DictConfig) and segment not in set(node):
+            raise unknown_key(".".join(segments[: depth - 1]), segment, map(str, node))
+        node, segment = node[segment], name
         if isinstance(node, ListConfig):
             if not (name.isdigit() and int(name) < len(node)):
                 raise UserError(
                     f"Cannot set {key}: {path} is a list of {len(node)}. Index it from 0."
                 )
-            step = int(name)
+            segment = int(name)
         elif not isinstance(node, DictConfig):
             raise UserError(f"Cannot set {key}: {path} is {node!r}, which has no keys.")
-    return node, step
+    return node, segment

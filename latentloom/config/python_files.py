@@ -60,7 +60,7 @@ def _blame(file: Path, error: Exception) -> str:
 
 
 class _Importer:
-    """`__import__` for one config file: sibling configs by location, and LiBai's names."""
+    """One config file's `__import__`. It finds other configs by path, and stands in for LiBai."""
 
     def __init__(self, file: Path, importers: tuple[Path, ...]) -> None:
         self._chain = (*importers, file)

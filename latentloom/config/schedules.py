@@ -1,4 +1,4 @@
-"""Learning-rate schedules. Each is a table with one rate for each step, on either engine."""
+"""Learning-rate schedules. Both engines use them as a table of one learning rate per step."""
 
 from dataclasses import KW_ONLY
 from typing import Literal
@@ -22,11 +22,11 @@ class Schedule:
 
     def rates(self, base: float, total: int, warmup: int) -> Floats:
         t = np.arange(max(total, warmup) + 1, dtype=np.float64)
-        # A warm-up that outlasts the run aims for the base rate.
+        # If the warm-up is longer than the run, it ramps toward the base learning rate.
         rates = self.decay(base, t, total) if warmup <= total else np.full_like(t, base)
         first = self.warmup_factor * base
         if self.warmup_method == "linear" and warmup:
-            # The decay runs from step 0, so the ramp ends on its curve, not at the base rate.
+            # The decay starts at step 0, so the warm-up ends on the decay curve, not at `base`.
             rates[:warmup] = first + (rates[warmup] - first) * t[:warmup] / warmup
         else:
             rates[:warmup] = first
@@ -90,7 +90,7 @@ class WarmupExponentialLR(Schedule):
 class WarmupPolynomialLR(Schedule):
     end_learning_rate: NonNegative = 1e-4
     power: Positive = 1.0
-    cycle: bool = False  # LiBai's second cycle would start where the run ends.
+    cycle: bool = False  # It has no effect: LiBai's second cycle would start after the run.
 
     def decay(self, base: float, t: Floats, total: int) -> Floats:
         end = self.end_learning_rate

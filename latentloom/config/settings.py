@@ -64,7 +64,7 @@ class Ema(Switch):
     on_cpu: bool
 
     def decay_at(self, steps: int) -> float:
-        """After `steps` earlier optimizer steps. The warm-up is that of diffusers' EMAModel."""
+        """The EMA decay after `steps` optimizer steps. The warm-up matches diffusers' EMAModel."""
         if not self.warmup:
             return self.decay
         return min(self.decay, (1 + steps) / (10 + steps)) if steps else 0.0
@@ -182,7 +182,7 @@ def check(resolved: dict[str, Any]) -> Settings:
 
 
 def _build(kind: Any, node: Any, key: str) -> Any:
-    """`node` as a `kind`: sections of this file are plain dicts, anything else is a LazyCall."""
+    """Build a `kind` from `node`: a plain dict for this file's classes, or else a LazyCall."""
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
         return node
     if kind is Optimizer:
@@ -207,7 +207,7 @@ def _optimizer(node: Any) -> Any:
     arguments = instantiate({k: v for k, v in node.items() if k != TARGET}, "optim")
     if "lr" not in arguments:
         raise UserError("optim.lr is required: the schedule starts from it.")
-    # It comes with common/optim.py, and is what every Adam in PyTorch does.
+    # common/optim.py sets this key. PyTorch's Adam variants always correct the bias, so drop it.
     if arguments.get("do_bias_correction") is True:
         del arguments["do_bias_correction"]
     shared = {k: arguments.pop(k) for k in ("params", "lr", "weight_decay") if k in arguments}

@@ -1,4 +1,7 @@
-"""Our classes describe a run, so a subclass's `forward` or `__getitem__` would never be called."""
+"""Reject subclasses of config classes that define methods which would never be called.
+
+Config classes only describe a run, so nothing calls a subclass's `forward` or `__getitem__`.
+"""
 
 import inspect
 from typing import Any
@@ -7,7 +10,7 @@ from latentloom.system.errors import UserError
 
 
 def refuse_unused_methods(description: object) -> None:
-    """A subclass may change defaults and override what we call, with any helpers for that."""
+    """A subclass may change defaults, override existing methods, and add helpers for them."""
     kinds = type(description).__mro__
     ours = next(kind for kind in kinds if kind.__module__.partition(".")[0] == "latentloom")
     members = (vars(kind).items() for kind in kinds if kind not in ours.__mro__)

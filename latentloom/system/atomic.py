@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all."""
+"""Write files and folders atomically, so that they appear complete or not at all."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-# Hidden, so that listings of images and checkpoints pass over what a kill leaves behind.
+# Drafts are hidden, so that listings of images and checkpoints skip those of a killed process.
 PARTIAL = ".partial-"
 _DRAFT = re.compile(rf"{re.escape(PARTIAL)}([a-z0-9_]{{8}}|checkpoint|model_(\d+|final))")
 
@@ -18,7 +18,7 @@ _DRAFT = re.compile(rf"{re.escape(PARTIAL)}([a-z0-9_]{{8}}|checkpoint|model_(\d+
 def written_aside(target: Path) -> Iterator[Path]:
     """Yield a path at which to create a file or folder, and move it to `target` on success.
 
-    Where something of the user's may be at `target`, use `ownership.Output.replacing`.
+    If `target` could be one of the user's own files, use `ownership.Output.replacing` instead.
     """
     target.parent.mkdir(parents=True, exist_ok=True)
     workspace = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
@@ -40,7 +40,7 @@ def write_text(target: Path, text: str) -> None:
 
 
 def remove_abandoned(folder: Path, older_than: float = 0) -> None:
-    """Delete the drafts that killed processes left in `folder`. The age is in seconds."""
+    """Delete the drafts that killed processes left in `folder`. `older_than` is in seconds."""
     for workspace in (x for x in folder.glob(f"{PARTIAL}*") if _DRAFT.fullmatch(x.name)):
         with suppress(FileNotFoundError):
             if not older_than or time.time() - workspace.stat().st_mtime > older_than:

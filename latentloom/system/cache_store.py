@@ -1,4 +1,4 @@
-"""Files by key, which several ranks and runs share. docs/files.md has the layout."""
+"""The on-disk cache, which ranks and runs share. docs/files.md describes its layout."""
 
 import fcntl
 import functools
@@ -21,7 +21,7 @@ FORMAT = 1
 KINDS = ("encodings", "shards", "indexes")
 GB = 10**9
 INDEX_CAP = 5 * GB
-# Counting a store is slow, so each process does it after writing this share of the cap.
+# Measuring a store is slow, so a process trims it only after writing this fraction of the cap.
 _SLACK = 0.02
 _KEY = re.compile(r"[0-9a-f]{32}")
 
@@ -44,7 +44,7 @@ def key_of(*parts: object) -> str:
 
 
 class Store:
-    """When it outgrows `cap` bytes, the entries that were used longest ago go first."""
+    """Cache entries by key. Above `cap` bytes, the least recently used entries are evicted."""
 
     def __init__(self, kind: str, cap: float = INDEX_CAP) -> None:
         self.folder, self.cap = root() / f"v{FORMAT}" / kind, cap
@@ -55,12 +55,12 @@ class Store:
         return os.path.exists(self._path(key))
 
     def open(self, key: str) -> BinaryIO | None:
-        """The entry, which stays readable even if another process then evicts it."""
+        """Open a cache entry. The file stays readable even if another process then evicts it."""
         try:
             file = open(self._path(key), "rb")  # noqa: SIM115
         except OSError:
             return None
-        with suppress(OSError):  # A read-only cache still serves.
+        with suppress(OSError):  # The cache may be read-only.
             os.utime(file.fileno())
         return file
 
@@ -81,7 +81,7 @@ class Store:
         return None
 
     def save(self, key: str, arrays: Mapping[str, NDArray[Any]]) -> None:
-        """Failure costs only time, so it is no reason to end a run."""
+        """A failed write only logs a warning, because a missing entry costs nothing but time."""
         content = safetensors.numpy.save(dict(arrays))
         try:
             self.add(key, lambda draft: draft.write_bytes(content)).close()
@@ -96,7 +96,7 @@ class Store:
 
     @contextmanager
     def lock(self, key: str) -> Iterator[None]:
-        """Lets one process make an entry while the others wait for it."""
+        """Let one process create an entry while the others wait for it."""
         folder = Path(self._path(key)).parent
         folder.mkdir(parents=True, exist_ok=True)
         with (folder / ".lock").open("a") as file:
@@ -105,7 +105,7 @@ class Store:
             yield
 
     def entries(self) -> list[Entry]:
-        """Only files that are named as entries are ours to count and to evict."""
+        """List the cache entries. Files with other names are never counted or evicted."""
         found = []
         for folder in self.folder.glob("??"):
             with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as files:
@@ -131,7 +131,7 @@ class Store:
 
 
 def indexes() -> Store:
-    """One for the process, since each `Store` counts all its entries at its first write."""
+    """The process shares one index store, since each `Store` scans its entries on first write."""
     return _indexes_under(root())
 
 

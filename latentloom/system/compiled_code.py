@@ -1,4 +1,4 @@
-"""torch.compile's code, which by default lives in the temporary folder and dies with it."""
+"""Keep torch.compile's code in the cache. By default it is lost with the temporary folder."""
 
 import os
 import re
@@ -12,14 +12,14 @@ from latentloom.system.version import __version__
 VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 
-def _is_a_release_s(path: Path) -> bool:
+def _is_release_folder(path: Path) -> bool:
     is_in_a_cache = Store("indexes").folder.parent.is_dir()
     names = {entry.name for entry in path.iterdir()}
-    is_the_compiler_s = not names or not names.isdisjoint({"aotautograd", "fxgraph", "locks"})
-    return is_in_a_cache and is_the_compiler_s and bool(re.match(r"\d+\.\d+\.\d+", path.name))
+    is_from_compiler = not names or not names.isdisjoint({"aotautograd", "fxgraph", "locks"})
+    return is_in_a_cache and is_from_compiler and bool(re.match(r"\d+\.\d+\.\d+", path.name))
 
 
-CODE = Output("compiled code", _is_a_release_s)
+CODE = Output("compiled code", _is_release_folder)
 
 
 def folder() -> Path:
@@ -27,7 +27,7 @@ def folder() -> Path:
 
 
 def keep_compiled_code() -> None:
-    # By release, because the compiler's keys do not cover the code of our own operators.
+    # Each release gets a folder, because the compiler's cache keys ignore our operators' code.
     own = folder() / __version__
     with suppress(OSError):
         if VARIABLE not in os.environ:

@@ -1,4 +1,7 @@
-"""The screen is for latentloom's own words. Frameworks print from C++, so they are moved by fd."""
+"""Console output. Standard output is reserved for latentloom's own messages.
+
+Frameworks also print from C++, so their output is redirected by file descriptor.
+"""
 
 import io
 import logging
@@ -26,7 +29,7 @@ class _Plain(logging.Formatter):
 
 
 def show_log(stream: TextIO) -> None:
-    if isinstance(stream, io.TextIOWrapper):  # A file's name need not fit the locale.
+    if isinstance(stream, io.TextIOWrapper):  # The locale may be unable to encode a file name.
         stream.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler(stream)
     handler.setFormatter(_Plain())
@@ -36,7 +39,7 @@ def show_log(stream: TextIO) -> None:
 
 
 def screen() -> TextIO:
-    """Where `show_log` sends the log."""
+    """The stream to which `show_log` sends the log."""
     handler = next(iter(log.handlers), None)
     return handler.stream if isinstance(handler, logging.StreamHandler) else sys.stdout
 
@@ -48,12 +51,12 @@ def take_screen() -> None:
 
 
 def short_path(path: Path) -> str:
-    """Relative to the working folder, if it is inside it."""
+    """`path` relative to the working folder if it is inside that folder, and otherwise as is."""
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 
 
 def counted(items: Iterable[T], total: int, doing: str) -> Iterator[T]:
-    """Show progress through `items`, once it has taken long enough to wonder."""
+    """Yield `items`, and show progress if the loop takes more than a few seconds."""
     if screen().isatty():
         yield from tqdm(items, doing, total, leave=False, file=screen(), delay=2)
         return

@@ -1,4 +1,4 @@
-"""What differs from one kind of device to the next. docs/engines.md is checked against it."""
+"""How the kinds of device differ. docs/engines.md is checked against this table."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -10,9 +10,9 @@ class Device(NamedTuple):
     compiler: str  # torch.compile's back end
     process_group: str
     ray_resource: str | None
-    is_tuned: bool  # whether the fast paths of docs/speed.md were written for it
-    skips_in_kernel: bool  # whether its fused AdamW takes a divisor and a skip
-    compiles_blocks: bool = True  # or only the layers that gain
+    is_tuned: bool  # whether the fast paths of docs/speed.md were written for this device
+    skips_in_kernel: bool  # whether fused AdamW can unscale gradients and skip a step by itself
+    compiles_blocks: bool = True  # If False, only the UNet layers that get faster are compiled.
 
 
 DEVICES: dict[Kind, Device] = {
@@ -32,5 +32,5 @@ class Hardware:
     name: str
     gpus: int = 0
     has_bf16: bool = False
-    cannot_compile: str = ""  # the reason, if there is one
+    cannot_compile: str = ""  # why compilation is unavailable, or empty if it works
     unused_gpu: str = ""  # why a GPU that is present cannot be used, with the remedy

@@ -12,30 +12,29 @@ import numpy as np
 from latentloom.system.cache_store import indexes, key_of
 from latentloom.system.console import counted
 
-# A file can change again within its clock's tick, which FAT makes two seconds long.
+# A file can change twice within one tick of its timestamp, and on FAT a tick is two seconds.
 _SETTLED_SECONDS = 2
 
 
 def stamp_of(file: Path | str) -> str | None:
-    """Text that changes if the file does, or None while that cannot be promised."""
+    """A string that changes whenever the file does, or None if the file is too new to tell."""
     status = os.stat(file)
     if time.time() - status.st_ctime < _SETTLED_SECONDS:
         return None
-    # The time of the last change catches a copy that kept its modification time.
+    # The ctime catches a file that was replaced by a copy with the same modification time.
     return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def file_digest(file: Path) -> str:
-    """The SHA-256 of a file's content, remembered until the file changes."""
+    """The SHA-256 of a file's content, cached until the file changes."""
     store, stamp = indexes(), stamp_of(file)
     if stamp and (known := store.load(key_of(stamp))):
         return known["digest"].tobytes().hex()
     digest = hashlib.sha256()
     with file.open("rb") as stream:
         blocks = iter(partial(stream.read, 10**6), b"")
-        for block in counted(
-            blocks, math.ceil(file.stat().st_size / 10**6), f"Reading {file.name}, MB"
-        ):
+        megabytes = math.ceil(file.stat().st_size / 10**6)
+        for block in counted(blocks, megabytes, f"Reading {file.name}, MB"):
             digest.update(block)
     if stamp:
         store.save(key_of(stamp), {"digest": np.frombuffer(digest.digest(), np.uint8)})

@@ -1,9 +1,9 @@
-"""The room that is left on a disk."""
+"""Free disk space."""
 
 import shutil
 from pathlib import Path
 
 
 def free_bytes(folder: Path) -> int:
-    """Where `folder` is, or will be once it has been made."""
+    """The free space on the disk that holds `folder`, which need not exist yet."""
     return shutil.disk_usage(next(x for x in (folder, *folder.parents) if x.exists())).free

@@ -1,4 +1,4 @@
-"""Change this process's environment variables for a while."""
+"""Change this process's environment variables temporarily."""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def variables(**values: str) -> Iterator[None]:
-    """Afterwards all are as they were, also those that the block itself has set."""
+    """Set `values`. On exit, restore every variable, including any that the block itself set."""
     before = dict(os.environ)
     os.environ.update(values)
     try:

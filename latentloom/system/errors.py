@@ -1,4 +1,4 @@
-"""Mistakes that the user can put right."""
+"""User errors, which the user can fix, and helpers that word their messages."""
 
 import difflib
 import errno
@@ -10,7 +10,8 @@ from typing import Literal
 LISTED_AT_MOST = 20
 _NO_MEMORY = re.compile(
     r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|memory allocation of"
-    # oneDNN; then cuBLAS, cuDNN and cuSOLVER; then PyTorch, when no workspace of cuDNN's fits.
+    # These messages come from oneDNN; from cuBLAS, cuDNN and cuSOLVER; and from PyTorch when no
+    # cuDNN workspace fits in VRAM.
     r"|could not create a primitive|_STATUS_\w*ALLOC(ATION)?_FAILED|unable to find an engine"
     r"|unable to find a valid cuDNN algorithm",
     re.IGNORECASE,
@@ -22,11 +23,14 @@ class UserError(Exception):
 
 
 class BadSample(Exception):
-    """An image or caption that cannot be used. The message continues the sample's name."""
+    """An image or caption that cannot be used. The message follows the sample's name."""
 
 
 class FastPathFailed(Exception):
-    """The run can start again without it. `path` is the field of the plan that turns it off."""
+    """An optimization failed, and the run can restart without it.
+
+    `path` is the field of the plan that turns the optimization off.
+    """
 
     def __init__(self, path: str, reason: str) -> None:
         super().__init__(path, reason)
@@ -54,7 +58,10 @@ def explain_full_disk() -> Iterator[None]:
 
 @contextmanager
 def blaming(source: object) -> Iterator[None]:
-    """Around code that does nothing but interpret `source`, which may hold anything."""
+    """Report errors in the block as a user error that says `source` is damaged.
+
+    Wrap only code that does nothing but interpret `source`, whose content may be anything.
+    """
     try:
         yield
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -65,7 +72,7 @@ def blaming(source: object) -> Iterator[None]:
 
 
 def is_out_of_memory(message: str) -> bool:
-    """Each framework and allocator says it in its own words."""
+    """Whether `message` is an out-of-memory error from any framework or allocator."""
     return bool(_NO_MEMORY.search(message))
 
 
@@ -77,7 +84,7 @@ def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
 
 
 def listing(items: Sequence[object], most: int | None = LISTED_AT_MOST) -> str:
-    """Indented lines that continue a message."""
+    """Format `items` as indented lines to append to a message."""
     lines = [f"\n  {item}" for item in items[:most]]
     if most and len(items) > most:
         lines.append(f"\n  ... and {len(items) - most} more")

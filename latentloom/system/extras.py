@@ -1,4 +1,4 @@
-"""The optional parts, and the packages that each needs."""
+"""The optional extras, and the packages that each one needs."""
 
 import importlib.util
 
@@ -20,5 +20,5 @@ def require(extra: str, purpose: str) -> None:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # its parent
+    except ModuleNotFoundError:  # The module's parent package is missing.
         return False

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines files, with a damaged one reported by name."""
+"""Read and write JSON and JSON Lines. A damaged file raises a user error that names it."""
 
 import json
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def write_json(file: Path, content: Any) -> None:
 def read_records(file: Path) -> list[dict[str, Any]]:
     records = []
     for line in file.read_bytes().splitlines() if file.exists() else ():
-        with suppress(ValueError):  # A kill can cut the last line short.
+        with suppress(ValueError):  # A killed process can leave the last line incomplete.
             if isinstance(record := parse_json(line), dict):
                 records.append(record)
     return records

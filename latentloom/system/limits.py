@@ -1,12 +1,12 @@
 """The largest inputs that are accepted. docs/config.md lists them."""
 
 CAPTION_CHARACTERS = 20_000
-NESTING = 64  # of JSON, YAML and folders
-YAML_VALUES = 100_000  # with every alias written out
-PATHS_TO_A_FOLDER = 100  # through links
+NESTING = 64  # levels of nesting in JSON, YAML and folders
+YAML_VALUES = 100_000  # counted with every alias expanded
+PATHS_TO_A_FOLDER = 100  # how many ways symbolic links may lead to one folder
 IMAGE_SIDE = 8192
 RANK = 4096
-LOKR_RANK = 1_000_000  # Its users ask for whole factors by a rank such as 100,000.
+LOKR_RANK = 1_000_000  # LoKr users ask for full-matrix factors with a rank such as 100,000.
 TOKEN_VECTORS = 1024
 STEPS = 10_000_000
 GLOBAL_BATCH = 1_000_000

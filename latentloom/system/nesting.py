@@ -29,14 +29,17 @@ def parse_json(text: str | bytes) -> Any:
 
 
 def check_yaml(text: str | bytes) -> None:
-    """Raises ValueError or yaml.YAMLError. It builds nothing, so aliases cost it no memory."""
+    """Raise ValueError if the YAML is too deep or too large, or yaml.YAMLError if it is invalid.
+
+    The check builds no objects, so aliases cost no memory.
+    """
     values, by_anchor = 0, dict[str | None, tuple[int, int]]()
     # For each open group: its anchor, the values before it, and the deepest level within it.
     groups: list[list[Any]] = [[None, 0, 0]]
     for event in yaml.parse(text, yaml.SafeLoader):
         if isinstance(event, yaml.CollectionStartEvent):
             groups.append([event.anchor, values, len(groups)])
-            by_anchor[event.anchor] = 1, limits.NESTING + 1  # An alias inside it has no end.
+            by_anchor[event.anchor] = 1, limits.NESTING + 1  # A self-reference nests forever.
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, before, deepest = groups.pop()
             by_anchor[anchor] = values - before, deepest - len(groups) + 1

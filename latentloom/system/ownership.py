@@ -1,6 +1,6 @@
-"""The one rule for deleting or replacing a path: latentloom must have made all of it.
+"""latentloom deletes or replaces a path only if it created everything at that path.
 
-Each kind of output is recognized by its content, and so needs no mark that older outputs lack.
+Each kind of output is recognized by its content, because older outputs would lack a marker file.
 """
 
 import os
@@ -25,7 +25,7 @@ class Output:
     members: str | None = None  # for a folder: a pattern for the relative path of each file
 
     def foreign_file(self, path: Path) -> Path | None:
-        """What would be lost with `path` that latentloom did not make, if there is anything."""
+        """A file at or under `path` that latentloom did not create, or None if there is none."""
         if not os.path.lexists(path):
             return None
         if path.is_symlink():
@@ -56,14 +56,14 @@ class Output:
 
     @contextmanager
     def replacing(self, path: Path, remedy: str) -> Iterator[Path]:
-        """`written_aside`. It checks twice, since writing a model takes minutes."""
+        """`written_aside`, with ownership checked before and after, as a write can take minutes."""
         self.require_own(path, remedy)
         with written_aside(path) as draft:
             yield draft
             self.require_own(path, remedy)
 
     def remove(self, folder: Path) -> None:
-        """Renamed first, so that a kill leaves no half of it under its name."""
+        """Rename `folder` and then delete it, so that a kill never leaves it half deleted."""
         self.require_own(folder, "Move it away")
         if folder.exists():
             shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}{folder.name}")))
@@ -78,5 +78,5 @@ def starts_with(pattern: bytes) -> Callable[[Path], object]:
 
 
 def expanded(text: str) -> Path:
-    """A path from the command line. No shell expands the ~ of --out=~/x."""
+    """Expand ~ in a path from the command line, since shells leave it alone in --out=~/x."""
     return Path(os.path.expanduser(text))

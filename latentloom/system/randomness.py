@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Stream(enum.IntEnum):
-    """Stored runs resume on these numbers: add to them, never change them."""
+    """Saved runs need these numbers to resume. Add new streams, but never renumber one."""
 
     ORDER = 1
     NOISE = 2

@@ -16,7 +16,10 @@ class Stopped(Exception):
 
 
 class StopRequest:
-    """Shared by a launcher and its children through files, which need no handler to be ready."""
+    """A request to stop, which a launcher shares with its child processes.
+
+    The request is a file, so it reaches a child that has not installed a signal handler yet.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._asked, self._worth_saving = folder / "stop", folder / "worth-saving"
@@ -26,7 +29,7 @@ class StopRequest:
 
     @property
     def number(self) -> int:
-        """The signal that asked, or 0."""
+        """The number of the signal that requested the stop, or 0 if none has."""
         return next((n for n in SIGNALS if self._asked.with_suffix(f".{n}").exists()), 0)
 
     def announce_progress(self) -> None:
@@ -39,7 +42,7 @@ class StopRequest:
 
 @contextmanager
 def on_signal(handle: Callable[[int], None]) -> Iterator[None]:
-    """Python gives signals to the main thread, so a run that another thread starts gets none."""
+    """Call `handle` on SIGTERM or Ctrl-C. In Python, only the main thread can receive signals."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

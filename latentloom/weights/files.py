@@ -31,7 +31,7 @@ class StoredWeights(Mapping[str, Array]):
 
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
-        """Without reading the tensors."""
+        """The shape of each tensor, found without reading its data."""
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -44,7 +44,10 @@ class StoredWeights(Mapping[str, Array]):
 
 
 class WeightFile(StoredWeights):
-    """From safetensors or `torch.save`. Tensors are read singly, so no model is held twice."""
+    """A safetensors or `torch.save` file.
+
+    Tensors are read one at a time, so that a model is never in memory twice.
+    """
 
     REMEDY = " If it was cut short or is a Git LFS pointer, download it again."
 
@@ -69,7 +72,7 @@ class WeightFile(StoredWeights):
         with self._reading():
             if self._zip:
                 return self._zip.read(name)
-            # Opened afresh, because pages read through a lasting map count as this process's.
+            # Reopen the file each time: pages of an open memory map count as this process's memory.
             with safetensors.safe_open(self.path, "np") as file:
                 if (dtype := file.get_slice(name).get_dtype()) in _FP8:
                     return _read_fp8(self.path, name)
@@ -96,7 +99,7 @@ class WeightFile(StoredWeights):
 
 
 class ShardedWeights(StoredWeights):
-    """The files that an index such as model.safetensors.index.json names."""
+    """Weights split over the files listed in an index such as model.safetensors.index.json."""
 
     def __init__(self, index: Path) -> None:
         self.path = index
@@ -112,7 +115,7 @@ class ShardedWeights(StoredWeights):
 
 
 def shards_of(path: Path) -> list[Path]:
-    """The files that hold the tensors: those that an index names, or else `path` itself."""
+    """The files that hold the tensors: an index's shards, or else `path` itself."""
     if path.suffix != ".json":
         return [path]
     with blaming(path):  # `with_name` refuses a name that leads out of the folder.
@@ -124,7 +127,7 @@ def open_weights(path: Path) -> StoredWeights:
 
 
 def _read_fp8(path: Path, name: str) -> Array:
-    """In fp16, which holds every fp8 number exactly. safetensors gives NumPy no fp8."""
+    """Read an fp8 tensor as fp16, which is exact. safetensors cannot load fp8 into NumPy."""
     import ml_dtypes
 
     with path.open("rb") as file:
@@ -147,14 +150,14 @@ def write_weights(
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
             raise
-        # safetensors creates its files for their owner alone.
+        # safetensors creates files that only their owner can read.
         path.chmod(path.parent.stat().st_mode & 0o666)
     else:
         write_torch_zip(path, weights)
 
 
 def cast(weights: Mapping[str, Array], dtype: str | None) -> Weights:
-    """With the real numbers in "fp32" or "fp16". None leaves them as they are."""
+    """Cast the floating-point tensors to "fp32" or "fp16". None leaves them as they are."""
     arrays = {}
     for name in weights:
         array = arrays[name] = weights[name]

@@ -1,4 +1,4 @@
-"""Write a safetensors file a tensor at a time. The library's own writer needs them all at once."""
+"""Write a safetensors file one tensor at a time. The library's writer needs them all in memory."""
 
 import json
 import math

@@ -1,7 +1,7 @@
-"""The format of `torch.save`, for dicts of tensors.
+"""Read and write dicts of tensors in the format of `torch.save`, without torch.
 
-torch cannot do this for us. Beside OneFlow its name belongs to the mock, and the release that
-fits there (1.13) can be made to run a file's code even with `weights_only`.
+In the OneFlow environment, `import torch` gives OneFlow's mock. The real torch that fits that
+environment (1.13) can be made to run code from a file, even with `weights_only`.
 """
 
 import importlib
@@ -27,7 +27,7 @@ _STORAGES = {
     "ByteStorage": "uint8",
     "BoolStorage": "bool",
 }
-# What trainers leave beside the tensors in a .ckpt or an embedding.
+# Objects that other trainers pickle beside the tensors in a .ckpt or an embedding.
 _BOOKKEEPING = re.compile(
     r"(pytorch_lightning|lightning|omegaconf|numpy|torch\.nn\.modules\.container|typing)\..+"
     r"|_codecs\.encode|collections\.defaultdict|(builtins|__builtin__)\.(set|list|dict|int|long)"
@@ -35,7 +35,7 @@ _BOOKKEEPING = re.compile(
 
 
 def teach_numpy_bfloat16() -> None:
-    """Only when a file has it: the import takes over a second."""
+    """Call this only for a file that has bf16 tensors, because the import takes over a second."""
     importlib.import_module("ml_dtypes")
 
 
@@ -90,7 +90,10 @@ def _flattened(node: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, _T
 
 
 class TorchZip:
-    """Tensors in nested dicts get dotted names. Of a Lightning checkpoint, only the weights."""
+    """A `torch.save` file. Tensors in nested dicts get dotted names.
+
+    Only the `state_dict` of a Lightning checkpoint is read.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -120,7 +123,7 @@ class TorchZip:
 
 
 def write_torch_zip(path: Path, content: Mapping[str, Any]) -> None:
-    """`content` holds arrays, plain values and more such mappings."""
+    """`content` may hold arrays, plain values and nested mappings of the same."""
 
     def stored(node: Any) -> bytes:
         if isinstance(node, Mapping):
@@ -139,7 +142,7 @@ def write_torch_zip(path: Path, content: Mapping[str, Any]) -> None:
 
 
 def _opcodes(array: NDArray[Any], record: str) -> bytes:
-    """Opcodes, because `pickle` refuses to name a function that it cannot import."""
+    """Pickle a tensor by hand, because `pickle` refuses to name a function it cannot import."""
     kind = next(name for name, dtype in _STORAGES.items() if dtype == array.dtype.name)
     strides = tuple(int(np.prod(array.shape[axis + 1 :])) for axis in range(array.ndim))
     storage = _tuple(
