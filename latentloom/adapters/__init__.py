@@ -1,1 +1,1 @@
-"""Adapters and new tokens without a framework: which layers, what they change, their files."""
+"""Adapters and new tokens, without a framework: layer selection, weight changes and files."""

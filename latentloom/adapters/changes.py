@@ -9,20 +9,20 @@ import numpy as np
 
 from latentloom.weights.files import Array
 
-DORA_SCALE = "dora_scale"  # kohya, LyCORIS and OneTrainer add it to any kind.
+DORA_SCALE = "dora_scale"  # kohya, LyCORIS and OneTrainer add this to any adapter.
 
 
 @dataclass(frozen=True)
 class Change(ABC):
     """One layer's adapter."""
 
-    forms: ClassVar[tuple[set[str], ...]]  # each set of tensors that makes this kind
+    forms: ClassVar[tuple[set[str], ...]]  # the sets of tensor names that identify this kind
 
     tensors: Mapping[str, Array]
     gain: float = 1.0  # alpha / rank
 
     def applied(self, weight: Array) -> Array:
-        """Raises ValueError if the shapes disagree."""
+        """Return `weight` with the adapter applied. Raises ValueError if the shapes disagree."""
         changed = self._changed(weight.reshape(len(weight), -1))
         changed = np.asarray(changed, np.float32).reshape(weight.shape)
         norms = self.tensors.get(DORA_SCALE)
@@ -42,7 +42,7 @@ class _Additive(Change):
         return matrix + np.float32(self.gain) * term
 
     def _matrix(self, role: str) -> Array:
-        """Whole, or as the product of its two factors."""
+        """The matrix for `role`, which is stored either whole or as two low-rank factors."""
         if role in self.tensors:
             return self.tensors[role].reshape(len(self.tensors[role]), -1)
         return np.asarray(self._matrix(f"{role}_a") @ self._matrix(f"{role}_b"))
@@ -111,7 +111,8 @@ KINDS: tuple[type[Change], ...] = (
 @dataclass(frozen=True)
 class Adapter:
     changes: Mapping[str, Change] = field(default_factory=dict)  # by qualified module name
-    tokens: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)  # rows, by text part
+    # For each new token, its vectors for each text encoder.
+    tokens: Mapping[str, Mapping[str, Array]] = field(default_factory=dict)
     scale: float = 1.0
 
     def modules_of(self, component: str) -> list[str]:
@@ -124,7 +125,7 @@ class Adapter:
 
 
 def _with_norms(weight: Array, norms: Array) -> Array:
-    """The shape of `norms` tells whether there is one for each output or for each input."""
+    """Rescale `weight` to `norms`, whose shape tells whether they are per output or per input."""
     axis = int(norms.ndim > 1 and len(norms) == 1)
     others = tuple(other for other in range(weight.ndim) if other != axis)
     present = np.sqrt(np.square(weight).sum(others, keepdims=True))

@@ -1,4 +1,4 @@
-"""BOFT's multiplicative dropout, drawn from the step's number like every other choice."""
+"""BOFT's multiplicative dropout. Its random draws depend only on the seed and the step."""
 
 from dataclasses import dataclass
 
@@ -10,19 +10,19 @@ from latentloom.weights.files import Array
 
 @dataclass(frozen=True)
 class BlockDropout:
-    """As in PEFT: in each layer, `share` of one factor's blocks become the identity."""
+    """As in PEFT, each layer replaces a fraction `share` of one factor's blocks by the identity."""
 
-    blocks: tuple[int, ...]  # of each layer
+    blocks: tuple[int, ...]  # the number of blocks in each layer
     factors: int
     share: float
     seed: int
 
     def kept(self, step: int) -> Array:
-        """[factors, all layers' blocks], with 0 for a dropped block."""
+        """A mask of shape [factors, blocks of all layers], with 0 for each dropped block."""
         rng, layers = generator(self.seed, Stream.DROPOUT, step), []
         for blocks in self.blocks:
             layers.append(kept := np.ones((self.factors, blocks), np.float32))
-            kept[
-                rng.integers(self.factors), rng.permutation(blocks)[: int(self.share * blocks)]
-            ] = 0
+            factor = rng.integers(self.factors)
+            dropped = rng.permutation(blocks)[: int(self.share * blocks)]
+            kept[factor, dropped] = 0
         return np.concatenate(layers, axis=1)

@@ -1,4 +1,4 @@
-"""Textual inversion's files: a token's rows for each text encoder."""
+"""Textual inversion files, which hold a token's embedding vectors for each text encoder."""
 
 import re
 from collections import defaultdict
@@ -12,7 +12,7 @@ from latentloom.system.errors import UserError, listing
 from latentloom.weights.files import Array, WeightFile, Weights, write_weights
 from latentloom.weights.torch_zip import write_torch_zip
 
-# With these keys, the token is the file's name.
+# A file with these keys does not name its token, so the file name is used as the token.
 _KOHYA, _XL = "emb_params", ("clip_l", "clip_g")
 _ONE_ENCODER = re.compile(r"(em[bp]_params|clip_[lh])(_out)?|string_to_param\..+")
 BUNDLE = "bundle_emb."
@@ -20,7 +20,7 @@ _BUNDLED = re.compile(
     rf"{re.escape(BUNDLE)}(.+?)(?:\.((?:em[bp]_params|clip_[lgh])(?:_out)?|string_to_\w+\..+))?"
 )
 
-Rows = Mapping[str, Array]  # [vectors, width], by text part
+Rows = Mapping[str, Array]  # [vectors, width], for each text encoder
 
 
 def is_embedding(file: WeightFile) -> bool:
@@ -44,7 +44,7 @@ def bundled(file: WeightFile, base: PretrainedModel) -> dict[str, Rows]:
 
 
 def pivotal(folder: Path, base: PretrainedModel) -> dict[str, Rows]:
-    """What diffusers' advanced DreamBooth scripts save beside a LoRA: <s0>, <s1> and so on."""
+    """The tokens <s0>, <s1>, ... that diffusers' advanced DreamBooth scripts save beside a LoRA."""
     files = sorted(folder.glob("*_emb.safetensors"))
     if files[1:]:
         raise UserError(f"{folder} holds several embeddings. Pass the LoRA's file and one of them.")
@@ -58,7 +58,7 @@ def pivotal(folder: Path, base: PretrainedModel) -> dict[str, Rows]:
 
 
 def _vectors(tensors: Mapping[str, Array], source: Path) -> list[Array]:
-    """For each text encoder. A1111's files also hold the id of a stand-in token."""
+    """The vectors for each text encoder. The placeholder token id in A1111's files is ignored."""
     keys = sorted(key for key in tensors if not key.startswith("string_to_token."))
     if any(key.endswith("_out") for key in keys):
         raise UserError(
@@ -93,7 +93,7 @@ def write_for_diffusers(folder: Path, token: str, rows: Rows) -> None:
 
 
 def write_for_uis(file: Path, token: str, rows: Rows, steps: int) -> None:
-    """A1111's own format for a .pt file, and kohya's for safetensors."""
+    """Write a .pt file in A1111's format, or a .safetensors file in kohya's."""
     arrays = list(rows.values())
     if file.suffix == ".safetensors":
         write_weights(file, dict(zip(_XL if arrays[1:] else [_KOHYA], arrays, strict=True)))

@@ -9,7 +9,7 @@ from latentloom.weights.files import Shape
 
 
 def layers_of(base: PretrainedModel, component: str) -> dict[str, Shape]:
-    """The weight's shape of each linear layer and convolution, by qualified module name."""
+    """The weight shape of each linear layer and convolution, by qualified module name."""
     return {
         f"{component}.{base.stored_name(component, name).removesuffix('.weight')}": shape
         for name, shape in base.weights(component).shapes().items()
@@ -26,7 +26,7 @@ def running_layers(base: PretrainedModel, components: Sequence[str]) -> dict[str
 def matching_layers(
     base: PretrainedModel, components: Sequence[str], entries: Sequence[str] | None
 ) -> dict[str, Shape]:
-    """The running layers that `model.adapter_layers` chooses."""
+    """The layers that `model.adapter_layers` selects among those that the loss depends on."""
     running, names, groups = running_layers(base, components), set(), base.adapter_groups
     for entry in entries or list(groups)[:1]:
         patterns = [f"*.{pattern}" for pattern in groups.get(entry, [entry])]

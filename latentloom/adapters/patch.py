@@ -1,4 +1,4 @@
-"""One part of a pipeline, read from its base with trained tensors or adapters laid over it."""
+"""Read a component's weights from the base model, with trained tensors or adapters applied."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from latentloom.weights.files import Array
 
 @dataclass(frozen=True)
 class WeightPatch:
-    """All that makes a model differ from its base."""
+    """Everything that makes a fine-tuned model differ from its base model."""
 
     trained: Mapping[str, Array] = field(default_factory=dict)
     adapters: Sequence[Adapter] = ()
@@ -27,7 +27,7 @@ class WeightPatch:
 
 
 class PatchedWeights(Mapping[str, Array]):
-    """Tensors by published name. `patch` may cover other parts too."""
+    """One component's tensors by published name. `patch` may cover other components too."""
 
     def __init__(self, base: PretrainedModel, component: str, patch: WeightPatch) -> None:
         self.component, self.stored, self._patch = component, base.weights(component), patch

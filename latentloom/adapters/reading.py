@@ -1,4 +1,4 @@
-"""Read an adapter or an embedding, as diffusers, PEFT, LiBai, kohya, OneTrainer or A1111 did."""
+"""Read an adapter or embedding saved by diffusers, PEFT, LiBai, kohya, OneTrainer or A1111."""
 
 import dataclasses
 import re
@@ -35,7 +35,7 @@ _KEY = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{n}>{p})' for n, p in _ROLES.item
 _PROCESSOR_KEY = re.compile(
     r"(?:unet\.)?(.+)\.processor\.(to_(?:q|k|v|out))_lora\.(down|up)\.weight"
 )
-# PEFT's settings that change the maths, and the value under which `Change` is right.
+# PEFT settings that change the math, each with the only value that `Change` supports.
 _PLAIN = {
     "use_rslora": False,
     "coft": False,
@@ -46,7 +46,7 @@ _PLAIN = {
 
 
 def read_adapter(path: Path, base: PretrainedModel, scale: float = 1.0) -> Adapter:
-    """From a file, an export or a run's folder. Every tensor must find its place in `base`."""
+    """Read a file, an export or a run's folder. Every tensor must match a layer of `base`."""
     changes: dict[str, Change] = {}
     files = [WeightFile(file) for file in _files(path)]
     if embeddings.is_embedding(files[0]):
@@ -71,7 +71,10 @@ def read_adapter(path: Path, base: PretrainedModel, scale: float = 1.0) -> Adapt
 def changes_in(
     weights: Mapping[str, Array], source: object, rename: Callable[[str], str] = str
 ) -> dict[str, Change]:
-    """By the module's name as `weights` spell it. Only kohya's files carry their own alpha."""
+    """Group tensors into one `Change` for each module, under the module's name in `weights`.
+
+    Only kohya's files store alpha among their tensors.
+    """
     modules: dict[str, Weights] = defaultdict(dict)
     unknown = []
     for name in weights:
@@ -119,10 +122,9 @@ def _read_changes(
     if broken := [name for name, x in weights.items() if not np.isfinite(x.astype("f")).all()]:
         raise UserError(f"{file.path} has numbers that are not finite:{listing(broken, most=3)}")
     settings = parse_json(file.metadata.get("lora_adapter_metadata", "{}"))
-    # PEFT's file does not say which part it adapts, so its folder is named for it.
-    peft_component = (
-        file.path.parent.name if file.path.parent.name in base.components else base.denoiser
-    )
+    # PEFT's file does not say which component it adapts, so the folder's name decides.
+    folder_name = file.path.parent.name
+    peft_component = folder_name if folder_name in base.components else base.denoiser
     if any(name.startswith(PEFT_PREFIX) for name in file):
         config = read_object(file.path.with_name(PEFT_CONFIG))
         settings = {f"{peft_component}.{key}": value for key, value in config.items()}

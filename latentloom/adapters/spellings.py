@@ -6,7 +6,7 @@ from latentloom.families.pretrained import PretrainedModel
 
 
 class Spellings:
-    """Dots and underscores count alike, since kohya's names turn the one into the other."""
+    """Dots and underscores are treated alike, since kohya's names replace dots with underscores."""
 
     def __init__(self, base: PretrainedModel, modules: Iterable[str]) -> None:
         self._modules = {_flat(name): module for name, module in base.adapter_names(modules)}

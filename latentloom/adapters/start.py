@@ -1,4 +1,4 @@
-"""What the trained parameters start from. Each draw is seeded by the parameter's name."""
+"""Initial values of the trained parameters. Each random draw is seeded by the parameter's name."""
 
 import math
 import zlib
@@ -52,7 +52,7 @@ def earlier_lora(
             up = up * np.float32(change.gain * config.rank / config.alpha)
             up = up.reshape((outputs, len(down), 1, 1)[: len(inputs) + 1])
             pairs[name] = down.reshape(len(down), *inputs), up
-    # A layer that never runs, as under clip skip, is no loss.
+    # Layers that never run, as with clip skip, can be dropped. A whole component cannot.
     trained = {name.partition(".")[0] for name in running}
     if left_out := [name for name in adapter.changes if name.partition(".")[0] not in trained]:
         raise UserError(

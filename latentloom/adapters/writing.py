@@ -26,14 +26,17 @@ def write_for_diffusers(folder: Path, adapter: Adapter, dtype: str | None) -> No
     weights = {}
     for module, change in adapter.changes.items():
         for role, tensor in _folded(change).items():
-            # transformers passes over a magnitude that lacks this ending, and PEFT adds its own.
+            # transformers ignores a DoRA magnitude without this suffix, while PEFT adds it itself.
             ending = ".weight" * (role == "magnitude" and module.startswith("text_encoder"))
             weights[f"{module}.{_PEFT_NAMES[role]}{ending}"] = tensor
     write_weights(folder / reading.DIFFUSERS_FILE, cast(weights, dtype))
 
 
 def suits_attention_processors(adapter: Adapter) -> bool:
-    """That format has all four projections of an attention, at one rank, and nothing else."""
+    """Whether the UNet's adapter fits the attention processor format.
+
+    That format holds only plain LoRAs of one rank, on all four projections of an attention layer.
+    """
     changes = {module: adapter.changes[module] for module in adapter.modules_of("unet")}
     if any(type(change) is not LoraChange for change in changes.values()):
         return False
@@ -55,7 +58,7 @@ def write_attention_processors(folder: Path, adapter: Adapter, dtype: str | None
 def write_for_peft(
     folder: Path, adapter: Adapter, settings: Mapping[str, Any], dtype: str | None
 ) -> None:
-    """A folder for each part, as `PeftModel.from_pretrained` reads it."""
+    """Write a folder for each component, in the format that `PeftModel.from_pretrained` reads."""
     for component in sorted({module.partition(".")[0] for module in adapter.changes}):
         # In memory, transformers 5 has no `text_model` in a text encoder without a projection.
         level = "text_model." if component == "text_encoder" else ""
@@ -88,12 +91,12 @@ def write_for_kohya(
         tensors, rank = dict(change.tensors), reading.rank_of(change.tensors)
         if rank:
             alphas[f"{name}.alpha"] = np.array(change.gain * rank, np.float32)
-        else:  # Readers take no alpha for a LoKr whose factors are both whole.
+        else:  # Loaders ignore alpha when both LoKr factors are full matrices.
             tensors["lokr_w1"] = tensors["lokr_w1"] * np.float32(change.gain)
         weights |= {f"{name}.{_KOHYA_NAMES.get(role, role)}": x for role, x in tensors.items()}
     write_weights(file, cast(weights, dtype) | alphas, metadata)
 
 
 def _folded(change: Change) -> Weights:
-    """With alpha / rank inside the up matrix, so that the file loads at scale 1."""
+    """Fold alpha / rank into the up matrix, so that the file loads at scale 1."""
     return {**change.tensors, "up": change.tensors["up"] * np.float32(change.gain)}

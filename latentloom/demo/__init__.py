@@ -1,4 +1,4 @@
-"""`--demo`: the built-in miniature model, its images, and a rate and length that suit them."""
+"""`--demo`: the built-in miniature model, its images, and training settings that suit them."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ from latentloom.system import shipped
 SIZE = 32
 PROMPT = "a photo of sks circle"
 CLASS_PROMPT = "a photo of a circle"
-# The rate, the steps and the batch.
-_LESSONS = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3, 600, 4)}
+# The learning rate, number of steps and batch size for each method.
+_TRAINING = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3, 600, 4)}
 
 
 def apply(config: DictConfig) -> None:
@@ -31,11 +31,11 @@ def apply(config: DictConfig) -> None:
     kind = model.get("adapter") or ("lora" if model.get("train_with_lora") else None)
     if model.get("placeholder_token"):
         kind = "tokens"
-        # So small a frozen model needs all the vectors that fit into a prompt.
+        # A frozen model this small needs as many vectors as fit into a prompt.
         dataset.update(instance_prompt="a photo of ${model.placeholder_token}", templates=None)
         model.update(initializer_token="circle", num_vectors=19)
         config.optim.weight_decay, config.train.min_snr_gamma = 0.0, 0.3
-    lr, steps, batch = _LESSONS.get(kind, _LESSONS["lora"]) if kind else full
+    lr, steps, batch = _TRAINING.get(kind, _TRAINING["lora"]) if kind else full
     config.optim.lr = lr
     config.train.update(train_iter=steps, train_epoch=0, train_micro_batch_size=batch)
     config.train.log_period = 25
@@ -43,5 +43,5 @@ def apply(config: DictConfig) -> None:
 
 
 def sampling_for(model: str) -> dict[str, Any]:
-    """Arguments of `generate` that suit `model`. The built-in one needs less of both."""
+    """Arguments of `generate` for `model`. The demo model needs less guidance and fewer steps."""
     return {"guidance": 3.0, "steps": 20} if model == shipped.DEMO_MODEL_NAME else {}

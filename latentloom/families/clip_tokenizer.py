@@ -1,7 +1,7 @@
-"""CLIP's tokenizer, built straight on `tokenizers`.
+"""CLIP's tokenizer, built directly on `tokenizers`.
 
 The two engines' releases of transformers split apostrophes, accents and digits differently,
-which would give one caption two losses.
+so the same caption would get a different loss on each engine.
 """
 
 import functools
@@ -38,7 +38,7 @@ class TokenizerFiles:
 
     @property
     def digest(self) -> str:
-        """Of all that decides the tokens, whichever files hold it."""
+        """A hash of everything that affects tokenization, whichever files it is stored in."""
         tables = (sorted(table.items()) for table in (self.vocabulary, self.added, self.specials))
         return key_of(*tables, self.merges)[:16]
 
@@ -61,7 +61,8 @@ class TokenizerFiles:
             token: index for token, index in added.items() if token not in self.vocabulary
         }
 
-        # The map wins: Stable Diffusion 2 pads with "!" there and says otherwise in its config.
+        # special_tokens_map.json takes priority. Stable Diffusion 2 pads with "!", as that file
+        # says, although its tokenizer_config.json names another token.
         settings = _read_json(folder / "tokenizer_config.json")
         settings |= _read_json(folder / "special_tokens_map.json")
         self.specials = {
@@ -70,7 +71,7 @@ class TokenizerFiles:
         }
 
     def write_plain(self, folder: Path, length: int) -> None:
-        """As transformers 4.26 needs it. transformers 5 saves only tokenizer.json."""
+        """Write the files that transformers 4.26 needs. Version 5 saves only tokenizer.json."""
         specials = {f"{role}_token": token for role, token in self.specials.items()}
         settings = {"tokenizer_class": "CLIPTokenizer", "model_max_length": length}
         write_json(folder / "vocab.json", self.vocabulary)
@@ -93,7 +94,7 @@ class ClipTokenizer:
                 unk_token=files.specials["eos"],
                 end_of_word_suffix="</w>",
             )
-        except Exception as error:  # The library has no narrower class.
+        except Exception as error:  # `tokenizers` raises no more specific exception.
             raise UserError(f"The tokenizer in {folder} is damaged ({error}).") from None
         self._tokenizer = Tokenizer(bpe)
         self._tokenizer.normalizer = normalizers.Sequence(
@@ -107,7 +108,7 @@ class ClipTokenizer:
         self._vectors: dict[int, range] = {}
 
     def add(self, token: str, ids: range) -> None:
-        """Make `token` stand for new rows of the text encoder."""
+        """Make `token` expand to `ids`, which are new rows of the text encoder's embedding."""
         if self._tokenizer.token_to_id(token) is not None:
             raise UserError(
                 f"{token!r} is already in the model's vocabulary. Choose another name for the new "
@@ -121,7 +122,7 @@ class ClipTokenizer:
         return [row for piece in pieces for row in self._vectors.get(piece, [piece])]
 
     def __call__(self, text: str) -> NDArray[np.int64]:
-        """[chunks, length] token ids. Empty chunks make the count a power of two: see `tiled`."""
+        """Token ids as [chunks, length], padded to a power-of-two number of chunks for `tiled`."""
         ids, room = self.ids(text), self.length - 2
         chunks = 1 << (max(0, len(ids) - 1) // room).bit_length()
         tokens = np.full((chunks, self.length), self._pad, np.int64)
@@ -141,18 +142,21 @@ class ClipTokenizers:
         return self.each[0].ids(text)
 
     def __call__(self, text: str) -> NDArray[np.int64]:
-        """[chunks, length], where SDXL's two lie end to end."""
+        """Token ids as [chunks, length]. SDXL's two sets are concatenated along the last axis."""
         tokens = [tokenizer(text) for tokenizer in self.each]
         return np.concatenate([tiled(x, max(map(len, tokens))) for x in tokens], axis=1)
 
 
 def tiled(text: NDArray[Any], chunks: int) -> NDArray[Any]:
-    """Lengthen tokens or their encodings. Attention is unchanged when all its keys are repeated."""
+    """Repeat a caption's tokens or encodings to fill `chunks` chunks.
+
+    Attention gives the same result when all of its keys are repeated equally often.
+    """
     return text if len(text) == chunks else np.concatenate([text] * (chunks // len(text)))
 
 
 def count_words(text: str) -> int:
-    """What no CLIP vocabulary can undercut, as each word takes at least one token."""
+    """A lower bound on the token count in any CLIP vocabulary: a word is at least one token."""
     return len(_split_words().pre_tokenize_str(text.lower()))
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from latentloom.families.objective import NoiseLevel
 from latentloom.system.errors import UserError, blaming
 
-# These all sample from DDPM's noise, given as betas.
+# These schedulers all use DDPM's noise schedule, which their configs give as betas.
 _SCHEDULERS = re.compile(
     r"(Flax)?"
     r"(DDPM|DDIM|DDPMParallel|DDIMParallel|PNDM|LCM|TCD|SASolver|DPMSolver(Multistep|Singlestep|SDE)"
@@ -58,7 +58,10 @@ class DDPM:
         return np.asarray(1 - (self._alpha / np.append(1, self._alpha[:-1])) ** 2)
 
     def _weight(self, alpha: float, sigma: float) -> float:
-        """min(SNR, gamma) / SNR, or / (SNR + 1) for v (Hang et al., 2023). Always finite."""
+        """The Min-SNR loss weight (Hang et al., 2023), computed so that it is always finite.
+
+        It is min(SNR, gamma) / SNR for epsilon, and min(SNR, gamma) / (SNR + 1) for v-prediction.
+        """
         if not self._min_snr_gamma:
             return 1.0
         signal, cap = alpha**2, self._min_snr_gamma * sigma**2

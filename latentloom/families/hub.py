@@ -28,12 +28,12 @@ def is_offline() -> bool:
 
 
 def locate(name: str, revision: str | None = None, weighted: Sequence[str] = ()) -> Path:
-    """A model's folder or single file. From the hub it has only the `weighted` folders' weights."""
+    """Find a model's folder or single file. Only `weighted` components' weights are downloaded."""
     return _locate(name, revision, weighted, layout.INDEX)
 
 
 def locate_vae(name: str) -> Path:
-    """A file, or a folder that holds a VAE at its top or as a model's `vae`."""
+    """Find a VAE: a file, a VAE's own folder, or a model folder with a `vae` subfolder."""
     return _locate(name, None, ("", "vae"), "config.json", "vae/config.json")
 
 
@@ -44,7 +44,7 @@ def cached(name: str, revision: str | None = None, mark: str = layout.INDEX) -> 
 
 
 def _locate(name: str, revision: str | None, weighted: Sequence[str], *marks: str) -> Path:
-    """`weighted` are the folders whose weights are wanted."""
+    """`weighted` names the subfolders whose weights are needed."""
     if is_local(name):
         if revision:
             raise UserError(
@@ -52,34 +52,34 @@ def _locate(name: str, revision: str | None, weighted: Sequence[str], *marks: st
             )
         is_demo = name == shipped.DEMO_MODEL_NAME
         path = shipped.DEMO_MODEL if is_demo else Path(name).expanduser()
-        # A file's link is not followed: in the hub's cache, its target has no suffix.
+        # Do not resolve a link to a file: in the hub's cache, the target has no file extension.
         return path.resolve() if path.is_dir() else Path(os.path.abspath(path))
     if not _REPOSITORY.fullmatch(name):
         raise UserError(f"There is no model {name!r}. Give a folder, a file or a hub name.")
     try:
         if not is_offline():
             return _download(Repository(name, revision), weighted)
-        refusal = _unavailable(name, "HF_HUB_OFFLINE is set")
+        problem = _unavailable(name, "HF_HUB_OFFLINE is set")
     except UserError:
         raise
     except hub_errors.GatedRepoError:
-        refusal = (
+        problem = (
             f"{name} is gated. Accept its terms at https://huggingface.co/{name} and {LOG_IN}."
         )
     except hub_errors.RevisionNotFoundError:
-        refusal = f"{name} has no revision {revision!r}."
+        problem = f"{name} has no revision {revision!r}."
     except (hub_errors.RepositoryNotFoundError, hub_errors.HFValidationError):
-        refusal = (
+        problem = (
             f"{name} is neither a folder nor a model on the hub. Check the name; if it is private, "
             f"{LOG_IN}."
         )
     except Exception as error:  # Each release of the client raises its own HTTP library's errors.
-        refusal = _unavailable(name, f"it could not be downloaded ({reason_for(error)})")
-    # What has been downloaded keeps working, even if its repository is gone.
+        problem = _unavailable(name, f"it could not be downloaded ({reason_for(error)})")
+    # A model that is already downloaded keeps working, even if its repository is gone.
     for mark in marks:
         if (folder := cached(name, revision, mark)) and _is_whole(folder, weighted):
             return folder
-    raise UserError(refusal)
+    raise UserError(problem)
 
 
 def _unavailable(name: str, reason: str) -> str:
@@ -109,7 +109,7 @@ def _download(repository: Repository, weighted: Sequence[str]) -> Path:
 
 
 def _is_whole(folder: Path, weighted: Sequence[str]) -> bool:
-    """But for the safety checker, without which a model can still be trained."""
+    """Whether all weights are present, except the safety checker's, which training never needs."""
     for component in weighted:
         is_needed = component != "safety_checker" and (folder / component / "config.json").exists()
         file = layout.weight_file_in(folder / component, component or "vae")

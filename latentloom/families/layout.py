@@ -13,15 +13,15 @@ def config_name(component: str) -> str:
 
 
 def weight_file_name(component: str, suffix: str, variant: str = "") -> str:
-    """`suffix` is ".safetensors" or ".bin"; `variant` is "" or such as ".fp16"."""
-    # Each library has its own name, and these components are transformers' models.
+    """`suffix` is ".safetensors" or ".bin"; `variant` is empty or, for example, ".fp16"."""
+    # Text encoders and the safety checker are transformers models, which use other file names.
     if not component.startswith(("text_encoder", "safety_checker")):
         return f"diffusion_pytorch_model{variant}{suffix}"
     return f"{'pytorch_model' if suffix == '.bin' else 'model'}{variant}{suffix}"
 
 
 def best_weight_file(component: str, files: Collection[str]) -> str | None:
-    """Of the names in a part's folder: full precision first, then safetensors, then unsharded."""
+    """Choose among a component's files: prefer full precision, then safetensors, then unsharded."""
     choices = (
         name
         for variant in ("", ".fp16", ".bf16")
@@ -36,7 +36,7 @@ def best_weight_file(component: str, files: Collection[str]) -> str | None:
 
 
 def weight_file_in(folder: Path, component: str) -> Path | None:
-    """The part's weights, or the index of their shards."""
+    """The component's weight file, or the index of its shards."""
     best = best_weight_file(component, [file.name for file in folder.glob("*")])
     return folder / best if best else None
 

@@ -16,7 +16,7 @@ class NoiseLevel(NamedTuple):
     sigma: float
     c_z: float
     c_noise: float
-    weight: float = 1.0  # of this sample's loss
+    weight: float = 1.0  # multiplies this sample's loss
 
 
 class Objective(Protocol):
@@ -26,4 +26,4 @@ class Objective(Protocol):
         """A noise level for training. All of its randomness must come from `rng`."""
 
     def at_quantile(self, quantile: float, latent_size: tuple[int, int]) -> NoiseLevel:
-        """The level at `quantile`, from 0 up to 1, of the distribution that `draw` follows."""
+        """The noise level at `quantile`, in [0, 1), of the distribution that `draw` follows."""

@@ -1,10 +1,10 @@
-"""What a model's files leave unsaid about how to run it, or what a run changes."""
+"""Settings for running a model that its files do not specify, or that a run overrides."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Prediction = Literal["epsilon", "v_prediction"]
-_KNOW_ZERO_SNR = ("DDIMScheduler", "EulerDiscreteScheduler")
+_ZERO_SNR_SCHEDULERS = ("DDIMScheduler", "EulerDiscreteScheduler")
 
 
 @dataclass(frozen=True)
@@ -12,8 +12,8 @@ class ModelOverrides:
     base_config: str | None = None  # where a single file's configs and tokenizer come from
     prediction_type: Prediction | None = None
     zero_terminal_snr: bool = False
-    clip_skip: int | None = None  # as the image UIs count: 1 is the last layer
-    vae_path: str | None = None  # whose weights take the place of the model's own VAE's
+    clip_skip: int | None = None  # counted as in the image UIs, where 1 is the last layer
+    vae_path: str | None = None  # a VAE whose weights replace those of the model's own VAE
 
     def scheduler(self, config: dict[str, Any]) -> dict[str, Any]:
         if self.prediction_type:
@@ -21,6 +21,6 @@ class ModelOverrides:
         if self.zero_terminal_snr:
             # Sampling must then start at the last timestep (Lin et al., 2023).
             config = config | {"rescale_betas_zero_snr": True, "timestep_spacing": "trailing"}
-            if config.get("_class_name") not in _KNOW_ZERO_SNR:
+            if config.get("_class_name") not in _ZERO_SNR_SCHEDULERS:
                 config |= {"_class_name": "DDIMScheduler", "clip_sample": False}
         return config

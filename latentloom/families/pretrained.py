@@ -1,4 +1,4 @@
-"""The family seam: all that the trainer knows about a pretrained model, without a framework."""
+"""The interface of a model family: all that the trainer knows of a model, without a framework."""
 
 import enum
 from abc import ABC, abstractmethod
@@ -40,24 +40,24 @@ class Published(NamedTuple):
 
 @dataclass(frozen=True)
 class PretrainedModel(ABC):
-    """Each family is a subclass, and each instance is one model. `registry.find_model` makes it."""
+    """Each family is a subclass, and each instance is one model. See `registry.find_model`."""
 
     family: ClassVar[str]  # Checkpoints store it, so it never changes.
-    title: ClassVar[str]  # for people, such as "SDXL"
+    title: ClassVar[str]  # the name shown to users, such as "SDXL"
     series: ClassVar[str]  # for model cards, such as "Stable Diffusion"
     model_class: ClassVar[str]  # the dotted name of its `FamilyModel`, which only an engine imports
     engines: ClassVar[tuple[str, ...]] = ("torch",)
     fast_paths: ClassVar[FastPath] = FastPath.NONE
     published: ClassVar[Mapping[str, Published]] = {}
 
-    # Components go by the names of their folders in a diffusers model.
+    # Components are named after their folders in a diffusers model.
     denoiser: ClassVar[str] = "transformer"
     denoiser_title: ClassVar[str] = "transformer"
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     inference_only: ClassVar[tuple[str, ...]] = ()  # These have weights that training never loads.
     weightless: ClassVar[tuple[str, ...]] = ("scheduler", "tokenizer")
 
-    # Patterns for the ends of layers' names. The first group is the default.
+    # Groups of layers to adapt, as patterns for the ends of their names. The first is the default.
     adapter_groups: ClassVar[Mapping[str, tuple[str, ...]]]
     sampling_steps: ClassVar[int]
     guidance: ClassVar[float]
@@ -66,9 +66,9 @@ class PretrainedModel(ABC):
     revision: str | None  # the commit, for a model from the hub
     folder: Path
     overrides: ModelOverrides = field(default_factory=ModelOverrides)
-    file: Path | None = None  # A single file has the weights, and `folder` only describes them.
+    file: Path | None = None  # A single-file model's weights. `folder` then has only configs.
     vae: Path | None = None  # the weights that `overrides.vae_path` names
-    tokenizer: Path | None = None  # A run may bring its own.
+    tokenizer: Path | None = None  # a run's own tokenizer folder, which replaces the model's
 
     # Recognizing and checking
 
@@ -81,7 +81,10 @@ class PretrainedModel(ABC):
     def describe_file(
         cls, path: Path, overrides: ModelOverrides
     ) -> tuple[Path, ModelOverrides] | None:
-        """For a single file of this family: the folder with its configs, and what the file says."""
+        """Find a single-file model's config folder, or return None for another family's file.
+
+        Also returns `overrides`, completed with the settings that the file itself records.
+        """
         return None
 
     def checked(self) -> "PretrainedModel":
@@ -141,9 +144,9 @@ class PretrainedModel(ABC):
 
     @abstractmethod
     def text_conditions(self, text: Array, length: int) -> dict[str, Array]:
-        """One caption's tokens or encoding as "text", lengthened to `length`, with any mask.
+        """One caption's tokens or encoding, extended to `length`, as "text", plus any mask.
 
-        A step's captions all get one length, which must not change any caption's loss.
+        All captions in a step are extended to one length, which must not change their losses.
         """
 
     def image_conditions(self, original: Pair, corner: Pair, crop: Pair) -> dict[str, Array]:
@@ -163,7 +166,7 @@ class PretrainedModel(ABC):
 
     @property
     def components(self) -> tuple[str, ...]:
-        """Those that training can load."""
+        """The components that training can load."""
         return self.denoiser, "vae", *self.text_encoders
 
     @property
@@ -183,7 +186,7 @@ class PretrainedModel(ABC):
         return open_weights(self.weight_file(component))
 
     def weight_file(self, component: str) -> Path:
-        """The index, where the weights are in shards."""
+        """The component's weight file, or the index file if the weights are sharded."""
         if own := (self.vae if component == "vae" else None) or self.file:
             return own
         return layout.require_weight_file(self.folder / component, component)
@@ -216,17 +219,17 @@ class PretrainedModel(ABC):
             "vae_path": vae and str(vae),
         }
 
-    # Digests key the cache and identify a run, so what they cover must never change.
+    # Digests are cache keys and identify a run, so the inputs to each must never change.
 
     def digest(self, component: str) -> str:
-        """Of a component's weights, and of the settings that bear on what it computes."""
+        """A hash of a component's weights and of the settings that affect its output."""
         settings = sorted(x for x in self.config(component).items() if not x[0].startswith("_"))
         if component in self.weightless:
             return key_of(settings, None)
         return key_of(settings, *map(file_digest, self.weight_files(component)))
 
     def text_digest(self) -> str:
-        """Of all that turns tokens into their encoding."""
+        """A hash of everything that turns tokens into their encoding."""
         return key_of(*map(self.digest, self.text_encoders))
 
     @classmethod
@@ -240,7 +243,7 @@ class PretrainedModel(ABC):
     # File formats. Every family has diffusers' folders and adapters, and may add these.
 
     def adapter_names(self, modules: Iterable[str]) -> Iterator[tuple[str, str]]:
-        """Each name that another trainer's file may give one of `modules`, with that module."""
+        """Yield (name, module) for each name that another trainer may give one of `modules`."""
         return ((module, module) for module in modules)
 
     def kohya_names(self, modules: Iterable[str]) -> dict[str, str]:
@@ -248,7 +251,7 @@ class PretrainedModel(ABC):
         raise self._no_format("kohya")
 
     def kohya_header(self, title: str) -> dict[str, str]:
-        """What such a file's metadata says about its base model."""
+        """The metadata that describes the base model in a LoRA file for the image UIs."""
         raise self._no_format("kohya")
 
     def write_single_file(self, out: Path, weights_of: WeightsOf, dtype: str | None) -> None:
@@ -269,7 +272,7 @@ class PretrainedModel(ABC):
 
     @classmethod
     def write_descriptions(cls, folder: Path, components: Mapping[str, Config]) -> None:
-        """Write all but the weights of a model with these configs. See `published`."""
+        """Write a model folder with these configs and no weights. See `published`."""
         raise NotImplementedError
 
     def _no_format(self, name: str) -> UserError:

@@ -17,12 +17,13 @@ BUILT_IN: tuple[Family, ...] = (
     members.StableDiffusion2,
     members.StableDiffusionXL,
 )
-ENTRY_POINTS = "latentloom.families"  # Unlike a call, an entry point reaches every rank's process.
+# Families register by entry point, because a function call would not reach every rank's process.
+ENTRY_POINTS = "latentloom.families"
 
 
 @functools.cache
 def families() -> tuple[Family, ...]:
-    """Other packages' come first, so that one can take over some models of a built-in family."""
+    """Other packages' families come first, so that they can claim a built-in family's models."""
     return *map(_load, entry_points(group=ENTRY_POINTS)), *BUILT_IN
 
 
@@ -39,7 +40,10 @@ def find_model(
     *,
     weights: bool = True,
 ) -> PretrainedModel:
-    """From a folder, a single file or the hub. Without `weights`, only configs are downloaded."""
+    """Find a model in a folder, in a single file or on the hub.
+
+    With `weights=False`, only its configs are downloaded.
+    """
     overrides, file = overrides or ModelOverrides(), None
     weighted = sorted({x for family in families() for x in family.weighted()}) if weights else ()
     folder = found = hub.locate(name, revision, weighted)

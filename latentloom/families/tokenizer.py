@@ -19,7 +19,7 @@ class Tokenizer(Protocol):
 
 
 class Prompt(NamedTuple):
-    """A tokenized prompt, and how many images in a row are generated from it."""
+    """A tokenized prompt, and how many consecutive images are generated from it."""
 
     conditions: Mapping[str, Array]  # Each has two rows: the negative prompt, then the prompt.
     has_negative: bool

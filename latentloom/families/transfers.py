@@ -1,4 +1,4 @@
-"""List and download a repository's files on the Hugging Face hub, with either stack's client."""
+"""List and download a repository's files on the Hugging Face hub, with either engine's client."""
 
 import glob
 import os
@@ -27,7 +27,7 @@ class Repository:
     kind: str = "model"
 
     def files(self) -> list[str]:
-        """Page by page, since the list in a repository's summary is cut short if it is long."""
+        """List the files page by page, because a repository's summary truncates a long list."""
 
         def attempt() -> list[str]:
             info = huggingface_hub.HfApi().repo_info(
@@ -40,7 +40,7 @@ class Repository:
         return _retried(attempt)
 
     def download(self, files: Collection[str]) -> Path:
-        """The snapshot's folder, with all of `files` in it."""
+        """Download `files`, and return the folder of the snapshot that holds them."""
         patterns = list(map(glob.escape, files))
         if len(files) > _MATCHED_AT_MOST:  # The client matches each file against each pattern.
             kinds = {(os.path.dirname(file), os.path.splitext(file)[1]) for file in files}
@@ -58,7 +58,7 @@ class Repository:
             where = {"repo_type": self.kind, "revision": folder.name}
             return _retried(partial(huggingface_hub.hf_hub_download, self.name, file, **where))
 
-        # An old client goes by the summary's list, and a new one hides some failures.
+        # Files may still be missing: old clients use the truncated list, and new ones hide errors.
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(fetch, [file for file in files if not (folder / file).exists()]))
         return folder
@@ -69,8 +69,8 @@ def reason_for(error: BaseException) -> str:
         return f"the hub answered {status}"
     *_, cause = _causes(error)
     first_line = str(cause).partition("\n")[0][:200]
-    is_the_disk_s = isinstance(cause, OSError) and cause.filename
-    return f"{'' if is_the_disk_s else 'offline? '}{type(cause).__name__}: {first_line}"
+    is_disk_error = isinstance(cause, OSError) and cause.filename
+    return f"{'' if is_disk_error else 'offline? '}{type(cause).__name__}: {first_line}"
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -88,7 +88,7 @@ def _retried(attempt: Callable[[], T]) -> T:
     for wait in RETRY_SECONDS:
         try:
             return attempt()
-        except Exception as error:  # Each release of the client raises its own HTTP library's.
+        except Exception as error:  # The exception class depends on the client's version.
             if (status := _status(error) or 0) < 500 and status != 429:
                 raise
         time.sleep(wait)

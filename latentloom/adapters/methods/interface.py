@@ -1,4 +1,4 @@
-"""What the trainer knows about a way of fine-tuning, without a framework."""
+"""What the trainer knows about a fine-tuning method, without a framework."""
 
 import dataclasses
 from abc import ABC, abstractmethod
@@ -20,14 +20,15 @@ from latentloom.weights.files import Array, Shape
 class Method(ABC):
     title: ClassVar[str]
     hub_tag: ClassVar[str]
-    is_full: ClassVar[bool] = False  # It changes the base model's own weights.
-    uses_peft: ClassVar[bool] = False  # PEFT's layers run on PyTorch only, and trace only in part.
+    is_full: ClassVar[bool] = False  # whether the method changes the base model's own weights
+    # PEFT's layers run only on PyTorch, and torch.compile cannot trace all of their code.
+    uses_peft: ClassVar[bool] = False
     runs_on_onnx_runtime: ClassVar[bool] = True
 
     config: StableDiffusion
 
     def components(self, base: PretrainedModel) -> list[str]:
-        """Those that are trained."""
+        """The components that are trained."""
         text = base.text_encoders if self.config.trains_text else ()
         return [base.denoiser, *text, *["vae"] * self.config.train_vae]
 
@@ -43,11 +44,11 @@ class Method(ABC):
 
     @abstractmethod
     def describe(self, trained: str) -> str:
-        """For the plan. `trained` names the components, as in "the UNet"."""
+        """Describe the method for the plan. `trained` names the components, as in "the UNet"."""
 
     @abstractmethod
     def parameter_count(self, base: PretrainedModel) -> int:
-        """Close enough to check the disk's room with."""
+        """Estimate the number of trained parameters, closely enough to check for disk space."""
 
     @abstractmethod
     def patch(self, weights: Mapping[str, Array], source: object) -> WeightPatch:
@@ -59,10 +60,10 @@ class Method(ABC):
 
 
 class AdapterMethod(Method):
-    """It trains small tensors beside some of the frozen layers."""
+    """A method that trains small tensors beside some of the frozen layers."""
 
-    diffusers_loads: ClassVar[bool] = False  # Otherwise it is exported in PEFT's format.
-    kohya_module: ClassVar[str | None] = None  # None if kohya's format cannot hold it
+    diffusers_loads: ClassVar[bool] = False  # If False, the adapter is exported in PEFT's format.
+    kohya_module: ClassVar[str | None] = None  # None if kohya's format cannot hold the adapter
 
     def layers(self, base: PretrainedModel) -> dict[str, Shape]:
         return matching_layers(base, self.components(base), self.config.adapter_layers)

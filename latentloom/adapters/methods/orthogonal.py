@@ -37,7 +37,7 @@ class _Orthogonal(AdapterMethod):
 
     @property
     def _fixed_size(self) -> int:
-        """0 where the number of blocks is fixed instead."""
+        """The block size, or 0 if the config fixes the number of blocks instead."""
         return self.config.block_size(0)
 
     def _check_width(self, name: str, width: int) -> None:

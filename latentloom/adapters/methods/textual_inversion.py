@@ -22,7 +22,7 @@ class TextualInversion(Method):
         return list(base.text_encoders)
 
     def initial_tokens(self, base: PretrainedModel) -> list[int]:
-        """For each new vector, the known token that it starts as. Several tokens take turns."""
+        """The token id that initializes each new vector, cycling through the initializer's ids."""
         word = self.config.initializer_token or ""
         ids = base.load_tokenizer({}).ids(word)
         if not 0 < len(ids) <= self.vectors:

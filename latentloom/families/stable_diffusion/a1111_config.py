@@ -1,4 +1,7 @@
-"""ComfyUI and A1111 read a single file's v-prediction mark only if the model is SDXL."""
+"""Write the YAML config that tells A1111 that a single-file model uses v-prediction.
+
+ComfyUI and A1111 read the file's own v-prediction mark only if the model is SDXL.
+"""
 
 import logging
 import os
@@ -14,7 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def write_beside(file: Path, base: StableDiffusionArchitecture) -> list[Path]:
-    """Returns what it has written beside `file`."""
+    """Write the config beside `file` if the model needs one, and return the files written."""
     written: list[Path] = []
     if base.is_xl or not base.predicts_v:
         return written
@@ -36,12 +39,12 @@ def write_beside(file: Path, base: StableDiffusionArchitecture) -> list[Path]:
 
 
 def _config(base: StableDiffusionArchitecture) -> dict[str, Any]:
-    """In the terms of the original latent-diffusion code, which A1111 runs."""
+    """The model's config in the format of the original latent-diffusion code, which A1111 runs."""
     scheduler, channels = base.config("scheduler"), base.latent_shape(512)[0]
-    text = _made("modules.encoders.modules.FrozenCLIPEmbedder")
+    text = _ldm_node("modules.encoders.modules.FrozenCLIPEmbedder")
     if base.family == "sd2":
-        text = _made("modules.encoders.modules.FrozenOpenCLIPEmbedder", layer="penultimate")
-    model = _made(
+        text = _ldm_node("modules.encoders.modules.FrozenOpenCLIPEmbedder", layer="penultimate")
+    model = _ldm_node(
         "models.diffusion.ddpm.LatentDiffusion",
         parameterization="v",
         linear_start=scheduler.get("beta_start"),
@@ -64,9 +67,9 @@ def _config(base: StableDiffusionArchitecture) -> dict[str, Any]:
 def _unet(config: dict[str, Any], channels: int) -> dict[str, Any]:
     widths, heads = config["block_out_channels"], config.get("attention_head_dim", 8)
     has_attention = ("Attn" in kind for kind in config["down_block_types"])
-    # diffusers' attention_head_dim is in truth the number of heads.
+    # diffusers' attention_head_dim is actually the number of heads.
     by_level = isinstance(heads, list)
-    return _made(
+    return _ldm_node(
         "modules.diffusionmodules.openaimodel.UNetModel",
         image_size=32,
         in_channels=channels,
@@ -98,10 +101,10 @@ def _vae(config: dict[str, Any], channels: int) -> dict[str, Any]:
         "attn_resolutions": [],
     }
     no_loss = {"target": "torch.nn.Identity"}
-    return _made(
+    return _ldm_node(
         "models.autoencoder.AutoencoderKL", embed_dim=channels, ddconfig=layers, lossconfig=no_loss
     )
 
 
-def _made(kind: str, **arguments: Any) -> dict[str, Any]:
+def _ldm_node(kind: str, **arguments: Any) -> dict[str, Any]:
     return {"target": f"ldm.{kind}", "params": arguments}

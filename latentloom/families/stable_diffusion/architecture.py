@@ -18,9 +18,9 @@ from latentloom.system.errors import UserError
 from latentloom.system.json_files import read_object
 from latentloom.weights.files import Array, Shape, StoredWeights, WeightFile, open_weights
 
-USUAL_LATENT_SCALE = 0.18215  # what a VAE whose config is silent uses
+USUAL_LATENT_SCALE = 0.18215  # the default when a VAE's config has no scaling_factor
 _SAFETY_CHECKER = ("safety_checker", "feature_extractor")
-# A model that was converted from Flax may keep those classes' names.
+# A model that was converted from Flax may keep the Flax class names.
 _CLASSES = {
     "unet": "(Flax)?UNet2DConditionModel",
     "vae": "(Flax)?AutoencoderKL",
@@ -48,7 +48,7 @@ class StableDiffusionArchitecture(PretrainedModel):
 
     @classmethod
     def describe_file(cls, path: Path, overrides: ModelOverrides) -> tuple[Path, ModelOverrides]:
-        """It names the cause for any other file, so the registry asks these families last."""
+        """Raises a user error for other families' files, so the registry tries this one last."""
         return single_file.describe(path, overrides)
 
     def checked(self) -> PretrainedModel:
@@ -87,7 +87,7 @@ class StableDiffusionArchitecture(PretrainedModel):
 
     @property
     def size_multiple(self) -> int:
-        return max(self.vae_factor, 8)  # The pipelines insist on 8 whatever the VAE.
+        return max(self.vae_factor, 8)  # The pipelines need a multiple of 8 with any VAE.
 
     @property
     def latent_scale(self) -> float:
@@ -114,7 +114,7 @@ class StableDiffusionArchitecture(PretrainedModel):
 
     @property
     def text_shape(self) -> Shape:
-        """One chunk. SDXL's has a further place, for the pooled vector."""
+        """The shape of one chunk. SDXL has one extra position, which holds the pooled vector."""
         return 1, self.token_limit + self.is_xl, sum(map(self.text_width, self.text_encoders))
 
     def text_width(self, component: str) -> int:
@@ -122,7 +122,7 @@ class StableDiffusionArchitecture(PretrainedModel):
 
     def text_layers(self, component: str) -> int:
         """How many of the encoder's layers are run."""
-        # SDXL reads both encoders before their last layer, and pools the second after it.
+        # SDXL uses each encoder's penultimate layer, but pools the second encoder's last layer.
         unused = component == "text_encoder" if self.is_xl else (self.overrides.clip_skip or 1) - 1
         return int(self.config(component).get("num_hidden_layers", 12)) - unused
 
@@ -174,7 +174,7 @@ class StableDiffusionArchitecture(PretrainedModel):
         if not (self.is_xl or self.overrides.clip_skip):
             return self.digest("text_encoder")
         digest = key_of(*((self.digest(x), self.text_layers(x)) for x in self.text_encoders))
-        # Older entries of a model with added tokens hold a vector that was pooled at such a token.
+        # With added tokens, older cache entries were pooled at the wrong token, so use a new key.
         has_added = self.is_xl and TokenizerFiles(self.folder_of("tokenizer_2")).added
         return key_of(digest, "pooled at the end") if has_added else digest
 
@@ -219,7 +219,7 @@ class StableDiffusionArchitecture(PretrainedModel):
             )
 
     def _other_vae(self, name: str) -> Path:
-        """Only its weights are taken. The scale of the latents is the one that the UNet knows."""
+        """Find a replacement VAE's weights. The latent scale stays the one the UNet learned."""
         file = found = hub.locate_vae(name)
         if found.is_dir():
             folder = found / "vae" if (found / "vae").is_dir() else found

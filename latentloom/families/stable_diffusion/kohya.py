@@ -1,4 +1,4 @@
-"""Layers' names and metadata in kohya's LoRA files, and the names that other trainers use."""
+"""Layer names and metadata in kohya's LoRA files, and the names that other trainers use."""
 
 from collections.abc import Iterable, Iterator
 
@@ -17,7 +17,7 @@ _PREFIXES = {
 
 
 def names(base: StableDiffusionArchitecture, modules: Iterable[str]) -> dict[str, str]:
-    """By qualified module name. For SDXL's UNet, kohya uses the original names."""
+    """Map qualified module names to kohya's names, which for SDXL's UNet are the original ones."""
     renaming, found = Renaming(base.family, "unet", base.config("unet")), {}
     for module in modules:
         component, _, path = module.partition(".")

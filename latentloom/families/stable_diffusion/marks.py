@@ -1,4 +1,4 @@
-"""What a single file says that it predicts: in its tensors, its header or a YAML file."""
+"""Read a single-file model's prediction type from its tensors, its header or a YAML file."""
 
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ from latentloom.system.errors import UserError
 from latentloom.system.nesting import check_yaml
 from latentloom.weights.files import WeightFile
 
-# Empty tensors by which the image UIs know these two settings.
+# The names of the empty tensors that mark v-prediction and zero terminal SNR for the image UIs.
 V_MARK, ZERO_SNR_MARK = "v_pred", "ztsnr"
 PREDICTION_KEY = "modelspec.prediction_type"
 _PREDICTIONS: dict[str, Prediction] = {
@@ -25,10 +25,10 @@ def is_edm(file: WeightFile) -> bool:
 
 
 def prediction_of(file: WeightFile) -> Prediction | None:
-    """Any mark of v-prediction wins: tools that merge models write epsilon without looking."""
+    """Any v-prediction mark takes priority, because merge tools write epsilon without checking."""
     header, config = file.metadata, file.path.with_suffix(".yaml")
     marks = [(file.path, header.get(key)) for key in (PREDICTION_KEY, "modelspec.predict_key")]
-    marks.append((config, _said_in(config) if config.is_file() else None))
+    marks.append((config, _prediction_in_yaml(config) if config.is_file() else None))
     is_768_v = header.get("modelspec.architecture", "").endswith("-768-v")
     if V_MARK in file or is_768_v or header.get("ss_v_parameterization") == "True":
         marks.append((file.path, "v"))
@@ -42,7 +42,7 @@ def prediction_of(file: WeightFile) -> Prediction | None:
     return "v_prediction" if "v_prediction" in found else next(iter(found), None)
 
 
-def _said_in(config: Path) -> str | None:
+def _prediction_in_yaml(config: Path) -> str | None:
     try:
         check_yaml(text := config.read_bytes())
         content: Any = yaml.safe_load(text)
@@ -57,5 +57,5 @@ def _said_in(config: Path) -> str | None:
         case {"model": {"params": {"parameterization": word}}}:
             return str(word)
         case {"model": {"params": {"unet_config": _, "cond_stage_config": _}}}:
-            return "eps"  # as the original code takes it
+            return "eps"  # the original code's default
     return None

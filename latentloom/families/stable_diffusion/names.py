@@ -11,7 +11,7 @@ _CURRENT_VAE_LAYER = re.compile(r"(?<=\.attentions\.\d\.)(to_[qkv]|to_out\.0)(?=
 
 
 def published_name(component: str, name: str) -> str:
-    """The published spelling of a tensor or module of `part`, such as "unet"."""
+    """The published spelling of a tensor or module of `component`, such as "unet"."""
     if component == "vae":
         return _CURRENT_VAE_LAYER.sub(lambda match: _VAE_ATTENTION[match[0]], name)
     if component.startswith("text_encoder") and not name.startswith("text_"):

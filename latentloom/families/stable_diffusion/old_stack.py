@@ -1,4 +1,4 @@
-"""What diffusers 0.15 and transformers 4.26 need of files that newer releases wrote."""
+"""Adapt files that newer releases wrote, so that diffusers 0.15 and transformers 4.26 load them."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,10 @@ NEWER_IMAGE_PROCESSORS = (f"{IMAGE_PROCESSOR}Pil", f"{IMAGE_PROCESSOR}Fast")
 
 
 def for_old_stack(component: str, weights: Mapping[str, Array]) -> Weights:
-    """Published names, CLIP's position ids, and fp32: OneFlow takes no bf16 from NumPy."""
+    """Use the published names, add CLIP's position ids, and cast to fp32.
+
+    The cast is needed because OneFlow cannot take bf16 arrays from NumPy.
+    """
     arrays = {}
     for spelled, array in weights.items():
         name = published_name(component, spelled)

@@ -1,4 +1,4 @@
-"""A model as the OneFlow stack's old libraries read it: .bin files, under the published names."""
+"""Write a model for the OneFlow stack's older libraries: .bin files with the published names."""
 
 from pathlib import Path
 

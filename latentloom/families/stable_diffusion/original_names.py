@@ -1,4 +1,4 @@
-"""Stable Diffusion's first layout, which single-file checkpoints and the image UIs still use."""
+"""Stable Diffusion's original tensor names, still used by single files and the image UIs."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -32,7 +32,7 @@ Pairs = Iterator[tuple[str, str]]
 
 
 class Renaming:
-    """Between one part's published names and its original ones, without the part's prefix."""
+    """Convert between a component's published and original names, leaving out its prefix."""
 
     def __init__(self, family: str, component: str, config: Mapping[str, Any]) -> None:
         self.prefix = PREFIXES.get(component) or TEXT_PREFIXES[family, component]
@@ -40,14 +40,16 @@ class Renaming:
         pairs = {"unet": _unet, "vae": _vae}.get(
             component, _open_clip if self.is_open_clip else None
         )
-        self._forth = dict(pairs(config)) if pairs else {}
-        self._back = {original: published for published, original in self._forth.items()}
+        self._to_original = dict(pairs(config)) if pairs else {}
+        self._to_published = {
+            original: published for published, original in self._to_original.items()
+        }
 
     def original(self, published: str) -> str:
-        return _with_start_replaced(published, self._forth)
+        return _with_start_replaced(published, self._to_original)
 
     def published(self, original: str) -> str:
-        return _with_start_replaced(original, self._back)
+        return _with_start_replaced(original, self._to_published)
 
 
 def _with_start_replaced(name: str, table: Mapping[str, str]) -> str:
@@ -73,19 +75,19 @@ def _unet(config: Mapping[str, Any]) -> Pairs:
     yield from _inside("mid_block.resnets.0", "middle_block.0", _RESNET)
     yield "mid_block.attentions.0", "middle_block.1"
     yield from _inside("mid_block.resnets.1", "middle_block.2", _RESNET)
-    # A level takes one place more than its layers: for the downsampler, or for a further resnet.
-    places = config.get("layers_per_block", 2) + 1
+    # Each level has one extra slot: a downsampler on the way down, or a resnet on the way up.
+    slots = config.get("layers_per_block", 2) + 1
     for level, kind in enumerate(config["up_block_types"]):
         down, up, has_attention = f"down_blocks.{level}", f"up_blocks.{level}", "Attn" in kind
-        for place in range(places):
-            inward = f"input_blocks.{level * places + place + 1}"
-            outward = f"output_blocks.{level * places + place}"
-            yield from _inside(f"{up}.resnets.{place}", f"{outward}.0", _RESNET)
+        for slot in range(slots):
+            inward = f"input_blocks.{level * slots + slot + 1}"
+            outward = f"output_blocks.{level * slots + slot}"
+            yield from _inside(f"{up}.resnets.{slot}", f"{outward}.0", _RESNET)
             if has_attention:
-                yield f"{up}.attentions.{place}", f"{outward}.1"
-            if place < places - 1:
-                yield from _inside(f"{down}.resnets.{place}", f"{inward}.0", _RESNET)
-                yield f"{down}.attentions.{place}", f"{inward}.1"
+                yield f"{up}.attentions.{slot}", f"{outward}.1"
+            if slot < slots - 1:
+                yield from _inside(f"{down}.resnets.{slot}", f"{inward}.0", _RESNET)
+                yield f"{down}.attentions.{slot}", f"{inward}.1"
             else:
                 yield f"{down}.downsamplers.0.conv", f"{inward}.0.op"
                 yield f"{up}.upsamplers.0", f"{outward}.{1 + has_attention}"

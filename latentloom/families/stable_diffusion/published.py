@@ -1,4 +1,4 @@
-"""The published architectures, as far as they differ from the libraries' defaults."""
+"""The published architectures' configs. Only values that differ from the defaults are listed."""
 
 import shutil
 from collections.abc import Mapping
@@ -76,7 +76,7 @@ SDXL = Published(
 
 
 def write_descriptions(folder: Path, components: Mapping[str, Config]) -> None:
-    """With the built-in model's vocabulary."""
+    """Write a model folder without weights, using the demo model's tokenizer."""
     index = read_json(shipped.DEMO_MODEL / layout.INDEX)
     index["scheduler"] = ["diffusers", _SCHEDULER["_class_name"]]
     if "text_encoder_2" in components:

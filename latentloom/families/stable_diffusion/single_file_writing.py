@@ -24,16 +24,16 @@ def write(
         if renaming.is_open_clip:
             _complete_open_clip(own, renaming.prefix, base, component)
         arrays |= own
-    said = {
+    settings = {
         marks.V_MARK: base.predicts_v,
         marks.ZERO_SNR_MARK: base.has_zero_terminal_snr,
     }
-    arrays |= {mark: np.zeros(0, np.float32) for mark, holds in said.items() if holds}
+    arrays |= {mark: np.zeros(0, np.float32) for mark, holds in settings.items() if holds}
     write_weights(out, arrays, model_spec(base, out.stem))
 
 
 def model_spec(base: StableDiffusionArchitecture, title: str, suffix: str = "") -> dict[str, str]:
-    """Stability AI's model specification."""
+    """The metadata that Stability AI's model specification (ModelSpec) defines."""
     architecture = {
         "sd1": "stable-diffusion-v1",
         "sd2": "stable-diffusion-v2-768-v" if base.predicts_v else "stable-diffusion-v2-512",
@@ -51,7 +51,7 @@ def model_spec(base: StableDiffusionArchitecture, title: str, suffix: str = "") 
 def _complete_open_clip(
     arrays: Weights, prefix: str, base: StableDiffusionArchitecture, component: str
 ) -> None:
-    """The UIs build all of OpenCLIP, with parts that Stable Diffusion never runs."""
+    """Add the OpenCLIP tensors that Stable Diffusion never uses, since the image UIs load them."""
     dtype = arrays[f"{prefix}positional_embedding"].dtype
     arrays[f"{prefix}logit_scale"] = np.array(np.log(100), dtype)
     if not base.is_xl:

@@ -1,4 +1,4 @@
-"""Relatives of Stable Diffusion that need other inputs or other maths, by their usual names."""
+"""Recognize and name unsupported Stable Diffusion variants, which need other inputs or math."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -18,7 +18,7 @@ _BY_TENSOR = {
     "noise_augmentor.": "an unCLIP model",
 }
 _QUANTIZED = ("scaled_fp8", ".scale_weight", ".weight_scale", ".comfy_quant", ".absmax", ".SCB")
-# Settings under which the plain maths would train the model wrongly.
+# The standard loss would train a model with any of these settings incorrectly.
 _UNTRAINABLE = {
     ("unet", "time_cond_proj_dim"): "a guidance-distilled (LCM) UNet",
     ("vae", "latents_mean"): "normalized latents",
