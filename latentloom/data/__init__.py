@@ -1,1 +1,1 @@
-"""From folders of images to the arrays of one step."""
+"""The data pipeline: from folders of images to the arrays of one training step."""

@@ -19,14 +19,18 @@ from latentloom.system.errors import BadSample, UserError, listing
 from latentloom.system.randomness import Stream
 from latentloom.weights.files import Array
 
-BOFT_MASK = "boft_mask"  # BOFT's dropout, the same in every row. See `BlockDropout`.
+BOFT_MASK = "boft_mask"  # BOFT's dropout mask, the same in every row. See `BlockDropout`.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 class Batch(NamedTuple):
-    """Arrays in the core, tensors in an engine. Rows come first; a sample's rows are adjacent."""
+    """NumPy arrays in the core, and tensors in an engine.
 
-    image: Any  # [rows, 3, height, width] from -1 to 1; or if cached, the posterior's mean and std
+    The first axis is the row. The rows of one sample are adjacent.
+    """
+
+    # Pixels as [rows, 3, height, width] from -1 to 1 or, if cached, the posterior's mean and std.
+    image: Any
     timestep: Any  # [rows]
     noise: Any  # [rows, *latent shape]
     posterior_noise: Any  # [rows, *latent shape]
@@ -34,14 +38,15 @@ class Batch(NamedTuple):
     sigma: Any
     c_z: Any
     c_noise: Any
-    weight: Any  # With masks, [rows, 1, *latent size].
-    conditions: dict[str, Any]  # "text" (tokens, or if cached their encoding), and the family's
+    weight: Any  # With masks, this is [rows, 1, *latent size] instead.
+    # "text" (tokens or, if cached, their encoding), and the model family's own conditions.
+    conditions: dict[str, Any]
 
     def arrays(self) -> list[Any]:
         return [*self[:-1], *self.conditions.values()]
 
     def with_arrays(self, arrays: Iterable[Any]) -> "Batch":
-        """A batch with these conditions' names, from values in the order of `arrays()`."""
+        """A batch with the same condition names, filled with values in the order of `arrays()`."""
         values, fixed = list(arrays), len(self) - 1
         conditions = dict(zip(self.conditions, values[fixed:], strict=True))
         return Batch._make([*values[:fixed], conditions])
@@ -55,16 +60,16 @@ class Batch(NamedTuple):
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        """What a compiled graph is specific to."""
+        """The shapes of the arrays. A compiled graph is specific to them."""
         return tuple(tuple(array.shape) for array in self.arrays())
 
 
 class Loaded(NamedTuple):
-    """One rank's rows for one step, as far as a loader's thread can take them."""
+    """One rank's rows for one step, prepared as far as a loader thread can without the device."""
 
     step: int
     rows: list[Batch]  # each a single row, whose image and text may be `Unencoded`
-    faults: list[str]  # one for each sample that was replaced
+    faults: list[str]  # a message for each sample that was replaced
 
     @property
     def text_length(self) -> int:
@@ -84,7 +89,8 @@ class Batches:
     is_masked: bool = False
     noise_offset: float = 0.0
     dropout: BlockDropout | None = None
-    spreads_timesteps: bool = False  # evenly and not at random, for a steadier validation loss
+    # Space the timesteps evenly instead of at random, for a steadier validation loss.
+    spreads_timesteps: bool = False
 
     def at(self, positions: Sequence[int]) -> Batch:
         loaded = self.load(positions)
@@ -98,7 +104,7 @@ class Batches:
         return loaded
 
     def stack(self, loaded: Loaded, text_length: int) -> Batch:
-        """`text_length` is the longest on any rank, so that all ranks have the same shapes."""
+        """Build the batch. `text_length` is the longest on any rank, so that all shapes match."""
         complete, rows = self.encodings.complete, []
         shared = {BOFT_MASK: self.dropout.kept(loaded.step)} if self.dropout else {}
         for row in loaded.rows:
@@ -115,9 +121,10 @@ class Batches:
         return self.encodings.key("text_encoder", tokens.tobytes())
 
     def image(self, row: Row, content: bytes | None = None) -> tuple[Array | Unencoded, Size]:
-        """With the image's own size.
+        """The row's pixels, cached latent or `Unencoded` input, and the image's original size.
 
-        Without `content`, the file is read only if the survey's facts find no entry.
+        Without `content`, the file is read only if the surveyed digest and size find no cache
+        entry.
         """
         source, survey = row.images.source, row.images.survey
         is_cached = self.encodings.covers("vae")
@@ -127,7 +134,8 @@ class Batches:
             if (found := self.encodings.get(key)) is not None:
                 return found, facts.size
         content = source.read(row.sample).image if content is None else content
-        facts = facts_of(content)  # Afresh: an entry must never outlive an edit of its file.
+        # Hash the file again, so that an edited image never gets its old cache entry.
+        facts = facts_of(content)
         view = row.view(facts.size)
         if not is_cached:
             return view.pixels(content), facts.size
@@ -165,7 +173,7 @@ class Batches:
             content, captions = source.read(row.sample)
         if not (captions or row.dataset.prompts[row.number]):
             raise BadSample("has no caption")
-        # Stored runs resume on this order of draws: add new ones at the end.
+        # Resuming a saved run depends on this order of random draws. Add new draws at the end.
         rng = row.rng(Stream.NOISE)
         width, height = (side // self.vae_factor for side in row.shape)
         level = self.objective.draw(rng, (height, width))

@@ -1,4 +1,4 @@
-"""A few shapes of about one area, chosen to crop the data least."""
+"""Aspect ratio buckets: a few shapes of about the same area, chosen to minimize cropping."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from latentloom.data.images import Size
 
-WIDEST = 4  # to 1
+WIDEST = 4  # The most extreme aspect ratio is 4:1.
 
 
 def choose_shapes(sizes: NDArray[Any], side: int, most: int) -> list[Size]:
@@ -22,7 +22,7 @@ def choose_shapes(sizes: NDArray[Any], side: int, most: int) -> list[Size]:
 
     def crop_without(dropped: int) -> float:
         others = [index for index in kept if index != dropped]
-        # Rounded, so that a tie falls the same way on every machine.
+        # Rounding makes a tie break the same way on every machine.
         return round(float(counts @ distance[:, others].min(axis=1)), 6)
 
     while len(kept) > most:
@@ -31,14 +31,14 @@ def choose_shapes(sizes: NDArray[Any], side: int, most: int) -> list[Size]:
 
 
 def nearest(sizes: NDArray[Any], shapes: Sequence[Size]) -> NDArray[np.intp]:
-    """For each size, the place in `shapes` of the nearest aspect ratio."""
+    """For each size, the index in `shapes` of the nearest aspect ratio."""
     aspects = _aspects(np.array(shapes))
     borders = np.round((aspects[1:] + aspects[:-1]) / 2, 9)
     return np.searchsorted(borders, np.round(_aspects(sizes), 9))
 
 
 def _candidates(side: int) -> list[Size]:
-    step = min(64, max(8, side // 64 * 8))  # 64 from 512 px, as other trainers have it
+    step = min(64, max(8, side // 64 * 8))  # 64 for sides of 512 px or more, as in other trainers
     wide = []
     for width in range(side + step, math.isqrt(WIDEST * side * side) + 1, step):
         height = side + (side * side // width - side) // step * step

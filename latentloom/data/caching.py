@@ -16,11 +16,11 @@ NOUNS = {"vae": "latents", "text_encoder": "text"}
 
 class Caching(NamedTuple):
     components: tuple[str, ...] = ()
-    reasons: tuple[str, ...] = ()  # for leaving out the others
+    reasons: tuple[str, ...] = ()  # why each of the other components is not cached
 
 
 def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int) -> Caching:
-    """Cache each part whose inputs come round again, and whose entries for `rows` rows fit."""
+    """Cache each component whose inputs repeat, and whose cache entries for `rows` rows fit."""
     if not settings.train.cache.enabled:
         return Caching()
     model, datasets = settings.model, settings.dataloader.train.dataset
@@ -47,9 +47,8 @@ def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int)
     components, reasons = [], []
     for component, noun in NOUNS.items():
         too_big = {f"{needs[component] / GB:.3g} GB would not fit {limit}": needs[component] > room}
-        reason = next(
-            (why for why, holds in (objections[component] | too_big).items() if holds), None
-        )
+        obstacles = objections[component] | too_big
+        reason = next((why for why, holds in obstacles.items() if holds), None)
         if reason:
             reasons.append(f"no {noun}: {reason}")
         else:
@@ -69,5 +68,5 @@ def _captions(subset: Subset) -> int:
 
 
 def _disk_share() -> float:
-    """The cache must not take the room that checkpoints need."""
+    """The most disk space that the cache may use: half, to leave room for checkpoints."""
     return (free_bytes(root()) + sum(entry.size for entry in Store("encodings").entries())) / 2

@@ -1,4 +1,4 @@
-"""A loader's datasets, opened and checked."""
+"""A data loader's datasets, opened and checked."""
 
 import dataclasses
 import hashlib
@@ -20,18 +20,18 @@ from latentloom.data.sources.listing import list_images
 from latentloom.data.survey import Survey, survey
 from latentloom.system.errors import BadSample, UserError, listing
 
-_TRIAL = 32  # samples that a shard set gets to show one good one
+_TRIAL = 32  # A shard set must have a usable sample among this many first samples.
 
 
 @dataclass(frozen=True)
 class ImageSet:
     source: Source
-    survey: Survey | None  # Shard sets have one only where buckets need their sizes.
+    survey: Survey | None  # Shard sets are surveyed only if buckets need their image sizes.
     masks: Masks | None = None
 
     @property
     def length(self) -> int:
-        """With repeats."""
+        """The number of samples in an epoch, counting repeats."""
         return sum(map(len, self.source.shards()))
 
 
@@ -43,7 +43,7 @@ class Subset:
 
     @property
     def class_count(self) -> int:
-        """With those that are still to be drawn."""
+        """The number of class images, including those that are still to be generated."""
         return (len(self.classes.source) if self.classes else 0) + self.missing_class_images
 
     @property
@@ -80,7 +80,7 @@ class Corpus:
         return cls(loader, subsets, shapes, opener.skipped)
 
     def __len__(self) -> int:
-        """The samples of an epoch."""
+        """The number of samples in an epoch."""
         return sum(subset.length for subset in self.subsets)
 
     @property
@@ -106,9 +106,9 @@ class Corpus:
         return Order(list(zip(*columns, strict=True)), shares, global_batch, seed)
 
     def fingerprint(self) -> str:
-        """Changes with the samples or their order, and not with where they are kept."""
+        """A hash that changes with the samples or their order, but not with their location."""
         digest = hashlib.sha256()
-        for images in (p for subset in self.subsets for p in (subset.images, subset.classes) if p):
+        for images in (x for subset in self.subsets for x in (subset.images, subset.classes) if x):
             source = images.source
             digest.update(repr([len(shard) for shard in source.shards()]).encode())
             if source.is_listed and images.survey:
@@ -190,7 +190,7 @@ class _Opener:
 
 
 def _try_out(source: Source, captioned: bool) -> None:
-    """A wrong column spoils every sample, and should not wait for the weights to load."""
+    """Try the first samples, so that a wrong column is reported before the weights load."""
     faults = []
     for index in range(min(_TRIAL, len(source))):
         try:

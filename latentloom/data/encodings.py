@@ -1,4 +1,4 @@
-"""The frozen VAE's and text encoder's outputs, keyed by everything that went into them."""
+"""The cache of the frozen VAE's and text encoder's outputs, keyed by all of their inputs."""
 
 from collections.abc import Callable, Collection
 from typing import NamedTuple
@@ -10,13 +10,13 @@ from latentloom.system.cache_store import GB, Store, key_of
 from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
 
-# From one image's pixels or one caption's tokens, by part, to what the loss takes.
+# Takes a component's name and one image's pixels or one caption's tokens. Returns the encoding.
 Encode = Callable[[str, Array], Array]
 IDLE_STEPS = 100
 
 
 class Unencoded(NamedTuple):
-    """What a loader's thread hands over where the cache has no entry."""
+    """An input that missed the cache. A loader thread hands it to the main thread to encode."""
 
     component: str
     key: str
@@ -25,7 +25,7 @@ class Unencoded(NamedTuple):
 
 
 class Encodings:
-    """`load_encoder` is called at the first miss, so a run that has none never loads one."""
+    """`load_encoder` is called at the first cache miss, so a fully cached run loads no encoder."""
 
     def __init__(
         self,
@@ -53,14 +53,14 @@ class Encodings:
         return (self.store.load(key) or {}).get("value")
 
     def complete(self, item: Array | Unencoded) -> Array:
-        """Only the main thread may call this: it uses the device."""
+        """Encode and cache an `Unencoded` item. This uses the device, so it is main-thread only."""
         if not isinstance(item, Unencoded):
             return item
-        # An earlier step may have stored it since the loader looked.
+        # An earlier step may have stored this entry since the loader missed it.
         if (value := self.get(item.key)) is not None:
             return value
         self._encode, self._idle = self._encode or self._load_encoder(), 0
-        # One at a time, so that no value depends on what it was batched with.
+        # Inputs are encoded one at a time, so that no result depends on the rest of a batch.
         value = np.ascontiguousarray(self._encode(item.component, item.input))
         if not np.isfinite(value).all():
             raise UserError(
@@ -72,7 +72,7 @@ class Encodings:
         return value
 
     def tick(self) -> None:
-        """Count a step. Encoders that are no longer needed give their memory back."""
+        """Count a step, and free the encoders' memory once they have been idle for IDLE_STEPS."""
         self._idle += 1
         if self._idle >= IDLE_STEPS:
             self.release()

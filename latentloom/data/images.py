@@ -1,4 +1,4 @@
-"""Decode an image as a person sees it. The format is judged by content."""
+"""Decode an image as a viewer would show it. The format is detected from the file's content."""
 
 import functools
 import hashlib
@@ -16,7 +16,7 @@ from latentloom.system.errors import BadSample
 
 PIXEL_LIMIT = 500_000_000  # The largest multi-shot cameras write 400 million.
 DIGEST_BYTES = 16
-# Not all that Pillow knows: some formats run other programs.
+# This is only a subset of Pillow's formats, because some of the others run external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "GIF", "AVIF", "HEIF", "JXL")
 _JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL \r\n")
 _HEIF_BRANDS = (b"ftyphei", b"ftyphev", b"ftypmif", b"ftypmsf")
@@ -41,12 +41,12 @@ class Size(NamedTuple):
 
 
 class Facts(NamedTuple):
-    digest: bytes  # of the file's bytes
-    size: Size  # when upright
+    digest: bytes  # a hash of the file's bytes
+    size: Size  # after applying the EXIF orientation
 
 
 def looks_like_image(start: bytes) -> bool:
-    """From a file's first 16 bytes. TIFF is left out, as raw camera files start like it."""
+    """Judge by a file's first 16 bytes. TIFF is left out, as camera raw files start like it."""
     return (
         start.startswith((b"\xff\xd8\xff", b"\x89PNG", b"GIF8", _JPEG_XL[1]))
         or start[8:12] == b"WEBP"
@@ -55,10 +55,10 @@ def looks_like_image(start: bytes) -> bool:
 
 
 def facts_of(content: bytes, thorough: bool = False) -> Facts:
-    """From the header alone, or if `thorough` once the whole image has been decoded."""
+    """The file's digest and the size in its header. `thorough` also checks that it decodes."""
     with _opened(content) as image:
         size = Size(*image.size)
-        # A TIFF reports its upright size, and turns itself as it loads.
+        # Pillow already reports a TIFF's upright size, and rotates the TIFF while loading it.
         if image.format != "TIFF" and _orientation(image, content) in (5, 6, 7, 8):
             size = Size(size.height, size.width)
     if thorough:
@@ -67,7 +67,7 @@ def facts_of(content: bytes, thorough: bool = False) -> Facts:
 
 
 def decode(content: bytes, background: str = "white", at_least: int | None = None) -> Image.Image:
-    """The upright image in sRGB. A JPEG may come back smaller, with sides of `at_least`."""
+    """The upright image in sRGB. A JPEG may be downscaled, but no side below `at_least`."""
     with _opened(content) as image:
         if at_least:
             image.draft(None, (at_least, at_least))
@@ -130,17 +130,20 @@ def _why_unknown(content: bytes) -> str:
 
 
 def _orientation(image: Image.Image, content: bytes) -> int:
-    # Pillow decodes a whole PNG to look for metadata at its end.
+    # Pillow would decode a whole PNG just to look for metadata at the end of the file.
     if image.format == "PNG" and not any(mark in content for mark in _PNG_METADATA):
         return 1
     try:
         return int(image.getexif().get(ExifTags.Base.Orientation, 1))
-    except (SyntaxError, ValueError, TypeError):  # Viewers pass over damaged metadata too.
+    except (SyntaxError, ValueError, TypeError):  # Viewers ignore damaged metadata too.
         return 1
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Deep grays, which `convert` would clip to white. Pillow reduces deep color itself."""
+    """Reduce high-bit-depth grayscale, which `convert` would clip to white.
+
+    Pillow reduces high-bit-depth color images itself.
+    """
     if not image.mode.startswith(("I", "F")):
         return image
     levels = np.asarray(image)
@@ -169,10 +172,10 @@ def _to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
 
 @functools.lru_cache(maxsize=16)
 def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
-    """None for a profile that is damaged or for another mode, which browsers ignore too."""
+    """None if the ICC profile is damaged or is for another mode. Browsers ignore those too."""
     try:
         source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
-        # Threads share the transform, and its one-pixel cache is not safe for that.
+        # Threads share the transform, and its one-pixel cache is not thread-safe.
         return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=ImageCms.Flags.NOCACHE)
     except (OSError, ImageCms.PyCMSError):
         return None

@@ -1,4 +1,4 @@
-"""Masks for the loss: an image's own alpha, a file beside it, or one in another folder."""
+"""Loss masks, from an image's alpha channel, a file beside the image, or a separate folder."""
 
 import hashlib
 import os
@@ -22,13 +22,14 @@ ALPHA, MASKLABEL = "alpha", "masklabel"
 
 
 def is_a_folder(masks: str | None) -> bool:
-    """A folder that is really called masklabel keeps its meaning."""
+    """Whether `masks` names a folder. A real folder called "masklabel" wins over the keyword."""
     return bool(masks) and masks != ALPHA and (masks != MASKLABEL or os.path.isdir(MASKLABEL))
 
 
 @dataclass(frozen=True)
 class Masks:
-    files: Sequence[Path | None] | None = None  # one for each sample, or None for its alpha
+    # One mask file for each sample. If `files` is None, the alpha channel is the mask.
+    files: Sequence[Path | None] | None = None
     digest: bytes = b""
 
     @classmethod
@@ -49,7 +50,7 @@ class Masks:
                 if (file := by_stem.get(_stem(name))) is None:
                     if not is_beside:
                         raise BadSample("is missing")
-                    files.append(None)  # As in OneTrainer, all of such an image counts.
+                    files.append(None)  # As in OneTrainer, the whole image then counts.
                     digest.update(b"whole")
                     continue
                 mask, image = facts_of(file.read_bytes(), thorough=True), survey.facts(index).size
@@ -66,7 +67,7 @@ class Masks:
         return cls(files, digest.digest())
 
     def weights(self, source: Source, sample: int, view: View, factor: int) -> Array:
-        """[1, height, width] in latents: the share of each that is white, or opaque."""
+        """The white (or opaque) fraction of each latent pixel, as [1, height, width]."""
         if self.files is None:
             mask = decode_alpha(source.read(sample).image)
         elif (file := self.files[sample]) is None:

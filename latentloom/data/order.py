@@ -1,4 +1,4 @@
-"""Which sample stands at each position of a run. docs/architecture.md explains the scheme."""
+"""Which sample is used at each position of a run. docs/architecture.md explains the scheme."""
 
 import bisect
 import functools
@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from latentloom.system.randomness import Stream, generator
 
 Indices = range | NDArray[np.int64]
-ROUND = 4096  # samples; streams drift no further apart than this
+ROUND = 4096  # samples in a round of interleaving; streams drift no further apart than this
 
 
 def positions(step: int, global_batch: int, rank: int, ranks: int) -> range:
-    """The places in the run's order that `rank` takes in `step`."""
+    """The positions in the run's order that `rank` takes in `step`."""
     return range(step * global_batch + rank, (step + 1) * global_batch, ranks)
 
 
 class Shuffle:
-    """Every index once an epoch, for ever. Only `window` shards are in use at a time."""
+    """An endless order that has every index once per epoch and uses `window` shards at a time."""
 
     def __init__(self, shards: Sequence[Indices], window: int, seed: int, *key: int) -> None:
         self._shards, self._width = shards, window
@@ -51,7 +51,7 @@ class Shuffle:
 
 
 class Interleave:
-    """Streams, merged at random. After r rounds, stream s has given ceil(r x rates[s]) items."""
+    """Merges streams at random. After r rounds, stream s has given ceil(r x rates[s]) items."""
 
     def __init__(
         self, rates: Sequence[Fraction], rng: Callable[[int], np.random.Generator]
@@ -83,9 +83,10 @@ class Interleave:
 
 
 class Order:
-    """Each step draws on one bucket, each bucket on the datasets, and each of those is shuffled.
+    """A run's sample order. Each step picks a bucket, and each of its samples picks a dataset.
 
-    `shuffles[bucket][dataset]` holds the samples; `shares[dataset]` is how many an epoch takes.
+    `shuffles[bucket][dataset]` orders the samples of one dataset in one bucket. `shares[dataset]`
+    is the number of samples that an epoch takes from that dataset.
     """
 
     def __init__(
@@ -112,7 +113,7 @@ class Order:
         ]
 
     def at(self, position: int) -> tuple[int, int, int]:
-        """The bucket, the dataset, and the sample's index in it."""
+        """The bucket, the dataset, and the sample's index in that dataset."""
         step, offset = divmod(position, self._batch)
         bucket, batches = self._buckets.at(step)
         dataset, ordinal = self._datasets[bucket].at(batches * self._batch + offset)

@@ -1,4 +1,4 @@
-"""Do the loader's work before the trainer asks for it."""
+"""Do the data loader's work before the trainer asks for it."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +15,7 @@ B = TypeVar("B")
 
 
 def ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[B]:
-    """`map`, a few items ahead. Threads suffice: decoding and drawing release the GIL."""
+    """Like `map`, but works ahead. Threads suffice: decoding and random draws release the GIL."""
     if not workers:
         yield from map(work, items)
         return
@@ -30,15 +30,15 @@ def ahead(work: Callable[[A], B], items: Iterable[A], workers: int) -> Iterator[
 
 
 def load_steps(batches: Batches, corpus: Corpus, steps: Iterable[range]) -> Iterator[Loaded]:
-    """Each step's rows, while the shards that come next are downloaded or unpacked."""
+    """Yield each step's rows, while upcoming shards are downloaded or unpacked."""
     sources = [subset.images.source for subset in corpus.subsets]
-    # Under a window's length, so that no more than two windows are ever wanted.
+    # Look ahead by less than one shuffle window, so that at most two windows are needed at once.
     smallest = min(filter(None, (source.fetched_together for source in sources)), default=0)
     lead = smallest * corpus.loader.shuffle_shards // 2
 
     def open_shard(position: int) -> None:
         row = batches.rows.at(position)[0]
-        with suppress(UserError):  # The step that needs it tries again, and reports.
+        with suppress(UserError):  # The step that needs the shard retries and reports the error.
             row.images.source.prefetch(row.sample)
 
     def announced() -> Iterator[range]:

@@ -1,4 +1,4 @@
-"""What the seed decides about each row before anything is read."""
+"""What the seed decides about each row of a batch, before any file is read."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -19,7 +19,7 @@ REPLACEMENTS = 50
 class Row(NamedTuple):
     dataset: Dataset
     images: ImageSet
-    sample: int  # its index in the source
+    sample: int  # the sample's index in the source
     shape: Size
     seed: int
     position: int
@@ -36,7 +36,7 @@ class Row(NamedTuple):
         return View.of(size, self.shape, place, dataset.flip and coin < 0.5, dataset.background)
 
     def possible_views(self, size: Size) -> set[View]:
-        """All that `view` can give this sample, at any position. Its crops must be countable."""
+        """Every result that `view` can give for this sample. Needs a finite number of crops."""
         dataset, places = self.dataset, crop_places(self.dataset) or 1
         return {
             View.of(size, self.shape, _middle(stretch, places), flip, dataset.background)
@@ -45,11 +45,11 @@ class Row(NamedTuple):
         }
 
     def possible_captions(self, captions: tuple[str, ...]) -> tuple[str, ...]:
-        """Likewise for `caption`, unless tags are shuffled."""
+        """Every result that `caption` can give for this sample, unless tags are shuffled."""
         return self._choices(captions) + ("",) * bool(self.dataset.caption_dropout)
 
     def caption(self, captions: tuple[str, ...]) -> str:
-        """`captions` are the image's own, which a prompt replaces."""
+        """Choose this row's caption from the image's own `captions`, or from a prompt if set."""
         dataset, captions = self.dataset, self._choices(captions)
         if len(captions) == 1 and not (dataset.caption_dropout or dataset.shuffle_tags):
             return captions[0]
@@ -64,7 +64,11 @@ class Row(NamedTuple):
         return ", ".join(kept + [loose[index] for index in rng.permutation(len(loose))])
 
     def candidates(self) -> Iterator["Row"]:
-        """This row, then those that stand in if it is bad: from its shard, while that may help."""
+        """This row, then its replacements in case the sample is bad.
+
+        The first replacements come from the same shard, which is cheap to read. Later ones come
+        from anywhere, in case the whole shard is bad.
+        """
         yield self
         source, rng = self.images.source, self.rng(Stream.REPLACEMENT)
         near, everywhere = source.neighbors(self.sample), range(len(source))
@@ -81,7 +85,7 @@ class Row(NamedTuple):
 
 
 def _middle(stretch: int, stretches: int) -> float:
-    """Of one of several equal stretches, so that a single place is the center."""
+    """The midpoint of one of several equal stretches of [0, 1]. One stretch gives a center crop."""
     return (stretch + 0.5) / stretches
 
 
@@ -98,7 +102,7 @@ class Rows:
         ]
 
     def at(self, position: int) -> list[Row]:
-        """The rows of the sample at `position`. A class image takes its partner's shape."""
+        """The rows of the sample at `position`. A class image takes its instance image's shape."""
         bucket, number, index = self._order.at(position)
         subset, shape = self._corpus.subsets[number], self._corpus.shapes[bucket]
         rows = [Row(subset.dataset, subset.images, index, shape, self._seed, position, 0)]

@@ -1,4 +1,4 @@
-"""Look at every image of a source once, and remember what was found until the image changes."""
+"""Check every image of a source once, and cache the result until the image changes."""
 
 import hashlib
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ class Survey:
 
 
 def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
-    """Decode each image if `thorough`, else read its header."""
+    """Find each image's size and digest. `thorough` decodes the image, not just its header."""
     count = min(len(source), limit or len(source))
     place = source.name(0).rpartition("/")[0] if count else ""
     store, key = indexes(), key_of("survey", place, thorough, limit)

@@ -1,4 +1,4 @@
-"""Neutral sentences around a prompt, so that a new token is tied to no one sentence."""
+"""Neutral sentences around a prompt, so that a new token is not tied to a single sentence."""
 
 TEMPLATES = {
     "object": (

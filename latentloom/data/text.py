@@ -1,10 +1,10 @@
-"""Text as editors and spreadsheets save it."""
+"""Decode text and captions in the forms that editors and spreadsheets save."""
 
 import codecs
 
 from latentloom.system import limits
 
-# UTF-32 first: its little-endian mark starts with UTF-16's.
+# UTF-32 comes first, because its little-endian byte order mark (BOM) starts with UTF-16's.
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -18,14 +18,14 @@ class NotText(ValueError):
 
 
 def decode_text(content: bytes) -> str:
-    """Legacy code pages are refused: the bytes do not say which one they are in."""
+    """Decode Unicode text. Legacy code pages are refused: the bytes do not say which was used."""
     encoding = next((name for mark, name in _MARKS if content.startswith(mark)), None)
     try:
         text = content.decode(encoding or _unmarked(content))
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
         raise NotText(f"is not UTF-8 or UTF-16 text (line {line}); save it as UTF-8") from None
-    # Files that were joined have a mark in the middle, and DOS ends a file with Ctrl-Z.
+    # Concatenated files have a BOM in the middle, and DOS ends a file with Ctrl-Z.
     text = text.replace("\ufeff", "").rstrip("\x1a\0")
     if "\0" in text or text.startswith("{\\rtf"):
         raise NotText("is not plain text; save it as plain UTF-8")
@@ -33,7 +33,7 @@ def decode_text(content: bytes) -> str:
 
 
 def as_captions(value: object) -> tuple[str, ...]:
-    """A file's, cell's or field's captions, with their lines. A list offers a choice."""
+    """The captions in a file, cell or field, with line breaks kept. A list holds alternatives."""
     if isinstance(value, list | tuple):
         return tuple(caption for item in value for caption in as_captions(item))
     if isinstance(value, bytes):
@@ -62,7 +62,7 @@ def on_one_line(captions: tuple[str, ...], per_line: bool) -> tuple[str, ...]:
 
 
 def _unmarked(content: bytes) -> str:
-    """UTF-16 with no mark shows by the zero beside each Latin letter."""
+    """Guess the encoding when there is no BOM. UTF-16 has a zero byte beside each Latin letter."""
     body = content.rstrip(b"\0")
     for zeros, encoding in ((body[1::2], "utf-16-le"), (body[::2], "utf-16-be")):
         if zeros.count(0) > len(zeros) / 2:

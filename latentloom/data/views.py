@@ -10,10 +10,10 @@ from latentloom.data.images import Size, decode
 
 
 class View(NamedTuple):
-    """With the image's bytes, this fixes every pixel, and so it keys the cache."""
+    """A resize, crop and flip. With the image's bytes it fixes every pixel and keys the cache."""
 
     shape: Size
-    scaled: Size  # the whole image, just covering `shape`
+    scaled: Size  # the size of the whole image, scaled to just cover `shape`
     left: int
     top: int
     flip: bool
@@ -28,7 +28,7 @@ class View(NamedTuple):
         flip: bool = False,
         background: str = "white",
     ) -> "View":
-        """`place` runs from 0 to 1 along the side that overhangs."""
+        """Fit an image of `size` to `shape`. `place` (0 to 1) moves the crop along the overhang."""
         scale = max(shape.width / size.width, shape.height / size.height)
         scaled = Size(round(size.width * scale), round(size.height * scale))
         left, top = (round(place * (whole - cut)) for whole, cut in zip(scaled, shape, strict=True))
@@ -41,7 +41,8 @@ class View(NamedTuple):
         return left, self.top
 
     def image(self, content: bytes) -> Image.Image:
-        # Twice the size leaves the resize, not the JPEG decoder, to set the sharpness.
+        # Decode at twice the size or more, so that the resize sets the sharpness, not the JPEG
+        # decoder.
         return self.cut(decode(content, self.background, at_least=2 * min(self.scaled)))
 
     def cut(self, image: Image.Image) -> Image.Image:

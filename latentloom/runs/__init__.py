@@ -1,1 +1,1 @@
-"""What a run stores, and how it is picked up again."""
+"""What a run stores, and how it is resumed."""

@@ -1,4 +1,4 @@
-"""What each engine can do. The table in docs/engines.md is checked against this one."""
+"""What each engine can do. The table in docs/engines.md is checked against this module."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,23 +13,25 @@ from latentloom.system.errors import UserError
 
 
 class EngineTraits(NamedTuple):
-    """How an engine differs, as far as the layers without a framework must know."""
+    """How an engine differs, as far as the framework-free code needs to know."""
 
     title: str
     package: str  # under latentloom.engines
     how_to_install: str
-    whole_graph: str = ""  # what it compiles a whole step into. AMP and ZeRO are passes over that.
+    # The graph that the engine compiles a whole step into, if any. AMP and ZeRO are passes over it.
+    whole_graph: str = ""
     cpu_amp_and_zero: bool = False
     cpu_kernels: bool = False  # `graph.tuned` gives frozen layers faster kernels on a CPU.
     cuda_graphs: bool = False
     runs_ahead: bool = False  # On a GPU, `step` returns before the work is done.
-    saves_shards: bool = False  # Under ZeRO, each rank writes its own part of a checkpoint.
+    saves_shards: bool = False  # Under ZeRO, each rank writes its own checkpoint shard.
     finds_micro_batch: bool = False
     runs_on_ray: bool = False
     scores_images: bool = False
 
 
-# In the order of preference: the torch beside OneFlow is too old for the PyTorch engine.
+# In order of preference. OneFlow comes first, because the torch that is installed beside it is too
+# old for the PyTorch engine.
 ENGINES = {
     "oneflow": EngineTraits(
         "OneFlow",
@@ -55,7 +57,7 @@ ENGINES = {
 
 class Limit(NamedTuple):
     setting: str
-    engines: tuple[str, ...]  # those that honor it
+    engines: tuple[str, ...]  # the engines that support the setting
     is_set: Callable[[Settings], bool]
 
 
@@ -75,7 +77,8 @@ LIMITS = (
         ("torch",),
         lambda s: s.train.amp.enabled and s.train.amp.dtype == "bf16",
     ),
-    # An nn.Graph clips each parameter group alone, and a group has one rate, and one decay or none.
+    # OneFlow's nn.Graph clips each parameter group separately, and a group has one learning rate
+    # and one weight decay (or none).
     Limit(
         "optim.params.text_encoder_lr",
         ("torch",),

@@ -19,11 +19,11 @@ STATE = "state.json"
 
 
 class Damaged(UserError):
-    """A checkpoint that is not whole, as opposed to one that this release cannot read."""
+    """An incomplete or corrupt checkpoint, as opposed to one in a format that is not supported."""
 
 
 class Tensors(Mapping[str, Array]):
-    """Tensors that ranks saved in pieces, joined along their first axis as they are read."""
+    """Tensors that ranks saved in shards, joined along their first axis as they are read."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._files = [WeightFile(file) for file in files]
@@ -81,9 +81,9 @@ class Checkpoint:
         return self._tensors("ema") if self.has_ema else None
 
     def require_ema(self) -> Tensors:
-        if (averages := self.ema) is None:
+        if (ema_weights := self.ema) is None:
             raise UserError("--ema needs a run that had train.ema.enabled=True. Leave it out.")
-        return averages
+        return ema_weights
 
     def state(self) -> TrainedState:
         moments = self._tensors("optimizer")

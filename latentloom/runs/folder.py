@@ -52,7 +52,7 @@ class RunFolder:
         return self.path / "samples" / f"update_{steps:07d}.png"
 
     def grids(self) -> dict[int, Path]:
-        """By the steps made before each was drawn."""
+        """The sample grids, keyed by the step count at which each was generated."""
         files = sorted(self.path.glob(f"samples/update_{'[0-9]' * 7}.png"))
         return {int(file.stem.removeprefix("update_")): file for file in files}
 
@@ -67,7 +67,7 @@ class RunFolder:
 
     @property
     def borrowed(self) -> Path:
-        """A copy of the checkpoint to start from, on a machine that cannot see the first one's."""
+        """Where a machine copies the starting checkpoint if it cannot see the first machine's."""
         return self.path / ".borrowed"
 
     def framework_log(self, name: str) -> Path:
@@ -79,7 +79,7 @@ class RunFolder:
 
     @property
     def holds_results(self) -> bool:
-        """Also where the checkpoints have been deleted, and the samples and metrics are left."""
+        """Whether a run left results here, even if only its samples and metrics remain."""
         return bool(self.checkpoints()) or self.export.exists() or self._pointer.exists()
 
     @property
@@ -93,7 +93,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system frees the lock with its process, so a killed run leaves none to remove."""
+        """Lock the folder. The OS frees the lock when the process ends, so it never goes stale."""
         self.path.mkdir(parents=True, exist_ok=True)
         with self.lock.open("a") as file:
             try:
@@ -107,11 +107,11 @@ class RunFolder:
             yield
 
     def checkpoints(self) -> list[Path]:
-        """Oldest first."""
+        """The checkpoint folders, oldest first."""
         return [*self._periodic().values(), *self.path.glob(FINAL)]
 
     def latest(self, warn: bool = True) -> Checkpoint | None:
-        """The one that `last_checkpoint` names or, failing that, the newest that is whole."""
+        """The checkpoint that `last_checkpoint` names or, failing that, the newest intact one."""
         folders = self.checkpoints()[::-1]
         with suppress(OSError, UnicodeError):
             named = self._pointer.read_text().strip()
@@ -141,10 +141,11 @@ class RunFolder:
         return checkpoint
 
     def publish(self, steps: int, final: bool, keep: int | None) -> None:
-        """Turn the synced draft into the last checkpoint. A kill at any line loses nothing."""
+        """Turn the synced draft into the latest checkpoint. A kill at any line loses nothing."""
         target = self.path / (FINAL if final else _name(steps))
         sync(self.draft, self.metrics)
-        CHECKPOINT.remove(target)  # never the one that this run resumed from: see `reopen`
+        # This is never the checkpoint that this run resumed from. See `reopen`.
+        CHECKPOINT.remove(target)
         self.draft.rename(target)
         sync(self.path)
         write_text(self._pointer, target.name)
@@ -157,7 +158,7 @@ class RunFolder:
                 CHECKPOINT.remove(old)
 
     def reopen(self, checkpoint: Checkpoint) -> Path:
-        """Give `model_final` its number, as a run that is made longer will write another."""
+        """Rename `model_final` to its step number, since an extended run will write a new one."""
         if checkpoint.folder.name != FINAL:
             return checkpoint.folder
         CHECKPOINT.remove(numbered := self.path / _name(checkpoint.steps))
@@ -185,7 +186,7 @@ class RunFolder:
 
 
 def is_finished(checkpoint: Path) -> bool:
-    """Whether it was a run's result before that run was made longer. It is never pruned."""
+    """Whether this was a run's final checkpoint before the run was extended. It is never pruned."""
     with suppress(UserError, KeyError, TypeError):
         state = read_json(checkpoint / STATE)
         return bool(state["updates"] == state["run"]["updates"])

@@ -25,7 +25,7 @@ from latentloom.runs.plan import Plan
 from latentloom.system.cache_store import key_of
 from latentloom.system.errors import UserError, blaming, listing
 
-# What the stored tensors are. No flag can allow these to change.
+# These keys define what the stored tensors are, so no flag can allow them to change.
 METHOD = tuple(
     f"model.{key}"
     for key in (
@@ -36,9 +36,9 @@ METHOD = tuple(
 )
 OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
 FAMILY = "family"
-TOKENIZER_SOURCE = "tokenizer_folder"  # None for the model's own
-# Their content decides, so these may move.
-_PLACES = (
+TOKENIZER_SOURCE = "tokenizer_folder"  # The value is None if the model's own tokenizer is used.
+# These keys say where files are. Only the content is compared, so the files may move.
+_LOCATIONS = (
     *(
         f"model.{key}"
         for key in ("model_path", "revision", "base_config", "lora_weights", "vae_path")
@@ -46,7 +46,7 @@ _PLACES = (
     TOKENIZER_SOURCE,
     FAMILY,
 )
-# These change no loss beyond rounding, or count through another entry, such as `data`.
+# These keys do not change the loss beyond rounding, or are covered by another entry, like `data`.
 _HARMLESS = re.compile(
     r"""(
     graph | model | train\.(
@@ -93,7 +93,7 @@ def method_of(checkpoint: Checkpoint) -> Method:
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
-    """A run that names none is of one of the Stable Diffusion families, which share a card."""
+    """The run's family. If none is stored it is Stable Diffusion, whose families share one card."""
     return family_named(checkpoint.run.get(FAMILY, "sd1"))
 
 
@@ -122,7 +122,7 @@ def check_method(checkpoint: Checkpoint, now: Mapping[str, Any], remedy: str) ->
 def check_resumable(
     checkpoint: Checkpoint, now: Mapping[str, Any], allowed: Collection[str]
 ) -> list[str]:
-    """Refuse a change that is not `allowed`, and describe those that are."""
+    """Refuse any change that is not `allowed`, and describe the allowed changes."""
     check_method(checkpoint, now, "Restore these keys, or start a new run")
     if checkpoint.run.get(OPTIMIZER) != now.get(OPTIMIZER):
         raise UserError(
@@ -145,8 +145,8 @@ def check_resumable(
 
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """A line for each key that has changed."""
-    then = {**_as_if_given(then, [key for key in now if key not in then]), **then}
-    keys = [key for key in now if key in then and key not in _PLACES]
+    then = {**_defaults_for(then, [key for key in now if key not in then]), **then}
+    keys = [key for key in now if key in then and key not in _LOCATIONS]
     moved = [
         k for k in keys if k.endswith(".masks") and is_a_folder(then[k]) and is_a_folder(now[k])
     ]
@@ -156,8 +156,8 @@ def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, st
     return changed
 
 
-def _as_if_given(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
-    """A run from before a key existed behaved as its default does."""
+def _defaults_for(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
+    """Defaults for `keys`: a run saved before a key existed behaved as that key's default does."""
     found: dict[str, Any] = {}
     train = get_config("common/train.py") if keys else OmegaConf.create()
     for key in keys:
@@ -172,7 +172,8 @@ def _as_if_given(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
         if field := next((field for field in fields if field.name == name), None):
             found |= _flat(field.default, key)
         elif key.startswith("train.") and not key.startswith("train.scheduler."):
-            found[key] = OmegaConf.select(train, key)  # Another schedule's keys are not new ones.
+            # A missing scheduler key is not a new key: it belongs to a different schedule.
+            found[key] = OmegaConf.select(train, key)
     return found
 
 
@@ -183,7 +184,7 @@ def _model_digest(base: PretrainedModel) -> str:
 
 
 def _spelled_out(config: StableDiffusion) -> StableDiffusion:
-    """One spelling for each method, with the defaults that its tensors depend on written in."""
+    """The config in canonical form, with the defaults that the tensors depend on filled in."""
     keys = method_for(config).written_out()
     return dataclasses.replace(config, train_with_lora=config.has_adapter, **keys)
 
@@ -215,4 +216,4 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
         for number, dataset in enumerate(value):
             yield from _flat(dataset, f"{key}[{number}]")
     else:
-        yield key, list(value) if isinstance(value, tuple) else value  # as JSON gives it back
+        yield key, list(value) if isinstance(value, tuple) else value  # JSON has no tuples.

@@ -25,7 +25,7 @@ from latentloom.runs.plan import Plan
 from latentloom.runs.state import TrainedState
 from latentloom.system.devices import DEVICES
 
-VALIDATION_SEED = 0  # Not the run's, so that runs of different seeds can be compared.
+VALIDATION_SEED = 0  # Fixed, so that runs with different seeds can be compared.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Job:
 
     @property
     def compiles_blocks(self) -> bool:
-        """Whether torch.compile gets whole blocks. In a UNet on a CPU, only the gates gain."""
+        """Whether torch.compile gets whole blocks. In a UNet on a CPU, only the gates speed up."""
         is_tuned_unet = FastPath.UNET_LAYERS in self.base.fast_paths
         return DEVICES[self.plan.hardware.device].compiles_blocks or not is_tuned_unet
 
@@ -66,7 +66,7 @@ class Job:
         return self.resume_from.state() if self.resume_from else None
 
     def learning_rates(self, for_text: bool = False) -> NDArray[np.float64]:
-        """By optimizer step. A skipped step takes none."""
+        """The learning rate at each optimizer step. Skipped steps do not advance the schedule."""
         optim, plan = self.settings.optim, self.plan
         peak = (optim.params.text_encoder_lr or 0.0) if for_text else optim.lr
         return self.settings.train.scheduler.rates(

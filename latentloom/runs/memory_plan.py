@@ -1,4 +1,4 @@
-"""What a run gave up in order to fit in memory, so that resuming need not run out again."""
+"""The memory savings that a run fell back to, kept so that resuming does not run out again."""
 
 import dataclasses
 from typing import Any
@@ -8,7 +8,7 @@ from latentloom.system.atomic import written_aside
 from latentloom.system.cache_store import key_of
 from latentloom.system.json_files import read_json, write_json
 
-_OF_THE_PLAN = (
+_PLAN_FIELDS = (
     "memory_savings",
     "cuda_graphs",
     "zero_stage",
@@ -19,20 +19,20 @@ _OF_THE_PLAN = (
 
 
 def remember(job: Job) -> None:
-    """Called with each checkpoint, which shows that the plan fits."""
+    """Save the plan's memory savings. Called at each checkpoint, which proves that they suffice."""
     if job.plan.memory_savings:
-        changes = {name: getattr(job.plan, name) for name in _OF_THE_PLAN}
+        changes = {name: getattr(job.plan, name) for name in _PLAN_FIELDS}
         with written_aside(job.folder.memory_plan) as draft:
             write_json(draft, {"conditions": _conditions(job), "plan": changes})
 
 
 def recall(job: Job) -> dict[str, Any]:
-    """Changes to the plan. There are none if anything that bears on memory is different now."""
+    """The saved changes to the plan, or none if anything that affects memory use has changed."""
     if not (job.resume_from and job.folder.memory_plan.is_file()):
         return {}
     match read_json(job.folder.memory_plan):
         case {"conditions": then, "plan": dict(changes)} if then == _conditions(job):
-            return {name: changes[name] for name in _OF_THE_PLAN}
+            return {name: changes[name] for name in _PLAN_FIELDS}
     return {}
 
 

@@ -14,7 +14,7 @@ def _names_our_classes(file: Path) -> bool:
     return b"_target_: latentloom." in file.read_bytes()
 
 
-# By its files' names alone, because a damaged checkpoint is still ours.
+# A checkpoint is recognized by its file names alone, because a damaged one is still ours.
 CHECKPOINT = Output(
     "a checkpoint",
     members=r"state\.json|(weights|optimizer|ema)(-\d{5}-of-\d{5})?\.safetensors"
@@ -25,7 +25,7 @@ SCORES = Output("a list of scores", starts_with(rb'{\s+"best": .*"scores": '))
 
 
 def export() -> Output:
-    """Its folders are the components of any installed family."""
+    """How to recognize an export. Its subfolders may be components of any installed family."""
     names = "|".join({x for family in families() for x in (*family.weighted(), *family.weightless)})
     return Output(
         "an export",

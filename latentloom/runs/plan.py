@@ -35,10 +35,10 @@ class Plan:
     steps: int
     warmup: int
     save_period: int
-    lr_multiplier: int  # what the config's rates are multiplied by
-    spare_zero_stage: int  # what "auto" turns to if memory runs out
+    lr_multiplier: int  # what the config's learning rates are multiplied by
+    spare_zero_stage: int  # the ZeRO stage that "auto" falls back to if memory runs out
     warnings: tuple[str, ...]  # where the run departs from what the config asked for
-    memory_savings: Sequence[str] = ()  # what it has turned to, since memory ran out
+    memory_savings: Sequence[str] = ()  # the fallbacks applied so far because memory ran out
 
     @property
     def traits(self) -> EngineTraits:
@@ -88,7 +88,7 @@ def make_plan(
     stage = zero.stage if zero.enabled and ranks > 1 and not obstacle else 0
     if zero.enabled is True and ranks > 1 and obstacle:
         warnings.append(f"Training replicated, without ZeRO: {obstacle}.")
-    # Stages 1 and 2 shard only what is trained, and an adapter is a small part of the memory.
+    # Stages 1 and 2 shard only the state of trained weights, which is small for an adapter.
     zero_helps = zero.enabled is True or stage == 3 or method_for(settings.model).is_full
     can_record = traits.cuda_graphs and hardware.device == "cuda" and settings.graph.cuda_graphs
     return Plan(
@@ -131,7 +131,7 @@ def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
                 "train.train_micro_batch_size=auto divides up train.global_batch_size. "
                 "Set that, and leave train.num_accumulation_steps as None."
             )
-        micro = None  # The largest comes first: see `with_smaller_micro_batch`.
+        micro = None  # Start with the largest size. See `with_smaller_micro_batch`.
     if total is None:
         if micro is None:
             raise UserError("Set train.train_micro_batch_size or train.global_batch_size.")
@@ -148,35 +148,37 @@ def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
 
 
 def with_smaller_micro_batch(plan: Plan) -> Plan:
-    """The next size down that keeps the global batch, or 1."""
+    """The plan with the next smaller micro batch that keeps the global batch, down to 1."""
     share = plan.micro_batch * plan.accumulation
     micro = max((size for size in range(1, plan.micro_batch) if share % size == 0), default=1)
     return replace(plan, micro_batch=micro, accumulation=share // micro)
 
 
 def without(plan: Plan, failure: FastPathFailed) -> tuple[Plan, str]:
-    """The plan to go on with, and the line that says so."""
+    """The plan without the fast path that failed, and a message that says so."""
     if failure.path == "cuda_graphs":
         line = f"Recording a CUDA graph failed ({failure.reason}). Going on without CUDA graphs."
         return replace(plan, cuda_graphs=False), line
-    plan, line = (
-        replace(plan, compiled=False),
-        f"Compiling failed ({failure.reason}). Going on eagerly",
-    )
+    plan = replace(plan, compiled=False)
+    line = f"Compiling failed ({failure.reason}). Going on eagerly"
     if plan.traits.whole_graph and (plan.precision != "fp32" or plan.spare_zero_stage):
         plan = replace(plan, precision="fp32", zero_stage=0, spare_zero_stage=0)
-        line += ", in fp32 and without ZeRO"  # Both are passes over the graph.
+        line += ", in fp32 and without ZeRO"  # AMP and ZeRO are passes over the graph.
     return plan, f"{line}."
 
 
 def with_less_memory(
     plan: Plan, train: Train, had_recorded: bool = False
 ) -> tuple[Plan, str] | None:
-    """The cheapest step that an "auto" setting has left, and its name."""
-    step = _next_auto_setting(plan, train)
-    if had_recorded and plan.cuda_graphs:  # The first step, which is not recorded, has fitted.
-        step = replace(plan, cuda_graphs=False), "no CUDA graphs"
-    return step and (replace(step[0], memory_savings=(*plan.memory_savings, step[1])), step[1])
+    """The plan with the cheapest memory saving that "auto" has left, and that saving's name."""
+    saving = _next_auto_setting(plan, train)
+    # The first step, which runs without a CUDA graph, fit in memory. So drop the graphs first.
+    if had_recorded and plan.cuda_graphs:
+        saving = replace(plan, cuda_graphs=False), "no CUDA graphs"
+    if saving is None:
+        return None
+    leaner, name = saving
+    return replace(leaner, memory_savings=(*plan.memory_savings, name)), name
 
 
 def obstacle_to_cuda_graphs(settings: Settings, ranks: int) -> str:
@@ -191,9 +193,8 @@ def obstacle_to_cuda_graphs(settings: Settings, ranks: int) -> str:
 
 def _next_auto_setting(plan: Plan, train: Train) -> tuple[Plan, str] | None:
     if plan.zero_stage < plan.spare_zero_stage:
-        return replace(
-            plan, zero_stage=plan.spare_zero_stage
-        ), f"ZeRO stage {plan.spare_zero_stage}"
+        plan = replace(plan, zero_stage=plan.spare_zero_stage)
+        return plan, f"ZeRO stage {plan.spare_zero_stage}"
     if train.train_micro_batch_size == "auto" and plan.micro_batch > 1:
         plan = with_smaller_micro_batch(plan)
         return plan, f"micro batch {plan.micro_batch} x accumulation {plan.accumulation}"
@@ -204,9 +205,8 @@ def _next_auto_setting(plan: Plan, train: Train) -> tuple[Plan, str] | None:
         and not plan.uses_onnx_runtime
     ):
         share = recompute.share if plan.checkpointed_share else recompute.share / 2
-        return replace(
-            plan, checkpointed_share=share
-        ), f"activation checkpointing on {share:.0%} of blocks"
+        plan = replace(plan, checkpointed_share=share)
+        return plan, f"activation checkpointing on {share:.0%} of blocks"
     return None
 
 
@@ -217,7 +217,7 @@ def _warmup(train: Train, steps: int) -> int:
 
 
 def _exact(number: float) -> Fraction:
-    """The decimal that was typed: in floats, 100 x 0.07 is above 7 and would round up to 8."""
+    """The exact decimal that was typed. In floats, 100 x 0.07 exceeds 7 and would round up to 8."""
     return Fraction(str(number))
 
 

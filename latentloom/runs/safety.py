@@ -14,7 +14,7 @@ from latentloom.runs.job import Job
 from latentloom.system.errors import UserError, listing
 
 _REMEDY = "Move it away, or pass --out another folder"
-# Beside the records and the config, what a run or its launcher may replace.
+# The files that a run or its launcher may replace, besides the records and the config.
 _ALSO_WRITTEN = (
     *("logs/rank[0-9]*.txt", "logs/ray.txt", "logs/ray.previous.txt", "wandb/run_id.txt"),
     *("checkpoint_manager_snapshot.json", ".ray-????????"),
@@ -22,12 +22,12 @@ _ALSO_WRITTEN = (
 
 
 def check_owner(folder: RunFolder) -> None:
-    """Before anything is written: the folder is a run's, or has no file under a run's names."""
+    """Check, before any write, that the folder is a run's or has no file that a run replaces."""
     existing = next(x for x in (folder.path, *folder.path.parents) if os.path.lexists(x))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         raise UserError(f"{existing} is not a folder that can be written to. Pass --out another.")
     outputs.CONFIG.require_own(folder.config, _REMEDY)
-    if not _is_a_run_s(folder):
+    if not _is_run_folder(folder):
         others = (path for pattern in _ALSO_WRITTEN for path in folder.path.glob(pattern))
         names = folder.config, *folder.records(), *folder.checkpoints(), *others
         if taken := [path.relative_to(folder.path) for path in names if os.path.lexists(path)]:
@@ -55,7 +55,7 @@ def check_nothing_is_lost(job: Job, resume: bool, overwrite: bool) -> None:
         outputs.SCORES.require_own(folder.scores, _REMEDY)
 
     samples = {grid.parent for grid in folder.grids().values()}
-    # A link counts both where it lies and where it leads.
+    # A symlink counts both at its own location and at its target.
     inputs = [(key, (x.resolve(), x.parent.resolve() / x.name)) for key, x in _inputs(job)]
     for replaced in (folder.export, *checkpoints, *samples):
         real = replaced.resolve()
@@ -67,8 +67,9 @@ def check_nothing_is_lost(job: Job, resume: bool, overwrite: bool) -> None:
                 )
 
 
-def _is_a_run_s(folder: RunFolder) -> bool:
-    if folder.config.exists() and folder.lock.exists():  # A copied config alone is the user's.
+def _is_run_folder(folder: RunFolder) -> bool:
+    # A config without a lock file is the user's own copy.
+    if folder.config.exists() and folder.lock.exists():
         return True
     for checkpoint in folder.checkpoints():
         with suppress(UserError):

@@ -11,12 +11,12 @@ _FP32 = 4
 
 
 def check_space(job: Job) -> None:
-    """Counts as free the checkpoints that are there, which the run will prune or replace."""
+    """Refuse a run that the disk cannot hold. Checkpoints that it will delete count as free."""
     train, plan, base = job.settings.train, job.plan, job.base
     trained = _FP32 * job.method.parameter_count(base)
     checkpoint = trained * (4 if train.ema.enabled else 3)
     periodic = (plan.steps - 1) // plan.save_period
-    # The newest is written before the oldest is pruned.
+    # One extra, because the newest checkpoint is written before the oldest is pruned.
     held = min(periodic, train.checkpointer.max_to_keep or periodic) + 1
     export = 2 * trained
     if job.method.is_full:

@@ -10,10 +10,11 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 @dataclass(frozen=True)
 class TrainedState:
-    """All that training changes, under published names, whatever the engine."""
+    """Everything that training changes, under the published weight names on every engine."""
 
     weights: Mapping[str, Array]
-    moments: Mapping[str, Array]  # "<weight's name>.<one of MOMENTS>", or another optimizer's own
+    # Keyed by "<weight's name>.<one of MOMENTS>", or by another optimizer's own state names.
+    moments: Mapping[str, Array]
     ema: Mapping[str, Array] | None
     optimizer_steps: int  # the steps that were not skipped
-    loss_scale: dict[str, float] | None  # "scale", and "good_steps" since it last changed
+    loss_scale: dict[str, float] | None  # "scale", and "good_steps" since the scale last changed

@@ -1,1 +1,1 @@
-"""What `latentloom inspect` finds out about a dataset, and the images that it draws."""
+"""What `latentloom inspect` reports about a dataset, and the previews that it writes."""

@@ -1,4 +1,4 @@
-"""Samples as the model sees them: on one contact sheet, or each in a file."""
+"""Previews of samples as the model sees them: one contact sheet, or a file for each sample."""
 
 import json
 import math
@@ -14,24 +14,24 @@ from latentloom.system.ownership import Output
 SHOWN, COLUMNS, TILE, GAP, LINE = 48, 6, 224, 8, 16
 
 
-def _has_a_sheet_s_layout(file: Path) -> bool:
+def _has_sheet_layout(file: Path) -> bool:
     with Image.open(file, formats=["PNG"]) as sheet:
         spare = (sheet.width - GAP) % (TILE + GAP), (sheet.height - GAP) % (TILE + 2 * LINE + GAP)
         return spare == (0, 0) and sheet.getpixel((0, 0)) == ImageColor.getrgb("gainsboro")
 
 
-SHEET = Output("a contact sheet", _has_a_sheet_s_layout)
+SHEET = Output("a contact sheet", _has_sheet_layout)
 _DUMP = Output("an empty folder", members="(?!)")
 
 
 def write_sheet(findings: Findings, out: Path) -> None:
-    """Up to SHOWN samples, spread evenly over the source."""
+    """Write a contact sheet of up to SHOWN samples, spread evenly over the source."""
     shown = findings.good[:: math.ceil(len(findings.good) / SHOWN)]
     width, height = TILE + GAP, TILE + 2 * LINE + GAP
     columns, rows = min(COLUMNS, len(shown)), math.ceil(len(shown) / COLUMNS)
     sheet = Image.new("RGB", (GAP + columns * width, GAP + rows * height), "gainsboro")
     pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(12)
-    for place, (index, image) in enumerate(_seen(findings, shown)):
+    for place, (index, image) in enumerate(_previews(findings, shown)):
         left, top = GAP + place % COLUMNS * width, GAP + place // COLUMNS * height
         scale = TILE / max(image.size)
         tile = image.resize((round(image.width * scale), round(image.height * scale)))
@@ -50,16 +50,17 @@ def dump(findings: Findings, folder: Path) -> None:
     with _DUMP.replacing(folder, "Pass --dump a new or empty folder") as draft:
         draft.mkdir()
         with (draft / "samples.jsonl").open("w", encoding="utf-8") as table:
-            for index, image in _seen(findings, findings.good):
-                image.info.clear()  # It is upright and in sRGB now, whatever its file said.
+            for index, image in _previews(findings, findings.good):
+                # The image is now upright and in sRGB, so its metadata is stale.
+                image.info.clear()
                 image.save(draft / (name := f"{index:06d}.png"), compress_level=1)
                 caption = next(iter(findings.captions(index)), None)
                 row = {"source": findings.source.name(index), "caption": caption, "image": name}
                 print(json.dumps(row), file=table)
 
 
-def _seen(findings: Findings, indices: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
-    def see(index: int) -> tuple[int, Image.Image]:
+def _previews(findings: Findings, indices: Sequence[int]) -> Iterator[tuple[int, Image.Image]]:
+    def preview(index: int) -> tuple[int, Image.Image]:
         return index, findings.view(index).image(findings.source.read(index).image)
 
-    return ahead(see, indices, workers=4)
+    return ahead(preview, indices, workers=4)

@@ -23,7 +23,7 @@ def is_on_disk(path: str) -> bool:
 
 
 def is_index(file: Path) -> bool:
-    """Whether it stands for its folder."""
+    """Whether `file` is a metadata or index file, which stands for its whole folder."""
     return file.is_file() and (file.stem.lower() == "metadata" or file.suffix.lower() == ".json")
 
 
@@ -77,8 +77,8 @@ def _open_folder(folder: Path, reading: Reading, metadata: str | None = None) ->
 
 def _open_file(file: Path, reading: Reading) -> Source:
     if is_index(file):
-        is_kohya_s = file.suffix.lower() == ".json" and file.name != mds.INDEX
-        return _open_folder(file.parent, reading, file.name if is_kohya_s else None)
+        is_kohya_metadata = file.suffix.lower() == ".json" and file.name != mds.INDEX
+        return _open_folder(file.parent, reading, file.name if is_kohya_metadata else None)
     if reading.split:
         raise UserError(f"{file} is one file, so it has no split {reading.split!r}. Leave it out.")
     if (source := _open_shards([local_file(file)], reading)) is not None:
@@ -102,10 +102,10 @@ def _open_shards(files: list[File], reading: Reading) -> ShardSet | None:
         if indexes := [file for file in files if file.url.endswith(f"/{mds.INDEX}")]:
             return mds.open_mds(indexes, beside, reading)
         raise UserError(f"MDS shards need their {mds.INDEX}. Pass --data the folder that has it.")
-    # Before Parquet: img2dataset leaves a table of addresses beside each tar.
+    # Check for tar before Parquet: img2dataset leaves a Parquet table of URLs beside each tar.
     if shards := [file for file in files if tar.SUFFIX.search(file.url)]:
         return tar.open_tar(shards, beside, reading)
-    # `datasets` leaves the results of `map` and `filter` beside what it saved.
+    # Skip the cache-* files in which Hugging Face `datasets` keeps results of `map` and `filter`.
     tables = [f for f in files if re.search(r"/(?!cache-)[^/]*\.(parquet|arrow)$", f.url.lower())]
     if tables:
         from latentloom.data.sources.arrow import open_arrow  # pyarrow is slow to import.

@@ -66,7 +66,7 @@ def _arrow_header(file: File) -> tuple[Any, int]:
 
 
 def _to_arrow(parquet: Path, out: Path) -> None:
-    """Parquet gives up a row only with its whole group, and Arrow can be mapped."""
+    """Convert to Arrow, which can be memory-mapped. Parquet reads only whole row groups."""
     with pyarrow.parquet.ParquetFile(parquet) as file:  # noqa: SIM117
         with pyarrow.ipc.new_stream(str(out), file.schema_arrow) as writer:
             for batch in file.iter_batches(batch_size=64):

@@ -21,13 +21,14 @@ class Found(NamedTuple):
 
 
 class Unusable(Exception):
-    """The whole message about one image's captions."""
+    """An image's captions cannot be used. The message is complete, with the file's name."""
 
 
 class Captions:
-    """A table comes first, then a text file, then the image's own JSON, then kohya's metadata.
+    """Looks for captions in a table, a text file, the image's JSON, then kohya's metadata.
 
-    `names` are all files, relative to `root`. `metadata` is one that the user chose as the table.
+    `names` lists all files, relative to `root`. `metadata` is a kohya metadata file that the user
+    chose, which then serves as the table.
     """
 
     def __init__(
@@ -55,13 +56,13 @@ class Captions:
                 self.listed.setdefault(image, []).append(found)
 
     def exist_for(self, image: str) -> bool:
-        """Without reading them."""
+        """Whether the image seems to have captions, judged without reading any file."""
         file = self._beside(image, self._suffixes) or self._beside(image, [".json"])
         self.used.add(file or "")
         return bool(file or self.tables)
 
     def of(self, image: str) -> list[Found]:
-        """One for each time that the image is a sample."""
+        """The image's captions, with one item for each time that the image appears as a sample."""
         text = self._beside(image, self._suffixes)
         self.used.add(text or "")
         if image in self.listed:
@@ -78,7 +79,7 @@ class Captions:
         except (NotText, OSError) as error:
             fault = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
             raise Unusable(f"{place} {fault}") from None
-        by_file = self._kohya_s.get(image, {})
+        by_file = self._kohya_captions.get(image, {})
         if len(set(by_file.values())) > 1:
             raise UserError(
                 f"{' and '.join(by_file)} in {self._root} give {image} different captions. Pass "
@@ -100,7 +101,8 @@ class Captions:
         known = _Names(self._images if tables else [])
         for table, folder in zip(tables, folders, strict=True):
             for row in read_table(root / table, self._reading, self.problems):
-                # Only ever looked up among the folder's own files, so no row can reach outside it.
+                # The path is only looked up among the folder's images, so no row can reach outside
+                # it.
                 path = posixpath.normpath(posixpath.join(folder, row.file.replace("\\", "/")))
                 if image := known.find(path.removeprefix(f"{root}/")):
                     yield image, Found(row.place, row.captions)
@@ -124,14 +126,15 @@ class Captions:
                 self.problems.append(f"{file} names {key}, and there is no such image")
 
     @cached_property
-    def _kohya_s(self) -> dict[str, dict[str, tuple[str, ...]]]:
-        """By image, then by file. It is read only if an image has no other caption."""
+    def _kohya_captions(self) -> dict[str, dict[str, tuple[str, ...]]]:
+        """Captions in kohya's metadata, by image and then by file. Read only as a last resort."""
         own = {self._beside(image, [".json"]) for image in self._images}
         found: dict[str, dict[str, tuple[str, ...]]] = {}
         for file in (file for file in self._json_files if file not in own):
             try:
                 rows = list(self._kohya_rows(file))
-            except (NotText, OSError):  # It may be any program's, and is named as passed over.
+            # This may be another program's JSON. It is reported as passed over.
+            except (NotText, OSError):
                 continue
             for _, image, captions in rows:
                 found.setdefault(image or "", {})[file] = captions
@@ -148,7 +151,7 @@ class Captions:
 
     @cached_property
     def _by_key(self) -> "tuple[dict[str, str], _Names]":
-        """An image goes by its path, or by a unique name; either may lack its suffix."""
+        """Index the images by path, and by file name if unique, each with and without suffix."""
         images: dict[str, str] = {}
         names = _Names([*map(posixpath.basename, self._images)])
         for image in self._images:
@@ -160,13 +163,13 @@ class Captions:
 
 
 def read_file(path: str) -> bytes:
-    """Without pathlib, which for a small file costs more than the reading."""
+    """Avoid pathlib, whose overhead exceeds the cost of reading a small file."""
     with open(path, "rb", buffering=0) as file:
         return file.read()
 
 
 class _Names:
-    """Finds a file however another system cased its name or composed its accents."""
+    """Finds a file even if another system changed the case or Unicode form of its name."""
 
     def __init__(self, names: Collection[str]) -> None:
         self._exact = set(names)

@@ -18,7 +18,8 @@ from latentloom.system.console import counted
 from latentloom.system.digests import stamp_of
 from latentloom.system.errors import BadSample
 
-# Up to 999 and with no leading zero, so that 2023_holiday and 01_cats are ordinary folders.
+# kohya's repeat count. It goes up to 999 and has no leading zero, so that 2023_holiday and 01_cats
+# are ordinary folders.
 _KOHYA = re.compile(r"([1-9]\d{0,2})_(.*)")
 
 

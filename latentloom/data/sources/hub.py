@@ -18,12 +18,12 @@ _SHARDS = (".parquet", ".arrow", ".tar", ".tar.gz", ".tgz")
 
 
 def is_hub_name(path: str) -> bool:
-    """`org/name`, unless a folder here is called `org`: then it is a mistyped path."""
+    """Whether `path` looks like `org/name`. If `org` exists locally, it is taken as a path."""
     return bool(_NAME.fullmatch(path)) and not os.path.exists(path.partition("/")[0])
 
 
 def download(path: str, split: str | None) -> Path:
-    # The hub's cache cannot say whether a download was finished, so ours does.
+    # The hub's cache cannot tell whether a download finished, so our own cache records that.
     store, key = indexes(), key_of("hub", path, split)
     try:
         if not is_offline():
@@ -63,7 +63,7 @@ def _snapshot(path: str, split: str | None) -> Path:
 
 
 def _wanted(files: list[str], folder: str, split: str | None, path: str) -> list[str]:
-    """Shards if there are any, and so not the images on the dataset's card."""
+    """The files to download. If there are shards, take only those, not the card's images."""
     files = in_split([f for f in files if f.startswith(os.path.join(folder, ""))], split, path)
     if not files:
         raise UserError(f"{path} has no files on the hub.")

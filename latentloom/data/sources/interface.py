@@ -1,4 +1,4 @@
-"""What every layout of data looks like to the rest of the program."""
+"""The interface that every dataset layout offers to the rest of the program."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -15,9 +15,9 @@ IMAGE_COLUMNS = ("image", "jpg", "jpeg", "png", "webp", "img")
 
 @dataclass(frozen=True)
 class Reading:
-    """How to read a source. These are a dataset's and its loader's keys of the same names."""
+    """How to read a source. The fields mirror the dataset's and the data loader's config keys."""
 
-    captioned: bool = True  # False where one prompt stands for all captions
+    captioned: bool = True  # False if one prompt replaces all captions
     split: str | None = None
     image_column: str | None = None
     caption_column: str | None = None
@@ -32,15 +32,16 @@ class Record(NamedTuple):
 
 
 class Source(ABC):
-    """Numbered samples. It is pickled for each rank, and read by several threads."""
+    """Numbered samples. A source is pickled for each rank, and read by several threads."""
 
-    kind: str  # for people: "a folder", "3 tar shards"
+    kind: str  # a description for messages: "a folder", "3 tar shards"
     problems: Sequence[str] = ()  # samples that were found unusable, and are not numbered
-    passed_over: Sequence[str] = ()  # files that are neither samples nor system litter
-    of_several_lines: Sequence[str] = ()  # where captions are whose lines were joined
-    has_unread_captions: bool | None = False  # which a prompt replaces. None if that is not known.
-    # A listed source knows every sample's name and captions without reading it, and is checked
-    # and encoded before a run. The others are streamed.
+    passed_over: Sequence[str] = ()  # files that are neither samples nor OS clutter
+    of_several_lines: Sequence[str] = ()  # the locations of captions whose lines were joined
+    # Whether the source has captions that a prompt replaces. None if that is not known.
+    has_unread_captions: bool | None = False
+    # A listed source knows every sample's name and captions without reading the sample, and is
+    # checked and encoded before a run. Other sources are streamed.
     is_listed: ClassVar[bool] = False
 
     @abstractmethod
@@ -55,7 +56,7 @@ class Source(ABC):
 
     @abstractmethod
     def stamp(self, index: int) -> str | None:
-        """Text that changes if the image does, without reading it. None if nothing does."""
+        """Text that changes when the image does, found without reading it. None if unavailable."""
 
     def shards(self) -> Sequence[Indices]:
         """An epoch's samples, repeats included, in groups that are best read together."""
@@ -70,7 +71,7 @@ class Source(ABC):
         return range(len(self))
 
     def fingerprint(self) -> bytes:
-        """What identifies the samples besides their images. It must not depend on their place."""
+        """What identifies the samples besides their images. It must not depend on their path."""
         return b""
 
     def passed_over_paths(self) -> Sequence[str]:
@@ -78,23 +79,23 @@ class Source(ABC):
 
     @property
     def fetched_together(self) -> int | None:
-        """How many samples one `prefetch` brings, on average. None if reading needs none."""
+        """The average number of samples that one `prefetch` fetches. None if none is needed."""
         return None
 
     def prefetch(self, index: int) -> None:  # noqa: B027
         """Download or unpack what reading this sample will need."""
 
     def files_under(self) -> tuple[Path, list[str]] | None:
-        """Where each sample is a file of its own: their folder, and their names in it."""
+        """The root folder and the samples' relative paths, if each sample is its own file."""
         return None
 
     def only(self, indices: Sequence[int]) -> "Source":
-        """A listed source with just these samples."""
+        """A copy with just these samples. Only listed sources implement this."""
         raise NotImplementedError
 
 
 def find_column(columns: Iterable[str], chosen: str | None, usual: Sequence[str]) -> str | None:
-    """The column called `chosen`, or else the first of `usual`, however its name is typed."""
+    """The column called `chosen`, or else the first of `usual`, ignoring case and punctuation."""
     by_name = {_plain(column): column for column in columns}
     wanted = [_plain(chosen)] if chosen else map(_plain, usual)
     return next((by_name[name] for name in wanted if name in by_name), None)

@@ -11,37 +11,39 @@ from latentloom.system.nesting import parse_json
 
 
 def own_captions(file: Path, column: str | None) -> tuple[str, ...]:
-    """From an image's own file: a caption, a list of them, or a group of fields."""
+    """Read an image's own JSON file, which holds a caption, a list of captions, or an object."""
     content = _parsed(file)
     if not isinstance(content, dict):
         texts = content if isinstance(content, list) else [content]
         return as_captions(texts) if all(isinstance(text, str) for text in texts) else ()
     if not column and isinstance(content.get("caption", content.get("tags")), str):
-        return _kohya_s(content)
+        return _caption_with_tags(content)
     return as_captions(content.get(find_column(content, column, CAPTION_COLUMNS)))
 
 
 def kohya_rows(
     file: Path, column: str | None, find: Callable[[str], str | None]
 ) -> Iterator[tuple[str, str | None, tuple[str, ...]]]:
-    """Each key, the image that `find` knows by it, and its captions. None for other JSON."""
+    """Yield each key, the image that `find` matches to it, and its captions.
+
+    Yields nothing if the file is some other kind of JSON.
+    """
     content = _parsed(file)
     if not (isinstance(content, dict) and all(isinstance(x, dict) for x in content.values())):
         return
     for key, fields in content.items():
-        if captions := as_captions(fields.get(column)) if column else _kohya_s(fields):
+        if captions := as_captions(fields.get(column)) if column else _caption_with_tags(fields):
             # A key is a name without its suffix, or a whole path, perhaps on another machine.
-            steps = posixpath.normpath(key.replace("\\", "/")).split("/")
-            ends = ("/".join(steps[first:]) for first in range(len(steps)))
+            parts = posixpath.normpath(key.replace("\\", "/")).split("/")
+            ends = ("/".join(parts[first:]) for first in range(len(parts)))
             yield key, next(filter(None, map(find, ends)), None), captions
 
 
-def _kohya_s(fields: dict[str, Any]) -> tuple[str, ...]:
-    """It trains on the caption, followed by the tags."""
+def _caption_with_tags(fields: dict[str, Any]) -> tuple[str, ...]:
+    """Append the tags to the caption, as kohya's trainer does."""
     captions, tags = as_captions(fields.get("caption")), as_captions(fields.get("tags"))
-    return tuple(", ".join((caption, *tags)) for caption in captions) or as_captions(
-        ", ".join(tags)
-    )
+    joined = tuple(", ".join((caption, *tags)) for caption in captions)
+    return joined or as_captions(", ".join(tags))
 
 
 def _parsed(file: Path) -> Any:

@@ -1,4 +1,4 @@
-"""List a folder's files in one order on every machine, and tell images from the rest."""
+"""List a folder's files in the same order on every machine, and tell images from the rest."""
 
 import os
 import re
@@ -10,7 +10,8 @@ from latentloom.data.images import looks_like_image
 from latentloom.system import limits
 from latentloom.system.errors import UserError
 
-# These count even where they cannot be decoded: they are then named, not passed over.
+# A file with one of these suffixes counts as an image even if it cannot be decoded, so that it is
+# reported as a problem instead of being ignored.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif"),
     *(".tif", ".tiff", ".avif", ".heic", ".heif", ".jxl"),
@@ -25,17 +26,17 @@ _HELD_OUT = ("test", "validation", "valid", "val", "eval", "dev")
 
 
 def is_litter(name: str) -> bool:
-    """Whether any step of the relative path `name` was left by a system, not by a person."""
+    """Whether any file or folder in the relative path `name` is hidden or is system clutter."""
     return any(
-        (step.startswith((".", "~$")) and step not in (".", ".."))
-        or step.endswith(":zone.identifier")
-        or step in _LITTER
-        for step in name.lower().split("/")
+        (part.startswith((".", "~$")) and part not in (".", ".."))
+        or part.endswith(":zone.identifier")
+        or part in _LITTER
+        for part in name.lower().split("/")
     )
 
 
 def list_files(folder: Path) -> list[str]:
-    """Relative paths, through linked folders too."""
+    """The relative paths of all files under `folder`, following links to folders."""
     return list(_walk(str(folder), "", frozenset(), Counter()))
 
 
@@ -61,7 +62,7 @@ def list_images(folder: Path) -> list[Path]:
 
 
 def in_split(names: Sequence[str], split: str | None, where: object) -> list[str]:
-    """The files of `split`. By default all, but for held-out splits beside a `train` one."""
+    """The files of `split`. The default is all files, minus held-out splits if `train` exists."""
     if split:
         if chosen := [name for name in names if split.lower() in _labels(name)]:
             return chosen

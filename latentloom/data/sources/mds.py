@@ -46,7 +46,7 @@ class MdsShards(ShardSet):
 
 
 def open_mds(indexes: list[File], beside: Mapping[str, File], reading: Reading) -> MdsShards:
-    shards: dict[str, Shard] = {}  # by URL, since a merged index repeats those below it
+    shards: dict[str, Shard] = {}  # by URL, as a merged index repeats its subfolders' shards
     missing = []
     for index in indexes:
         try:
@@ -73,7 +73,7 @@ def _shard(folder: str, entry: Any, beside: Mapping[str, File], reading: Reading
     return None
 
 
-@lru_cache(maxsize=1)  # A set's thousands of shards share one.
+@lru_cache(maxsize=1)  # The thousands of shards in a set share one `Columns`.
 def _columns(
     folder: str,
     reading: Reading,
@@ -93,7 +93,7 @@ def _columns(
 
 
 def _read(content: Bytes, columns: Columns, offset: int) -> Record:
-    """A shard is a count, offsets, and samples; a sample is its cells' sizes, then the cells."""
+    """A shard holds a count, offsets and samples. A sample holds its cell sizes, then its cells."""
     start, end = struct.unpack("<2I", content.at(4 + 4 * offset, 8))
     sample = io.BytesIO(content.at(start, end - start))
     sizes = [size or int.from_bytes(sample.read(4), "little") for size in columns.sizes]
@@ -113,7 +113,7 @@ def _read(content: Bytes, columns: Columns, offset: int) -> Record:
 
 
 def _as_file(raw: bytes) -> bytes:
-    """The `pil` encoding is a size, a mode and bare pixels."""
+    """Convert MDS's `pil` encoding (a size, a mode and raw pixels) to an image file's bytes."""
     width, height, length = struct.unpack_from("<3I", raw)
     if width * height > 8 * len(raw):
         raise ValueError("it has fewer pixels than it says")

@@ -1,4 +1,4 @@
-"""What tar, MDS and Parquet sets share: many files of samples, of which a few are open."""
+"""The base of tar, MDS and Parquet sources: many shard files, of which only a few are open."""
 
 import bisect
 import functools
@@ -16,14 +16,14 @@ from latentloom.data.text import NotText, on_one_line
 from latentloom.system.cache_store import GB, Store
 from latentloom.system.errors import BadSample, UserError
 
-Reader = Callable[[int], Record]  # of one open shard
+Reader = Callable[[int], Record]  # reads a sample of one open shard, by its offset
 
 
 class Shard(NamedTuple):
     file: File
     samples: int
     unpack: Unpack | None = None
-    layout: Any = None  # whatever else the format needs to read it
+    layout: Any = None  # whatever else the format needs to read the shard
 
 
 class Bytes:
@@ -119,7 +119,7 @@ class ShardSet(Source):
         try:
             return self.reader(shard, Bytes(fetch(shard.file, shard.unpack, self._store)))
         except (OSError, ValueError) as error:
-            if getattr(error, "errno", None):  # The system's. A decoder's errors have no number.
+            if getattr(error, "errno", None):  # An OS error. A decoder's errors have no errno.
                 raise UserError(f"Cannot read {shard.file.url}: {error}.") from None
             return functools.partial(_refuse, f"is in a damaged shard ({error})")
 
@@ -128,7 +128,7 @@ class ShardSet(Source):
         return shard, index - self._starts[shard]
 
     def _check_room(self) -> None:
-        """Two windows are open as the order passes from one to the next."""
+        """Check that the shard cache fits two shuffle windows, which overlap at each changeover."""
         sizes = sorted((shard.file.size for shard in self._shards), reverse=True)
         needed = sum(sizes[: 2 * self._reading.shuffle_shards]) / GB
         if self.is_copied and needed > self._reading.shard_cache_gb:

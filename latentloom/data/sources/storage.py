@@ -17,7 +17,7 @@ from latentloom.system.cache_store import Store, key_of
 from latentloom.system.errors import UserError, listing
 
 T = TypeVar("T")
-Unpack = Callable[[Path, Path], None]  # from a file, to a form with random access
+Unpack = Callable[[Path, Path], None]  # converts a file to a form that allows random access
 RETRY_SECONDS = (0.5, 1, 2, 4, 8, 15, 30)
 _ATTEMPTS = 5
 _CHANGE_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", "last_modified")
@@ -51,7 +51,7 @@ def find_files(pattern: str) -> list[File]:
 
 
 def peek(file: File, read: Callable[[BinaryIO], T]) -> T:
-    """`read` of the file, which is not downloaded whole for it."""
+    """Call `read` on the open file, without downloading all of a remote file."""
 
     def attempt() -> T:
         system, path = _system(file.url)
@@ -65,7 +65,7 @@ def peek(file: File, read: Callable[[BinaryIO], T]) -> T:
 
 
 def fetch(file: File, unpack: Unpack | None, store: Store) -> BinaryIO:
-    """The file in place if it can be, and otherwise its downloaded and unpacked copy in `store`."""
+    """Open the file in place if possible, or else its downloaded and unpacked copy in `store`."""
     if not (unpack or is_remote(file.url)):
         return open(file.url, "rb")
 
@@ -77,9 +77,9 @@ def fetch(file: File, unpack: Unpack | None, store: Store) -> BinaryIO:
             with store.lock(key):
                 return store.open(key) or store.add(key, partial(_copy, file, unpack))
         except OSError as error:
-            if not error.errno:  # A decoder's, and so the data's
+            if not error.errno:  # A decoder's error has no errno, and means that the data is bad.
                 raise
-            # The cache may be deleted at any time, also under a copy that is being made.
+            # The cache may be deleted at any time, even while a copy is being written.
             if not (attempts_left and isinstance(error, FileNotFoundError)):
                 raise UserError(
                     f"Cannot read or keep a copy of {file.url}: {error}. Check it, or set "
@@ -97,13 +97,14 @@ def _copy(file: File, unpack: Unpack | None, draft: Path) -> None:
         if unpack:
             unpack(packed, draft)
     finally:
-        draft.parent.stat()  # If it is gone, that is the cause of whatever else went wrong.
+        # If the cache folder was deleted, raise that error: it caused any other failure here.
+        draft.parent.stat()
 
 
 def decompress(codec: str, size: int | None, packed: Path, out: Path) -> None:
     import pyarrow
 
-    if codec == "snappy":  # It has no streaming form.
+    if codec == "snappy":  # Snappy cannot be decompressed as a stream.
         out.write_bytes(pyarrow.decompress(packed.read_bytes(), size, codec))
         return
     with pyarrow.CompressedInputStream(str(packed), codec) as stream, out.open("wb") as file:
@@ -133,7 +134,7 @@ def _find_remote(url: str) -> list[File]:
             if info["type"] == "file" and not is_litter(name[len(os.path.dirname(path)) :])
         ]
 
-    # Someone is watching the start of a run, and would rather hear of a wrong address soon.
+    # Retry only briefly: at the start of a run, the user wants to hear of a wrong URL soon.
     return _with_retries(url, attempt, RETRY_SECONDS[:2])
 
 
@@ -160,9 +161,9 @@ def _with_retries(
     for wait in (*waits, None):
         try:
             return attempt()
-        except (UserError, ValueError):  # A damaged file reads the same next time.
+        except (UserError, ValueError):  # Retrying cannot fix a damaged file.
             raise
-        except Exception as error:  # Each back end raises its own client's errors.
+        except Exception as error:  # Each fsspec backend raises its own client's errors.
             if wait is None or isinstance(error, FileNotFoundError | PermissionError):
                 raise UserError(
                     f"Cannot read {url} ({type(error).__name__}: {error}). "
@@ -173,6 +174,6 @@ def _with_retries(
 
 
 def before_pattern(path: str) -> tuple[str, str]:
-    """The part of a local path that exists as it is written, and any pattern below that."""
+    """Split a local path into its literal folders and the glob or brace pattern below them."""
     pattern = None if os.path.exists(path) else re.search(r"/[^/]*[*?\[{].*", path)
     return (path[: pattern.start()] or "/", pattern[0]) if pattern else (path, "")

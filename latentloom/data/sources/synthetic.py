@@ -1,4 +1,4 @@
-"""Images from nothing, for benchmarks."""
+"""Synthetic images for benchmarks."""
 
 import io
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Synthetic(Source):
     def read(self, index: int) -> Record:
         colors = np.random.default_rng(index).integers(256, size=(8, 8, 3), dtype=np.uint8)
         image = Image.fromarray(colors).resize((self.side,) * 2, Image.Resampling.BILINEAR)
-        image.save(file := io.BytesIO(), "BMP")  # A lossy encoder differs between releases.
+        image.save(file := io.BytesIO(), "BMP")  # A lossy encoder's output varies by release.
         return Record(file.getvalue(), (f"synthetic picture {index}",))
 
     def name(self, index: int) -> str:

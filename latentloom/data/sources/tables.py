@@ -15,7 +15,7 @@ from latentloom.system.nesting import TooDeep, parse_json
 TABLE_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 _FILE_COLUMNS = ("file_name", "image_file_name", "image", "image_path", "file", "path")
 _HEADER_WITHIN = 20  # rows
-# A row's place, and its cells or what is wrong with it.
+# Each item is a row's location, and either its cells or a description of what is wrong with it.
 Rows = Iterator[tuple[str, dict[str, Any] | str]]
 
 
@@ -26,7 +26,7 @@ class TableRow(NamedTuple):
 
 
 def read_table(file: Path, reading: Reading, problems: list[str]) -> Iterator[TableRow]:
-    """The usable rows. The others are described in `problems`."""
+    """Yield the usable rows, and describe the other rows in `problems`."""
     columns: dict[tuple[str, ...], tuple[str | None, str | None]] = {}
     for place, row in _rows(file, reading):
         place = f"{file}, {place}"
@@ -62,7 +62,7 @@ def _rows(file: Path, reading: Reading) -> Rows:
 
 
 def _json_rows(text: str) -> Rows:
-    try:  # A JSON array under the wrong name
+    try:  # The .jsonl file may really hold one JSON array.
         items = parse_json(text) if text.lstrip().startswith("[") else None
     except ValueError:
         items = None
@@ -105,7 +105,7 @@ def _csv_rows(file: Path, text: str, reading: Reading) -> Rows:
 
 
 def _find_header(file: Path, lines: list[str], reading: Reading) -> tuple[int, str, list[str]]:
-    """The first line that names the file column: a spreadsheet may have a title above it."""
+    """Find the first line that names the file column. A spreadsheet may have a title above it."""
     for number, line in enumerate(lines[:_HEADER_WITHIN]):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line[:10000]], delimiter=delimiter, skipinitialspace=True))

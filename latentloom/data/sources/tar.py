@@ -26,7 +26,8 @@ SUFFIX = re.compile(r"\.(tar|tgz|tar\.(gz|bz2|zst))$", re.IGNORECASE)
 _CODECS = {"tgz": "gzip", "gz": "gzip", "bz2": "bz2", "zst": "zstd"}
 Span = tuple[int, int]  # a member's offset and size
 _ABSENT = (0, -1)
-_RULES = 2  # Raise it when other members count as samples, so that shards are indexed again.
+# Increase this when the rules for what counts as a sample change, so that shards are reindexed.
+_RULES = 2
 
 
 class TarShards(ShardSet):
@@ -43,16 +44,15 @@ class TarShards(ShardSet):
 
 
 def open_tar(shards: list[File], beside: Mapping[str, File], reading: Reading) -> TarShards:
-    """`beside` are all files by URL: img2dataset's statistics save reading a shard to count it."""
+    """`beside` has all files by URL. An img2dataset stats file gives its shard's sample count."""
     store, problems = shard_store(reading), []
 
     def count(file: File) -> Shard:
         unpack = _unpack(file)
         if stats := beside.get(SUFFIX.sub("_stats.json", file.url)):
             with suppress(ValueError, KeyError, TypeError):
-                return Shard(
-                    file, int(parse_json(peek(stats, lambda x: x.read()))["successes"]), unpack
-                )
+                samples = int(parse_json(peek(stats, lambda x: x.read()))["successes"])
+                return Shard(file, samples, unpack)
         try:
             spans, is_whole = _index(file, reading, lambda: Bytes(fetch(file, unpack, store)))
         except OSError as error:
@@ -62,11 +62,10 @@ def open_tar(shards: list[File], beside: Mapping[str, File], reading: Reading) -
             problems.append(f"{file.url} is damaged or cut short after {len(spans)} samples")
         return Shard(file, len(spans), unpack)
 
-    # Threads overlap downloads. Parsing headers holds the GIL, so locally they would only queue.
+    # Threads overlap downloads. They do not help local shards: parsing headers holds the GIL.
     with ThreadPoolExecutor(4 if is_remote(shards[0].url) else 1) as pool:
-        source = TarShards(
-            list(counted(pool.map(count, shards), len(shards), "Counting shards")), reading
-        )
+        found = list(counted(pool.map(count, shards), len(shards), "Counting shards"))
+        source = TarShards(found, reading)
     source.problems = sorted(problems)
     return source
 
@@ -77,11 +76,12 @@ def _unpack(file: File) -> Unpack | None:
 
 
 def _index(file: File, reading: Reading, content: Callable[[], Bytes]) -> tuple[NDArray[Any], bool]:
-    """[samples, (image, caption, JSON), (offset, size)], and whether the archive is whole."""
-    store, key = (
-        indexes(),
-        key_of("tar", _RULES, *file, reading.image_column, reading.caption_column),
-    )
+    """Each sample's byte spans, and whether the archive is intact.
+
+    The spans have the shape [samples, (image, caption, JSON), (offset, size)].
+    """
+    store = indexes()
+    key = key_of("tar", _RULES, *file, reading.image_column, reading.caption_column)
     if (index := store.load(key)) is None:
         opened = content()
         members, is_whole = _members(opened.file)
@@ -98,7 +98,7 @@ def _members(file: BinaryIO) -> tuple[dict[str, Span], bool]:
             is_whole = member.offset_data + member.size <= end
             if member.isfile() and is_whole and not is_litter(member.name):
                 members[member.name] = member.offset_data, member.size
-        # tarfile takes a damaged or missing header for the end, which is in truth zeros.
+        # tarfile treats a damaged or missing header as the end. A real end is a block of zeros.
         file.seek(archive.offset)
         return members, file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
     return members, False
@@ -119,7 +119,7 @@ def _samples(members: dict[str, Span], reading: Reading) -> Iterator[list[Span]]
         if name.lower().endswith(column or IMAGE_SUFFIXES) and not is_label(name):
             stem = name[: -len(column)] if column else posixpath.splitext(name)[0]
             text, fields = beside(stem, texts), beside(stem, [".json"])
-            # 001.mask.png belongs to 001.jpg, and is no sample.
+            # 001.mask.png belongs to 001.jpg, and is not a sample itself.
             owner, label = posixpath.splitext(stem)
             if not (label and text == fields == _ABSENT != beside(owner, IMAGE_SUFFIXES)):
                 yield [span, text, fields]
