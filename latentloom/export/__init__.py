@@ -34,10 +34,10 @@ class Export:
     merge: bool = False
     ema: bool = False
     dtype: str | None = None  # None leaves each tensor as it is
-    model: str | None = None  # where the base is now
+    model: str | None = None  # where the base model is now, if it has moved
 
     def write(self, out: Path, base: PretrainedModel | None = None) -> list[Path]:
-        """A folder or a file, by the format. Returns any further files that go beside it."""
+        """Write a folder or a file, depending on the format. Returns any extra files beside it."""
         return _Writer(self, base).write(out)
 
 
@@ -50,7 +50,7 @@ class _Writer:
 
     @functools.cached_property
     def _base(self) -> PretrainedModel:
-        """Found only where it is needed, which for most adapters it is not."""
+        """The base model, located only when needed. Most adapter exports do not need it."""
         return self._given_base or base_of(self._export.checkpoint, self._export.model)
 
     def write(self, out: Path) -> list[Path]:

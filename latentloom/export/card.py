@@ -67,7 +67,8 @@ def _code(
     config = method.config
     components = sorted({name.partition(".")[0] for name in checkpoint.weights})
     source = "HERE" if is_whole else repr(base)
-    # Left to itself, transformers loads SDXL's text encoders in another precision than the rest.
+    # Without a dtype, transformers loads SDXL's text encoders in a different precision from the
+    # rest.
     lines = [
         "import torch",
         "from diffusers import DiffusionPipeline",

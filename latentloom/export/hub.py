@@ -14,7 +14,7 @@ from latentloom.system.errors import UserError
 def push(
     export: Path, repository: str, public: bool, card_text: str, beside: Sequence[Path]
 ) -> str:
-    """Returns the repository's address. One that exists keeps its visibility and other files."""
+    """Upload, and return the URL. An existing repository keeps its visibility and other files."""
     try:
         api = huggingface_hub.HfApi()
         url = api.create_repo(repository, private=not public, exist_ok=True)

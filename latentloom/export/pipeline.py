@@ -1,4 +1,4 @@
-"""Write a whole pipeline: the base model's folder, with what was trained laid over it."""
+"""Write a whole pipeline: the base model's folder, with the trained weights applied."""
 
 import shutil
 from functools import partial
@@ -15,7 +15,7 @@ from latentloom.weights.files import WeightFile, cast, write_weights
 def write_for_diffusers(
     out: Path, base: PretrainedModel, patch: WeightPatch, dtype: str | None
 ) -> None:
-    """Safetensors, under the names that the base used."""
+    """Write safetensors files, with the weight names that the base model used."""
     _copy_descriptions(out, base)
     for component in filter(base.has, base.weighted()):
         weights = PatchedWeights(base, component, patch)
@@ -47,7 +47,7 @@ def _copy_descriptions(out: Path, base: PretrainedModel) -> None:
     shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
     for component in filter(base.has, (*base.weighted(), *base.weightless)):
         (out / component).mkdir()
-        # A run's own tokenizer may lie at the top of a repository, among other files.
+        # A run's own tokenizer may be at the top level of a repository, among unrelated files.
         if component == "tokenizer" and base.tokenizer:
             files = base.tokenizer_files(base.tokenizer)
         else:

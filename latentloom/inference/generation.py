@@ -1,4 +1,4 @@
-"""The one seeded generation function."""
+"""The public `generate` function, which makes seeded images from a model and its adapters."""
 
 import math
 import os
@@ -43,13 +43,13 @@ def generate(
     device: str = "auto",
     vae_path: str | None = None,
 ) -> Iterator[Image.Image]:
-    """Yield `num` images. The i-th starts from the noise of `seed + i`, on any stack or batch."""
+    """Yield `num` images. Image i starts from the noise of `seed + i`, on any engine or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
         require_at_least(name, value, least)
     if max(len(prompt), len(negative_prompt)) > limits.CAPTION_CHARACTERS:
         raise UserError(f"A prompt can have {limits.CAPTION_CHARACTERS:,} characters at most.")
     for name, number, least in (("steps", steps, 1), ("size", size, 8), ("guidance", guidance, 1)):
-        require_at_least(name, number, least)  # before a download
+        require_at_least(name, number, least)  # Fail before the model is downloaded.
     require_at_least("batch_size", batch_size, 1)
     wanted = _with_scales(adapter, scale)
     overrides = ModelOverrides(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)

@@ -1,4 +1,4 @@
-"""A loaded model that draws seeded images, on whichever stack is installed."""
+"""A loaded model that generates seeded images, on whichever engine is installed."""
 
 import importlib.util
 import itertools
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Sampling:
     steps: int
-    size: int | None  # None for the model's own
+    size: int | None  # None for the model's native size
     guidance: float
     negative_prompt: str = ""
     batch_size: int = 4
@@ -55,7 +55,7 @@ class Sampling:
 
 
 def check_scheduler(base: PretrainedModel) -> None:
-    """diffusers has these only beside another package."""
+    """Refuse a diffusers scheduler that needs an optional package which is not installed."""
     with blaming(base.folder / layout.INDEX):
         name = str(base.index["scheduler"][1])
     package = {"LMSDiscreteScheduler": "scipy", "DPMSolverSDEScheduler": "torchsde"}.get(name)
@@ -70,7 +70,7 @@ def require_at_least(name: str, value: float | None, least: int) -> None:
 
 
 class GenerationRequest(NamedTuple):
-    """One image to draw."""
+    """One image to generate."""
 
     prompt: str
     negative_prompt: str
@@ -91,13 +91,13 @@ class ImageGenerator:
         check_scheduler(base)
         self._base, self._tokenizer = base, _tokenizer_for(base, patch)
         checked = safety_checker and base.has("safety_checker")
-        # A kind that is named has been checked, for the GPU that this rank uses.
+        # A device kind other than "auto" has already been checked, for the GPU that this rank uses.
         kind = engines.device_for_inference(device) if device == "auto" else device
         pipeline = engines.pipeline_class(engine)
-        self._sampler = pipeline(base, patch, precision, checked, eager, kind)
+        self._pipeline = pipeline(base, patch, precision, checked, eager, kind)
 
     def generate(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
-        """Each image starts from its seed's noise, on any stack and in any batch."""
+        """Each image starts from its seed's noise, on any engine and in any batch."""
         for first in range(0, len(seeds), how.batch_size):
             some = seeds[first : first + how.batch_size]
             batch = [GenerationRequest(prompt, how.negative_prompt, seed) for seed in some]
@@ -106,12 +106,12 @@ class ImageGenerator:
     def generate_batch(
         self, batch: Sequence[GenerationRequest], how: Sampling
     ) -> list[tuple[Image.Image, bool]]:
-        """Each image, and whether the safety checker blanked it."""
+        """Return each image, and whether the safety checker blanked it."""
         width, height = how.sides(self._base)
         channels, rows, _ = self._base.latent_shape(height)
-        shape, seeds = (channels, rows, width // self._base.vae_factor), [s.seed for s in batch]
+        shape, seeds = (channels, rows, width // self._base.vae_factor), [r.seed for r in batch]
         noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]
-        images, blanked = self._sampler(
+        images, blanked = self._pipeline(
             self._prompts(batch),
             np.stack(noise),
             seeds,
@@ -125,7 +125,7 @@ class ImageGenerator:
         return list(zip(images, map(bool, blanked or [False] * len(batch)), strict=True))
 
     def _prompts(self, batch: Sequence[GenerationRequest]) -> list[Prompt]:
-        runs = itertools.groupby(batch, lambda subject: (subject.negative_prompt, subject.prompt))
+        runs = itertools.groupby(batch, lambda request: (request.negative_prompt, request.prompt))
         found = [(texts, [*map(self._tokenizer, texts)], len([*run])) for texts, run in runs]
         length = max(len(tokens) for _, pair, _ in found for tokens in pair)
         return [
@@ -139,7 +139,7 @@ class ImageGenerator:
 
 
 class MultiAdapterGenerator(ImageGenerator):
-    """One loaded model that wears any of several overlays."""
+    """One loaded model that can switch among several adapters (`WeightPatch` objects)."""
 
     def __init__(
         self,
@@ -148,13 +148,13 @@ class MultiAdapterGenerator(ImageGenerator):
         precision: str | None,
         device: str = "auto",
     ) -> None:
-        self._by_name = {name: _tokenizer_for(base, x) for name, x in patches.items()}
+        self._tokenizers = {name: _tokenizer_for(base, x) for name, x in patches.items()}
         super().__init__(base, WeightPatch(), precision, eager=len(patches) > 1, device=device)
-        self._set_adapter = self._sampler.adapter_switcher(patches)
+        self._set_adapter = self._pipeline.adapter_switcher(patches)
 
     def set_adapter(self, name: str) -> None:
         self._set_adapter(name)
-        self._tokenizer = self._by_name[name]
+        self._tokenizer = self._tokenizers[name]
 
 
 def _tokenizer_for(base: PretrainedModel, patch: WeightPatch) -> Tokenizer:

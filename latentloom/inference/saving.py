@@ -1,4 +1,4 @@
-"""Generate into a folder, never over a file that is there."""
+"""Generate images into a folder, without ever overwriting a file."""
 
 import itertools
 import logging
@@ -27,18 +27,18 @@ def save_images(folder: Path, model: str, prompt: str, seed: int, **options: Any
 
 
 def top_up(folder: Path, count: int, model: str, prompt: str, **options: Any) -> None:
-    """Draw class images until `folder` holds `count` images."""
+    """Generate class images until `folder` holds `count` images."""
     present = list_images(folder)
-    # Seeds carry on past the highest in use, so an image that was weeded out does not return.
+    # Seeds continue past the highest in use, so that a weeded-out image is not generated again.
     used = [int(m[1]) for file in present if (m := _CLASS_STEM.fullmatch(file.stem))]
     seed, missing = max(used, default=-1) + 1, count - len(present)
     if missing > 0:
-        # A blanked image would teach the model that the class is black.
+        # No safety checker: a blanked image would teach the model that the class looks black.
         images = generate(model, prompt, num=missing, seed=seed, safety_checker=False, **options)
-        for drawn, image in enumerate(images, start=1):
-            _save(image, folder, f"class-{seed + drawn - 1:05d}")
-            if drawn % 20 == 0 and drawn < missing:
-                log.info("Generated %d of %d class images", drawn, missing)
+        for done, image in enumerate(images, start=1):
+            _save(image, folder, f"class-{seed + done - 1:05d}")
+            if done % 20 == 0 and done < missing:
+                log.info("Generated %d of %d class images", done, missing)
     log.info("%s holds %d class images", folder, max(count, len(present)))
 
 

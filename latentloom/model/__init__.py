@@ -1,1 +1,1 @@
-"""The model and its loss, written once against `import torch`, real or mocked."""
+"""The model and its loss, written once for both real torch and OneFlow's mock of torch."""

@@ -13,8 +13,10 @@ from latentloom.model.tokens import ExtendedEmbedding
 
 
 class AdapterSwitcher:
-    """It keeps each adapter's layers merged, on the host. Changing is then a copy, which costs
-    no arithmetic and builds up no rounding."""
+    """Keeps each adapter's merged weights in host memory.
+
+    Switching is then a copy, which needs no arithmetic and accumulates no rounding error.
+    """
 
     def __init__(
         self,
@@ -30,7 +32,7 @@ class AdapterSwitcher:
         self._weights = {name: self._merged(base, patch) for name, patch in patches.items()}
         self._extended = {name: self._with_tokens(patch) for name, patch in patches.items()}
         touched = {key for weights in self._weights.values() for key in weights}
-        self._plain = {(p, n): self._parameters[p][n].detach().cpu().clone() for p, n in touched}
+        self._plain = {(c, n): self._parameters[c][n].detach().cpu().clone() for c, n in touched}
         self._active: dict[tuple[str, str], Any] = dict(self._plain)
 
     def set_adapter(self, name: str) -> None:
@@ -47,7 +49,8 @@ class AdapterSwitcher:
         merged = {}
         for component, parameters in self._parameters.items():
             weights = PatchedWeights(base, component, patch)
-            for name in filter(parameters.__contains__, weights.changed):  # clip_skip drops some
+            # clip_skip drops some layers, so not every changed weight is in the model.
+            for name in filter(parameters.__contains__, weights.changed):
                 merged[component, name] = torch.tensor(weights[name]).to(parameters[name].dtype)
         return merged
 

@@ -1,8 +1,9 @@
-"""Orthogonal fine-tuning by butterfly factors (Liu et al., 2023), with PEFT's maths.
+"""Orthogonal fine-tuning by butterfly factors (Liu et al., 2023), with PEFT's math.
 
 A layer computes s * (x R W') + b. R is a product of factors, each made of small orthogonal blocks.
 All layers' blocks go through one Cayley transform, and their factors are multiplied out in one
-batch, into blocks only as wide as the butterfly reaches. A layer is left with one block product.
+batch, into blocks only as wide as the butterfly reaches. Each layer then needs only one
+block-diagonal product.
 """
 
 from collections import defaultdict
@@ -17,7 +18,7 @@ from latentloom.weights.files import Shape
 
 
 class Slot:
-    """What `Rotations` hands a layer for one pass. A plain object, which no graph wraps."""
+    """What `Rotations` hands a layer for one pass. It is not a module, so no graph wraps it."""
 
     turn: torch.Tensor  # R - I, as [blocks, span, span]
     gain: torch.Tensor
@@ -31,7 +32,7 @@ class BoftLinear(nn.Module):
     def forward(self, x: torch.Tensor) -> Any:
         turn = self.slot.turn
         blocks = x.reshape(-1, turn.shape[0], turn.shape[1]).transpose(0, 1)
-        # Adding the difference keeps a small rotation that half precision would round away.
+        # Adding x (R - I) preserves a small rotation that half precision would round away in R.
         x = x + torch.bmm(blocks, turn).transpose(0, 1).reshape(x.shape)
         y = nn.functional.linear(x, self.base.weight)
         scaled = y * self.slot.gain
@@ -39,12 +40,12 @@ class BoftLinear(nn.Module):
 
 
 class Rotations(nn.Module):
-    """Holds every layer's parameters. Calling it fills their slots."""
+    """Holds every layer's BOFT parameters. Calling this module fills the layers' slots."""
 
     def __init__(self, layers: Mapping[str, Shape], method: StableDiffusion) -> None:
         super().__init__()
         self.slots = {name: Slot() for name in layers}
-        self.names: dict[str, str] = {}  # in a checkpoint, by the parameter's name here
+        self.names: dict[str, str] = {}  # from each parameter's name here to its checkpoint name
         for number, (name, (outputs, inputs)) in enumerate(layers.items()):
             size = method.block_size(inputs)
             blocks = torch.zeros(method.factors, inputs // size, size, size)
@@ -71,22 +72,22 @@ class Rotations(nn.Module):
 
 
 def _identity(size: int, like: torch.Tensor) -> torch.Tensor:
-    """OneFlow's `eye` stays on one rank."""
+    """An identity matrix, built without `eye` because OneFlow's `eye` stays on one rank."""
     return torch.ones(size, size, device=like.device).triu().tril()
 
 
 def _cayley(blocks: torch.Tensor) -> torch.Tensor:
-    """(I - Q)(I + Q)^-1 for the skew part Q, which is 2 (I + Q)^-1 - I."""
+    """The Cayley transform (I - Q)(I + Q)^-1 = 2 (I + Q)^-1 - I of the skew-symmetric part Q."""
     identity = _identity(blocks.shape[-1], blocks)
     matrix = identity + (blocks - blocks.transpose(-1, -2)) / 2
-    # It always has an inverse, and checking would make the host wait for a GPU.
+    # I + Q is always invertible, and checking that would make the host wait for the GPU.
     unchecked = getattr(torch.linalg, "inv_ex", None)
     inverse: torch.Tensor = unchecked(matrix)[0] if unchecked else torch.linalg.inv(matrix)
     return 2 * inverse - identity
 
 
 def _multiplied(factors: torch.Tensor) -> torch.Tensor:
-    """[factors, blocks, size, size] to their product, whose blocks are 2^(factors - 1) as wide."""
+    """Multiply out [factors, blocks, size, size], into blocks 2^(factors - 1) times as wide."""
     count, blocks, size, _ = factors.shape
     span, groups = size << (count - 1), blocks >> (count - 1)
     if count == 1:
@@ -94,9 +95,8 @@ def _multiplied(factors: torch.Tensor) -> torch.Tensor:
     product = _identity(span, factors).expand(groups, span, span)
     for level in reversed(range(count)):
         # A block of factor n takes two half blocks that lie 2^n half blocks apart.
-        spread = product.reshape(groups, span, -1, 2, 1 << level, size // 2).permute(
-            0, 2, 4, 1, 3, 5
-        )
+        halves = product.reshape(groups, span, -1, 2, 1 << level, size // 2)
+        spread = halves.permute(0, 2, 4, 1, 3, 5)
         turned = torch.bmm(spread.reshape(blocks, span, size), factors[level])
         product = turned.reshape(spread.shape).permute(0, 3, 1, 4, 2, 5).reshape(groups, span, span)
     return product

@@ -1,4 +1,4 @@
-"""Load a job's model, and make trainable what its method trains."""
+"""Load a job's model, and set up the parameters that its method trains."""
 
 from functools import singledispatch
 from typing import Any
@@ -40,7 +40,8 @@ def build_model(job: Job) -> LatentDiffusion:
             if name.startswith(f"{base.denoiser}."):
                 weight = random_weight(name, tuple(parameter.shape), seed)
                 fill({name: parameter}, {name: weight}, "The random start")
-    # Dropout would draw from the framework's generator, which no two layouts share.
+    # Eval mode turns off dropout, which would draw from the framework's random generator and so
+    # differ with the engine and the layout of ranks.
     return model.eval()
 
 
@@ -48,7 +49,7 @@ def build_model(job: Job) -> LatentDiffusion:
 def _make_trainable(
     method: Method, base: PretrainedModel, components: Components, seed: int
 ) -> Rotations | None:
-    """BOFT returns the module that holds its parameters. The others put theirs in the layers."""
+    """BOFT returns a module that holds its parameters. Other methods put theirs in the layers."""
     raise NotImplementedError(method.title)
 
 

@@ -22,7 +22,7 @@ def load_components(base: PretrainedModel, patch: WeightPatch) -> dict[str, Any]
 
 
 def load_component(base: PretrainedModel, component: str, patch: WeightPatch | None = None) -> Any:
-    """Frozen, in fp32, on the CPU, with `patch` merged in."""
+    """Load a component frozen, in fp32 and on the CPU, with `patch` merged in."""
     patch, model = patch or WeightPatch(), family_model(base)
     with _without_random_weights():
         module = model.build(component)
@@ -42,12 +42,12 @@ def empty_component(family: Family, component: str, config: Config) -> Any:
 
 
 def parameters_of(family: Family, component: str, module: Any) -> dict[str, Any]:
-    """By their stored names."""
+    """The module's parameters, keyed by their names in weight files."""
     return {family.stored_name(component, name): p for name, p in module.named_parameters()}
 
 
 def paths_of(base: PretrainedModel, component: str, module: Any) -> dict[str, str]:
-    """Where each layer is in `module`, by its qualified name."""
+    """Each layer's path in `module`, keyed by the layer's qualified name."""
     paths = (path for path, _ in module.named_modules())
     return {f"{component}.{base.stored_name(component, path)}": path for path in paths}
 
@@ -58,7 +58,7 @@ def replace_layers(
     wanted: Container[str],
     wrap: Callable[[str, Any], Any],
 ) -> None:
-    """Put `wrap(name, layer)` in the place of each layer whose qualified name is `wanted`."""
+    """Replace each layer whose qualified name is in `wanted` with `wrap(name, layer)`."""
     for component, module in components.items():
         layers: dict[str, Any] = dict(module.named_modules())
         for name, path in paths_of(base, component, module).items():
@@ -83,7 +83,7 @@ def fill(parameters: Mapping[str, Any], weights: Mapping[str, Array], source: ob
 
 @contextmanager
 def _without_random_weights() -> Iterator[None]:
-    """Drawing a billion numbers that are then overwritten takes longer than loading them."""
+    """Skip random initialization, which takes longer than loading the weights that replace it."""
     layers: list[Any] = [nn.Linear, nn.Conv2d]
     originals = [layer.reset_parameters for layer in layers]
     try:

@@ -13,7 +13,7 @@ from latentloom.model.families.interface import family_model
 
 
 class LatentDiffusion(nn.Module):
-    """Each component is an attribute. An encoder is None where the cache has its output."""
+    """Each component is an attribute. An encoder is None if its output is cached."""
 
     vae: Any
 
@@ -30,7 +30,8 @@ class LatentDiffusion(nn.Module):
         self.rotations, self.family, self.trains_text = rotations, family_model(base), trains_text
         self.denoiser_name = base.denoiser
         self.encoder_names = tuple(name for name in base.text_encoders if name in components)
-        if not self.family.blocks(self.denoiser):  # Compiling and checkpointing would do nothing.
+        # Without blocks, compiling and activation checkpointing would do nothing.
+        if not self.family.blocks(self.denoiser):
             raise ValueError(f"{base.model_class} finds no blocks in the {base.denoiser}")
 
     def forward(self, *fields: Any) -> torch.Tensor:
@@ -44,7 +45,7 @@ class LatentDiffusion(nn.Module):
         mean, std = posterior.chunk(2, dim=1)
         z = family.normalize(mean + std * batch.posterior_noise)
 
-        # Not through the properties below, which would bypass a OneFlow graph's proxies.
+        # Use getattr, because the properties below would bypass a OneFlow graph's proxies.
         if encoders := [getattr(self, name) for name in self.encoder_names]:
             conditions["text"] = family.encode_text(encoders, conditions["text"])
         noisy = batch.alpha * z + batch.sigma * batch.noise
@@ -63,7 +64,7 @@ class LatentDiffusion(nn.Module):
         return [getattr(self, name) for name in self.encoder_names]
 
     def trained(self) -> dict[str, Any]:
-        """The trainable parameters, by their names in a checkpoint and in that order."""
+        """The trainable parameters, keyed and sorted by their names in a checkpoint."""
         named = {self.stored_name(n): p for n, p in self.named_parameters() if p.requires_grad}
         return dict(sorted(named.items()))
 
@@ -75,11 +76,14 @@ class LatentDiffusion(nn.Module):
         return f"{component}.{self.family.base.stored_name(component, name)}"
 
     def blocks(self) -> list[Any]:
-        """The repeated blocks that gradients pass: the units of checkpointing and compiling."""
+        """The blocks that gradients flow through, for activation checkpointing and compiling."""
         return self.family.blocks(self.denoiser) + self._text_blocks()
 
     def costliest_blocks(self, share: float) -> list[Any]:
-        """Those with the largest activations. In a UNet the narrowest see the most pixels."""
+        """The `share` of the blocks that has the largest activations.
+
+        In a UNet these are the narrowest blocks, which run at the highest resolution.
+        """
 
         def width(block: Any) -> int:
             return min((p.shape[0] for p in block.parameters() if p.ndim == 1), default=0)

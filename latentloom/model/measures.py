@@ -1,4 +1,4 @@
-"""What a benchmark measures in the same way on both stacks."""
+"""Benchmark measurements that work the same way on PyTorch and OneFlow."""
 
 import resource
 import sys
@@ -18,7 +18,7 @@ def shapes(family: Family, component: str, config: Config) -> dict[str, Shape]:
 
 
 def matmul_flops(device: str, precision: str) -> float:
-    """Operations a second in a large product of random matrices, at the best of several tries."""
+    """FLOP/s in a large product of random matrices, from the fastest of several tries."""
     side, repeats = (2048, 1) if device == "cpu" else (8192, 10)
     dtype = getattr(torch, {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}[precision])
     matrix, seconds = torch.randn(side, side, device=device).to(dtype), []
@@ -32,6 +32,5 @@ def matmul_flops(device: str, precision: str) -> float:
 
 
 def host_peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak * (1 if sys.platform == "darwin" else 1024)

@@ -12,11 +12,11 @@ from latentloom.model.components import paths_of
 def inject(
     method: AdapterMethod, base: PretrainedModel, component: str, module: Any, seed: int
 ) -> None:
-    import peft  # Optional, and it does not run under the mock.
+    import peft  # PEFT is optional, and does not run under OneFlow's mock of torch.
 
     layers = method.layers(base)
     paths = [path for name, path in paths_of(base, component, module).items() if name in layers]
     config = peft.get_peft_config(method.peft_config() | {"target_modules": paths})
-    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same first weights.
+    with torch.random.fork_rng(devices=[]):  # Every rank must draw the same initial weights.
         torch.default_generator.manual_seed(seed)
         peft.inject_adapter_in_model(config, module)

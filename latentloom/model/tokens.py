@@ -1,4 +1,4 @@
-"""Textual inversion (Gal et al., 2022): new rows beside a text encoder's vocabulary."""
+"""Textual inversion (Gal et al., 2022): new token embeddings beside a text encoder's own."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from latentloom.weights.files import Array
 
 
 class ExtendedEmbedding(nn.Module):
-    """The new rows are a parameter of their own, so that no decay or momentum reaches the old."""
+    """The new rows are a separate parameter, so weight decay and momentum leave the old alone."""
 
     def __init__(self, base: nn.Embedding, rows: Array) -> None:
         super().__init__()
@@ -20,7 +20,7 @@ class ExtendedEmbedding(nn.Module):
         vectors = (
             self.base(ids.clamp(max=self.known - 1)) * (ids < self.known).unsqueeze(-1).float()
         )
-        # Sums, not a look-up, whose gradient a GPU adds up in no fixed order.
+        # Use masked sums, because a GPU accumulates a lookup's gradient in nondeterministic order.
         for row in range(self.added.shape[0]):
             vectors = vectors + (ids == self.known + row).unsqueeze(-1).float() * self.added[row]
         return vectors.to(self.added.dtype)

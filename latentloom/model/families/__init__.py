@@ -1,1 +1,1 @@
-"""The torch half of each family. `PretrainedModel.model_class` names the one to import."""
+"""Each family's torch code. `PretrainedModel.model_class` names the class to import."""

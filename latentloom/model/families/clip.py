@@ -1,4 +1,4 @@
-"""CLIP's text encoders, under both stacks' releases of transformers."""
+"""CLIP's text encoders, for the transformers releases that the two engines use."""
 
 from typing import Any
 
@@ -6,12 +6,15 @@ import torch
 
 
 def text_model(encoder: Any) -> Any:
-    """transformers 5 has dropped this level from an encoder without a projection."""
+    """The inner text model. In transformers 5, an encoder without a projection is that model."""
     return getattr(encoder, "text_model", encoder)
 
 
 def penultimate_and_pooled(encoder: Any, ids: torch.Tensor) -> tuple[Any, Any]:
-    """`output_hidden_states` would put hooks inside each layer, which cannot be compiled."""
+    """The penultimate layer's output, and the pooled embedding.
+
+    This avoids `output_hidden_states`, whose hooks inside each layer cannot be compiled.
+    """
     last, inputs = text_model(encoder).encoder.layers[-1], []
     with last.register_forward_pre_hook(lambda _, args: inputs.append(args[0]), prepend=True):
         pooled = encoder(ids).text_embeds

@@ -1,4 +1,4 @@
-"""The family seam's torch half: how a family's networks are built and called."""
+"""The torch side of a model family's interface: how its networks are built and called."""
 
 import pkgutil
 from abc import ABC, abstractmethod
@@ -22,14 +22,14 @@ class FamilyPipeline(Protocol):
         generators: list[torch.Generator],
         **options: Any,
     ) -> tuple[list[Image], list[bool] | None]:
-        """An image from each row of noise, and whether a safety checker blanked it.
+        """Generate an image from each row of noise, and say which a safety checker blanked.
 
         `options` are diffusers' `height`, `width`, `num_inference_steps` and `guidance_scale`.
         """
 
 
 class FamilyModel(ABC):
-    """It holds no module. Each is passed in, since an engine may have wrapped or sharded it."""
+    """Holds no modules. They are passed in, since an engine may have wrapped or sharded them."""
 
     def __init__(self, base: PretrainedModel) -> None:
         self.base = base
@@ -37,15 +37,15 @@ class FamilyModel(ABC):
     @classmethod
     @abstractmethod
     def from_config(cls, component: str, config: Config) -> Any:
-        """The whole module. Its weights are filled in afterwards."""
+        """Build the complete module. Its weights are filled in afterward."""
 
     def build(self, component: str) -> Any:
-        """The module as this model runs it, which may be without some of its layers."""
+        """Build the module as this model runs it, which may leave out some of its layers."""
         return self.from_config(component, self.base.config(component))
 
     @abstractmethod
     def drop_decoder(self, vae: Any) -> None:
-        """Delete what `encode_images` does not run."""
+        """Delete the VAE's layers that `encode_images` does not run."""
 
     @abstractmethod
     def encode_images(self, vae: Any, pixels: torch.Tensor) -> torch.Tensor:
@@ -53,17 +53,17 @@ class FamilyModel(ABC):
 
     @abstractmethod
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
-        """From a sample of that posterior to the latents that noise is added to."""
+        """Convert a sample of the VAE's posterior to the latents that noise is added to."""
 
     @abstractmethod
     def encode_text(self, encoders: Sequence[Any], tokens: torch.Tensor) -> torch.Tensor:
-        """Each row's encoding, whose first axis has the length of its tokens' first axis."""
+        """Encode each row's tokens. A row's encoding is as long as its tokens on the first axis."""
 
     @abstractmethod
     def predict(
         self, denoiser: Any, noisy: torch.Tensor, timestep: torch.Tensor, conditions: Conditions
     ) -> torch.Tensor:
-        """The objective's target, in the shape of `noisy`. "text" is the encoding."""
+        """Predict the objective's target, shaped like `noisy`. The "text" condition is encoded."""
 
     @abstractmethod
     def blocks(self, module: Any) -> list[Any]:
@@ -80,7 +80,7 @@ class FamilyModel(ABC):
         return []
 
     def output_layers(self, denoiser: Any, vae: Any | None) -> list[Any]:
-        """Those whose results enter the loss. Only a family that runs on OneFlow needs this."""
+        """The layers whose outputs enter the loss. Only families that run on OneFlow need this."""
         raise NotImplementedError
 
 

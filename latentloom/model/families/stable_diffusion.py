@@ -22,7 +22,8 @@ _CLASSES: dict[str, Any] = {
     "text_encoder": CLIPTextModel,
     "text_encoder_2": CLIPTextModelWithProjection,
 }
-# By class name, because their modules moved between the two stacks' releases.
+# Blocks are matched by class name, because the classes live in different modules in the diffusers
+# and transformers releases that the two engines use.
 _BLOCKS = ("ResnetBlock2D", "BasicTransformerBlock", "CLIPEncoderLayer")
 
 
@@ -42,8 +43,8 @@ class StableDiffusionModel(FamilyModel):
     def build(self, component: str) -> Any:
         base, config = self.base, self.base.config(component)
         if component == "text_encoder_2":
-            # The published config has the wrong id. transformers would then pool at the highest
-            # id in the prompt, which is a new token's.
+            # The published config has the wrong end-of-text id. transformers would then pool at the
+            # highest id in the prompt, which is a new token's id if there is one.
             config["eos_token_id"] = TokenizerFiles(base.folder_of("tokenizer_2")).end_of_text
         module = self.from_config(component, config)
         if component in base.text_encoders:
@@ -64,10 +65,10 @@ class StableDiffusionModel(FamilyModel):
         return self._latent_scale * latents
 
     def encode_text(self, encoders: Sequence[Any], tokens: torch.Tensor) -> Any:
-        """[rows, chunks, length] to [rows, chunks, length, width]. No chunk sees another.
+        """Encode [rows, chunks, length] to [rows, chunks, length, width], each chunk separately.
 
-        SDXL's tokens are its two tokenizers', end to end. Its result has both encoders' side by
-        side, and one further position, which starts with the pooled vector.
+        For SDXL, a chunk holds the tokens of both tokenizers, end to end. The result has both
+        encoders' outputs side by side, plus one extra position that starts with the pooled vector.
         """
         ids = tokens.flatten(0, 1)
         if len(encoders) == 1:
@@ -82,7 +83,7 @@ class StableDiffusionModel(FamilyModel):
         return hidden.reshape(*tokens.shape[:2], *hidden.shape[1:])
 
     def context_and_pooled(self, text: torch.Tensor) -> tuple[Any, Any]:
-        """From an encoding: what attention reads, and SDXL's pooled vector of the first chunk."""
+        """Split an encoding into the attention context and SDXL's pooled vector (first chunk)."""
         if self._pooled_width is None:
             return text.flatten(1, 2), None
         return text[:, :, :-1].flatten(1, 2), text[:, 0, -1, : self._pooled_width]
@@ -131,7 +132,7 @@ class _Pipeline:
         elif ".fp16." in base.weight_file("safety_checker").name:
             options["variant"] = "fp16"
         self.stock = stock.from_pretrained(base.folder, **options).to(device, dtype)
-        self.stock.vae.enable_slicing()  # Decoding takes 3 GiB for each of SDXL's images.
+        self.stock.vae.enable_slicing()  # Decoding takes 3 GiB for each SDXL image.
         self.stock.set_progress_bar_config(disable=True)
 
     def __call__(
