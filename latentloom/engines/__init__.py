@@ -1,6 +1,6 @@
-"""Engines own devices, precision, sharding, compilation and the optimizer.
+"""Engines manage devices, precision, sharding, compilation and the optimizer.
 
-Each is imported by name and only when chosen, since an environment holds just one.
+An engine is imported by name and only when it is chosen, because an environment has just one.
 """
 
 import importlib
@@ -38,7 +38,7 @@ def choose(wanted: str = "auto") -> str:
 
 
 def probe(engine: str, wanted: str = "auto", gpus: range = range(1)) -> Hardware:
-    """The device of the `wanted` kind, or the best. `gpus` are the numbers of those to be used."""
+    """Find the device of the `wanted` kind, or the best one. `gpus` are the GPU indices to use."""
     if wanted not in CHOICES:
         raise UserError(f"The device must be one of {', '.join(CHOICES)}, not {wanted!r}.")
     hardware = cast(Hardware, _module(engine, "hardware").probe(wanted, gpus))
@@ -56,12 +56,12 @@ def device_for_inference(wanted: str) -> Kind:
 
 
 def from_all_ranks(text: str) -> list[str]:
-    """Where a host such as Ray has already connected PyTorch's ranks."""
+    """Gather `text` from every rank. A host such as Ray must have connected PyTorch's ranks."""
     return cast(list[str], _module("torch", "ranks").from_all_ranks(text))
 
 
 def connect(job: Job) -> None:
-    """Meet the other ranks, while none has had the time to fall behind."""
+    """Connect to the other ranks early, before any rank has had time to fall behind."""
     _module(job.plan.engine, "engine").connect(job)
 
 
@@ -86,7 +86,7 @@ def embedder(name: str, device: str) -> Embedder:
 
 
 def port_store(address: str, port: int) -> PortStore:
-    """Also beside OneFlow, whose old torch brings a torchrun."""
+    """Connect to torchrun's store. This also works with OneFlow, whose old torch has torchrun."""
     return cast(PortStore, _module("torch", "port_store").PortStore(address, port))
 
 

@@ -1,4 +1,4 @@
-"""The seam between the core and an engine: one optimizer step, or one batch of images."""
+"""The interface between the core and an engine: one optimizer step, or one batch of images."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -16,46 +16,52 @@ from latentloom.weights.files import Array, Shape
 
 
 class Outcome(NamedTuple):
-    loss: float  # of the global batch
-    applied: bool  # False where it or a gradient was not finite, and so nothing changed
+    loss: float  # the loss of the global batch
+    applied: bool  # False if the step was skipped because the loss or a gradient was not finite
 
 
 Pending = Callable[[], Outcome]  # Calling it waits for the step to end.
 
 
 class Engine(Protocol):
-    """Built from a Job, with the Job's checkpoint already loaded."""
+    """An engine is built from a Job, and starts with the Job's checkpoint already loaded."""
 
     def step(self, batch: Batch) -> Pending:
-        """Train on this rank's rows at the schedule's next rate, and move the EMA."""
+        """Train on this rank's rows at the next scheduled learning rate, and update the EMA."""
 
     def loss(self, batch: Batch) -> float:
-        """Of the global batch, changing nothing."""
+        """Compute the loss of the global batch, without changing any state."""
 
     def weights(self) -> Mapping[str, Array]:
-        """Called on every rank. Rank 0 gets them whole, valid until the next step."""
+        """The trained weights, valid until the next step.
+
+        Every rank must call this. Rank 0 gets the full tensors.
+        """
 
     def gather(self, *numbers: int) -> list[list[int]]:
-        """For each of `numbers`, every rank's. Every rank calls it, and waits for the others."""
+        """For each of `numbers`, list its value on every rank.
+
+        Every rank must call this, and it waits for the other ranks.
+        """
 
     def state(self, whole: bool = True) -> TrainedState:
-        """Called on every rank, and valid until the next step.
+        """The state to save, valid until the next step. Every rank must call this.
 
-        If `whole`, rank 0 gets everything. If not, each rank gets its rows of each tensor.
-        A mapping may leave each tensor on the device until it is read.
+        If `whole` is true, rank 0 gets everything. Otherwise each rank gets its rows of each
+        tensor. A mapping may leave each tensor on the device until it is read.
         """
 
     def release_memory(self) -> None:
-        """Give back what is held between steps only for speed, before samples are drawn."""
+        """Free the memory that is held between steps only for speed, before generating samples."""
 
     def close(self) -> None: ...
 
 
 class Pipeline(Protocol):
-    """The stack's own pipeline, around a base model with an overlay merged in.
+    """The framework's own pipeline, built on a base model with a weight patch merged in.
 
-    If `eager`, it builds no graph and leaves the process's settings as they are, so that it can
-    run beside training, or have its weights changed.
+    If `eager` is true, it builds no graph and leaves the process's settings unchanged. It can then
+    run alongside training, or have its weights changed.
     """
 
     def __init__(
@@ -71,14 +77,17 @@ class Pipeline(Protocol):
     def __call__(
         self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
     ) -> tuple[list[Image], list[bool] | None]:
-        """An image for each latent, and whether the safety checker blanked it."""
+        """Generate an image for each latent, and report which ones the safety checker blanked."""
 
     def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
-        """A call that puts one of `patches` on, by name. For a sampler built with none."""
+        """Return a function that applies one of `patches` by name.
+
+        The pipeline must have been built without a patch.
+        """
 
 
 class Meter(Protocol):
-    """A benchmark's instruments: an engine's module `meter`."""
+    """The measurements that a benchmark needs. Each engine's `meter` module implements this."""
 
     def shapes(self, family: Family, component: str, config: Config) -> dict[str, Shape]: ...
 
@@ -90,7 +99,7 @@ class Meter(Protocol):
 
 
 class Embedder(Protocol):
-    """A scoring model. Each result has a row of length 1 for each input."""
+    """A scoring model. Each method returns one unit vector for each input, as a row."""
 
     def __init__(self, name: str, device: str) -> None: ...
 
@@ -100,7 +109,7 @@ class Embedder(Protocol):
 
 
 class PortStore(Protocol):
-    """torchrun's store, with one port number in it."""
+    """A client of torchrun's store, used to share one port number."""
 
     def post(self, port: int) -> None: ...
 

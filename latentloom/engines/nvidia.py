@@ -1,18 +1,22 @@
-"""NVIDIA GPUs that are present and that a framework cannot use, and what to do about them."""
+"""Explain why a framework cannot use an NVIDIA GPU that is present, and how to fix that."""
 
 import os
 import re
 import subprocess
 from collections.abc import Sequence
 
-# By CUDA's major version: the first driver that runs it.
+# The oldest driver that supports each major version of CUDA.
 _OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
 _QUERY = "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"
 OTHER_BUILDS = "https://pytorch.org/get-started/locally/"
 
 
 def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bool:
-    """Machine code (sm_86) runs on later GPUs of its generation, and PTX (compute_86) on all."""
+    """Whether a build for `architectures` can run on a GPU of this compute capability.
+
+    Machine code (sm_86) runs on later GPUs of the same generation. PTX (compute_86) runs on all
+    later GPUs.
+    """
     for architecture in architectures:
         if found := re.fullmatch(r"(sm|compute)_(\d+)(\d)([a-z]?)", architecture):
             built = int(found[2]), int(found[3])
@@ -27,8 +31,11 @@ def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bo
 
 
 def why_unused(framework: str, cuda: str | None) -> str:
-    """For a framework that finds no GPU, and was built for this CUDA. "" if there is none."""
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # hidden on purpose
+    """Explain why a framework built for this CUDA version finds no GPU.
+
+    Returns "" if no GPU is present, or if the GPUs are hidden on purpose.
+    """
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # The GPUs are hidden on purpose.
         return ""
     try:
         answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=False)

@@ -2,4 +2,4 @@
 
 from latentloom.engines.oneflow.kernels import choose_cpu_kernels
 
-choose_cpu_kernels()  # before any of this package's modules imports OneFlow
+choose_cpu_kernels()  # This must run before any module in this package imports OneFlow.

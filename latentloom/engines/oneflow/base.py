@@ -1,4 +1,4 @@
-"""What the graph and the eager loop share."""
+"""The code that the graph engine and the eager engine share."""
 
 from abc import ABC, abstractmethod
 from typing import Any, cast
@@ -16,7 +16,7 @@ from latentloom.weights.files import Array
 
 
 def adamw_of(job: Job) -> AdamW:
-    return cast(AdamW, job.settings.optim)  # The support table refuses any other.
+    return cast(AdamW, job.settings.optim)  # The support table rejects any other optimizer.
 
 
 class OneFlowEngine(ABC):
@@ -45,7 +45,7 @@ class OneFlowEngine(ABC):
         return lambda: outcome
 
     def loss(self, batch: Batch) -> float:
-        """Outside any graph, which shares the model's tensors."""
+        """Compute the loss eagerly. The graphs share the model's tensors, so these are current."""
         placement, losses = self._placement, []
         for piece in batch.split(self._job.plan.accumulation):
             tensors = piece.map(placement.rows)
@@ -61,7 +61,7 @@ class OneFlowEngine(ABC):
         return self._placement.gather(*numbers)
 
     def state(self, whole: bool = True) -> TrainedState:
-        """Always whole: OneFlow splits each variable along an axis of its own choice."""
+        """Always return full tensors, because OneFlow chooses the axis to shard each one along."""
         gathered, trained = self._placement.gathered, self._trained
         return TrainedState(
             self.weights(),
@@ -72,7 +72,7 @@ class OneFlowEngine(ABC):
         )
 
     def release_memory(self) -> None:  # noqa: B027
-        """A graph keeps its memory for as long as it lives."""
+        """Do nothing, because a graph keeps its memory for as long as it exists."""
 
     def close(self) -> None:
         flow.comm.barrier()

@@ -1,4 +1,4 @@
-"""The same step without a graph, for debugging."""
+"""The training step without a graph, for debugging."""
 
 import math
 from collections.abc import Callable
@@ -42,7 +42,7 @@ class EagerEngine(OneFlowEngine):
                 loss = self._model(*tensors) / self._accumulation
             loss.backward()
             total += float(self._placement.gathered(loss))
-        # With no limit to clip at, this only measures.
+        # With an infinite limit, this computes the gradient norm and clips nothing.
         limit = self._clip.clip_grad_max_norm or math.inf
         norm = flow.nn.utils.clip_grad_norm_(
             self._trained.values(), limit, self._clip.clip_grad_norm_type
@@ -60,7 +60,7 @@ class EagerEngine(OneFlowEngine):
         return self._optimizer._state[self._trained[name]][moment]
 
     def _restore(self, state: TrainedState | None) -> None:
-        """Adam's state is made here even for a new run, whose first steps may be skipped."""
+        """Create Adam's state. A new run needs this too, as its first steps may be skipped."""
         adam = self._optimizer._state
         adam["step"] = self._optimizer_steps
         for name, parameter in self._trained.items():
@@ -72,7 +72,7 @@ class EagerEngine(OneFlowEngine):
 
 def _recomputed(forward: Callable[..., Any], placement: Placement) -> Callable[..., Any]:
     def in_scope(*args: Any, **kwargs: Any) -> Any:
-        with placement.scope():  # The backward pass runs outside the step's own.
+        with placement.scope():  # The backward pass runs outside the step's scope.
             return forward(*args, **kwargs)
 
     def recomputed(*args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from latentloom.weights.files import Array
 
 
 class EMA:
-    """On the CPU it is whole on every rank, in NumPy; on the device, split like its weight."""
+    """On the CPU, each rank keeps a full NumPy copy. On the device, it is split like its weight."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Build the model under the mock, place it, and hand it to the graph or to the eager loop."""
+"""Build the model under mock-torch, move it to its devices, and wrap it in an engine."""
 
 import oneflow as flow
 
@@ -25,7 +25,7 @@ def create(job: Job, rank: int) -> Engine:
 
 
 def connect(job: Job) -> None:
-    """Importing OneFlow has done it."""
+    """Do nothing, because importing OneFlow has already connected the ranks."""
 
 
 def encoders(job: Job) -> Encode:

@@ -18,7 +18,7 @@ from latentloom.runs.job import Job
 from latentloom.runs.state import MOMENTS, TrainedState
 from latentloom.system.errors import FastPathFailed, is_out_of_memory
 
-# What a graph calls the state that it adds to the model's.
+# The names that a graph gives to the state that it adds to the model's own.
 _MOMENT_SUFFIXES = dict(zip(MOMENTS, ("-m", "-v"), strict=True))
 _STEP = "System-Train-TrainStep"
 _LOSS_SCALE = {
@@ -28,7 +28,7 @@ _LOSS_SCALE = {
 
 
 class GraphEngine(OneFlowEngine):
-    """One graph for each shape of batch. They share the weights and the optimizer's state."""
+    """Builds one graph for each batch shape. The graphs share the weights and optimizer state."""
 
     def __init__(self, job: Job, model: Any, placement: Placement) -> None:
         super().__init__(job, model, placement)
@@ -38,7 +38,8 @@ class GraphEngine(OneFlowEngine):
             if parameter.requires_grad
         }
         self.graphs: dict[tuple[Any, ...], Any] = {}
-        # The tensors that a graph adds to the model's, by names without the graph's own.
+        # The tensors that a graph adds to the model's own. In the keys, "{}" replaces the graph's
+        # name.
         self._added: dict[str, Any] = {}
         if job.plan.precision == "fp16":
             for layer in model.family.output_layers(model.denoiser, model.vae):
@@ -51,14 +52,16 @@ class GraphEngine(OneFlowEngine):
         if shapes not in self.graphs:
             self.graphs[shapes] = self.compile(tensors)
         loss = float(self._placement.gathered(self.graphs[shapes](*tensors)).mean())
-        flow._oneflow_internal.eager.Sync()  # The loss is out before the step is counted.
+        # The loss is ready before the graph updates its step counter, so wait for the rest.
+        flow._oneflow_internal.eager.Sync()
         before, self._optimizer_steps = self._optimizer_steps, self._number(_STEP)
         return Outcome(loss, self._optimizer_steps > before)
 
     def compile(self, tensors: Batch) -> Any:
-        self._model.zero_grad(set_to_none=True)  # An earlier graph's would be added to.
+        # Otherwise the new graph would add to the gradients of an earlier graph.
+        self._model.zero_grad(set_to_none=True)
         graph = TrainStepGraph(self._job, self._model, self._placement)
-        if self._added:  # A graph adopts the tensors that it is given, and copies none.
+        if self._added:  # A graph uses the tensors that it is given, without copying them.
             graph.load_state_dict({name.format(graph.name): x for name, x in self._added.items()})
         try:
             graph._compile(*tensors)
@@ -113,7 +116,7 @@ class TrainStepGraph(flow.nn.Graph):  # type: ignore[misc]
         if plan.precision == "fp16":
             self.config.enable_amp(True)
             self.set_grad_scaler(flow.amp.GradScaler())
-        else:  # A graph skips non-finite steps only under a scaler, so it gets one that stays 1.
+        else:  # A graph skips non-finite steps only if it has a scaler, so use one fixed at 1.
             self.set_grad_scaler(flow.amp.GradScaler(1.0, 1.0, 1.0))
         if plan.zero_stage:
             self.config.enable_zero(True, stage=plan.zero_stage)
@@ -131,13 +134,17 @@ class TrainStepGraph(flow.nn.Graph):  # type: ignore[misc]
     def build(self, *tensors: Any) -> Any:
         with self._scope():
             loss = self.model(*tensors)
-        # The factor is 1, or NaN for an infinite loss whose own gradient would be finite.
+        # The factor is 1 for a finite loss. For an infinite loss it is NaN, which makes the scaler
+        # skip the step even if the gradient would have been finite.
         (loss * (loss.detach() * 0 + 1)).backward()
         return loss
 
 
 def _leave_half_precision_after(layer: Any) -> None:
-    """AMP is a pass over the graph, where the loss's `.float()` leaves no trace."""
+    """Keep the operations after `layer` in fp32.
+
+    OneFlow's AMP is a pass over the graph, and the loss's `.float()` call leaves no trace there.
+    """
 
     def forward(self: Any, x: Any) -> Any:
         return flow._C.amp_black_identity(type(layer).forward(self, x))
@@ -146,7 +153,10 @@ def _leave_half_precision_after(layer: Any) -> None:
 
 
 class _OneGroupAdamW(flow.optim.AdamW):  # type: ignore[misc]
-    """A graph clips each group alone, so there is one, and decay is switched off by name."""
+    """AdamW with a single parameter group, because a graph clips each group separately.
+
+    Parameters without weight decay are excluded from it by name.
+    """
 
     def __init__(self, trained: dict[str, Any], job: Job) -> None:
         optim = adamw_of(job)
@@ -173,7 +183,7 @@ class _OneGroupAdamW(flow.optim.AdamW):  # type: ignore[misc]
 
 
 class _LearningRateTable(LRScheduler):  # type: ignore[misc]
-    """Any schedule, as a piecewise-constant one with a piece for each step."""
+    """Expresses any learning rate schedule as a piecewise-constant one, with a piece per step."""
 
     def __init__(self, optimizer: Any, rates: Sequence[float]) -> None:
         self._rates = rates

@@ -1,4 +1,4 @@
-"""What OneFlow can run on here."""
+"""Detect the hardware that OneFlow can use on this machine."""
 
 import oneflow as flow
 
@@ -6,7 +6,8 @@ from latentloom.engines import nvidia
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError
 
-# What OneFlow 0.9's wheel was built with. It holds no PTX, from which a newer GPU could compile.
+# The CUDA version and the architectures of OneFlow 0.9's wheel. The wheel has no PTX, so kernels
+# cannot be compiled for a newer GPU.
 _CUDA, _ARCHITECTURES = "11.7", ("sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "sm_86")
 
 

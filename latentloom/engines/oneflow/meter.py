@@ -1,4 +1,4 @@
-"""A benchmark's instruments on OneFlow."""
+"""Benchmark measurements on OneFlow."""
 
 from typing import Any
 
@@ -15,11 +15,11 @@ __all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
 
 
 def peak_bytes(device: str) -> Any:
-    """On a GPU, what is in use: a graph takes its memory at the start and keeps it."""
+    """On a GPU, report the VRAM in use now: a graph allocates at the start and keeps it."""
     if device == "cuda":
         return flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20
     return host_peak_bytes()
 
 
 def flops_per_image(job: Job) -> None:
-    """OneFlow has no counter."""
+    """Return None, because OneFlow has no FLOP counter."""

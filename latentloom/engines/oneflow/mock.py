@@ -20,7 +20,8 @@ def enable() -> None:
         raise UserError(
             "Call enable_oneflow() before importing diffusers, transformers or onediff."
         )
-    if hook := sys.modules.get("latentloom_oneflow_hook"):  # It would call this function again.
+    if hook := sys.modules.get("latentloom_oneflow_hook"):
+        # The hook would call this function again.
         hook.uninstall()
     _answer_hasattr()
     flow.mock_torch.enable()
@@ -33,7 +34,7 @@ def enable() -> None:
 
 
 def _answer_hasattr() -> None:
-    """The mock raises NotImplementedError for a name it lacks, which `hasattr` does not catch."""
+    """Make `hasattr` work: the mock raises NotImplementedError for a name that it lacks."""
     wrapper = flow.mock_torch.ModuleWrapper
     look_up = wrapper.__getattr__
 
@@ -47,14 +48,18 @@ def _answer_hasattr() -> None:
 
 
 def _hide_torch_fx() -> None:
-    """transformers sees the real torch's version, and would import an fx that the mock lacks."""
+    """transformers sees the real torch's version and imports torch.fx, which the mock lacks."""
     from transformers.utils import import_utils
 
     import_utils._torch_fx_available = False
 
 
 def _read_weights_through_numpy() -> None:
-    """`safetensors.torch` asks the mock for dtypes it lacks, and `flow.load` runs a file's code."""
+    """Replace the weight loaders with one that goes through NumPy.
+
+    `safetensors.torch` asks the mock for dtypes that it lacks, and `flow.load` runs code from the
+    file.
+    """
 
     def load(file: str, *_: Any, **__: Any) -> dict[str, Any]:
         path = Path(file)
@@ -71,7 +76,7 @@ def _read_weights_through_numpy() -> None:
     for library in ("transformers.modeling_utils", "diffusers.models.modeling_utils"):
         vars(importlib.import_module(library))["load_state_dict"] = load
     flow.load = functools.partial(_load_without_code, flow.load, load)  # for `load_attn_procs`
-    # Of an export's two LoRA files, `load_attn_procs` prefers the one that it cannot read.
+    # An export has two LoRA files, and `load_attn_procs` would prefer the one it cannot read.
     vars(importlib.import_module("diffusers.loaders"))["is_safetensors_available"] = lambda: False
 
 
@@ -97,7 +102,11 @@ def _let_processors_be_modules() -> None:
 
 
 def _make_the_causal_mask_in_one_call() -> None:
-    """transformers fills it from a second tensor, which past rank 0 is on another CPU device."""
+    """Build the causal mask with a single call.
+
+    transformers fills the mask from a second tensor. On every rank but rank 0, that tensor is on a
+    different CPU device.
+    """
     from transformers.models.clip.modeling_clip import CLIPTextTransformer
 
     def causal_mask(self: Any, rows: int, length: int, dtype: Any) -> Any:
@@ -107,7 +116,10 @@ def _make_the_causal_mask_in_one_call() -> None:
 
 
 def _keep_attention_global() -> None:
-    """diffusers adds scores to a new, uninitialized tensor, which no rank could split."""
+    """Compute attention scores in a way that works on global tensors.
+
+    diffusers adds the scores to a new, uninitialized tensor, which cannot be split across ranks.
+    """
     from diffusers.models.attention_processor import Attention
 
     def get_attention_scores(self: Any, query: Any, key: Any, attention_mask: Any = None) -> Any:

@@ -46,14 +46,14 @@ class Pipeline:
         self._base, self._components = base, load_components(base, patch)
         self._family, options = family_model(base), dict(self._components)
         options["scheduler"] = _scheduler(base)
-        # onediff divides by the usual factor whatever the VAE's config says.
+        # onediff always divides latents by the usual scale factor and ignores the VAE's config.
         options["vae"].post_quant_conv.weight.mul_(USUAL_LATENT_SCALE / base.latent_scale)
         with tempfile.TemporaryDirectory() as folder:
             TokenizerFiles(base.folder_of("tokenizer")).write_plain(Path(folder), base.token_limit)
             options["tokenizer"] = CLIPTokenizer.from_pretrained(folder)
         if not safety_checker:
             options |= {"safety_checker": None, "feature_extractor": None}
-        # onediff turns on rewrites for inference, which break a step.
+        # onediff turns on graph rewrites for inference, which break a training step.
         with variables() if eager else nullcontext():
             self._pipeline = OneFlowStableDiffusionPipeline.from_pretrained(
                 str(base.folder), **options
@@ -75,7 +75,7 @@ class Pipeline:
                 ids = flow.tensor(prompt.conditions["text"], device=self._device)
                 text = self._family.encode_text([self._pipeline.text_encoder], ids)
             texts += [text] * prompt.images
-        # This pipeline has no argument for embeddings, and would cut a long prompt.
+        # This pipeline takes no embeddings as an argument, and would truncate a long prompt.
         self._pipeline._encode_prompt = lambda *_: (
             flow.stack(texts, dim=1).flatten(0, 1).flatten(1, 2)
         )
@@ -87,7 +87,7 @@ class Pipeline:
             latents=flow.tensor(latents, dtype=self._dtype),
             generator=generators,
             num_images_per_prompt=len(latents),
-            # At exactly 1, onediff never takes a denoising step.
+            # At a guidance scale of exactly 1, onediff never takes a denoising step.
             guidance_scale=max(options.pop("guidance_scale"), 1 + 1e-6),
             compile_unet=self._compiles,
             compile_vae=self._compiles,
@@ -105,6 +105,7 @@ def _scheduler(base: StableDiffusionArchitecture) -> Any:
     from latentloom.model.families.schedulers import scheduler_class
 
     config = base.config("scheduler")
-    if config.get("rescale_betas_zero_snr"):  # This release knows it only as a table.
+    if config.get("rescale_betas_zero_snr"):
+        # This version of diffusers supports zero terminal SNR only as a table of betas.
         config["trained_betas"] = base.objective().betas().tolist()
     return scheduler_class(base).from_config(config)

@@ -21,15 +21,15 @@ class Placement:
         return module.to_global(self._ranks, flow.sbp.broadcast)
 
     def rows(self, array: Array) -> Any:
-        """This rank's share of a batch."""
+        """Make a tensor from this rank's share of a batch."""
         return self._tensor(array, flow.sbp.split(0))
 
     def whole(self, array: Array) -> Any:
-        """An array that every rank has."""
+        """Make a tensor from an array that is the same on every rank."""
         return self._tensor(array, flow.sbp.broadcast)
 
     def gathered(self, tensor: Any) -> Array:
-        """The whole of a tensor, however it is split or placed. Every rank must call it."""
+        """The full tensor as an array, however it is sharded or placed. Every rank must call it."""
         if tensor.is_global:
             tensor = tensor.to_global(self._ranks, flow.sbp.broadcast).to_local()
         return np.asarray(tensor.detach().numpy())
@@ -43,7 +43,7 @@ class Placement:
         return list(map(list, table.T.tolist()))
 
     def scope(self) -> AbstractContextManager[Any]:
-        """Makes global the tensors that a model creates as it runs, such as its causal mask."""
+        """In this scope, tensors that the model creates, such as its causal mask, are global."""
         if self._ranks is None:
             return nullcontext()
         scope: AbstractContextManager[Any] = flow.utils.global_view.global_mode(

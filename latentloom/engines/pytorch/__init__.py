@@ -2,4 +2,4 @@
 
 from latentloom.system.compiled_code import keep_compiled_code
 
-keep_compiled_code()  # The compiler fixes its folder as soon as it is imported.
+keep_compiled_code()  # The compiler chooses its cache folder as soon as it is imported.

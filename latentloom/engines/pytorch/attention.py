@@ -1,4 +1,4 @@
-"""Attention with its query, key and value from one product, in the layout that its kernel likes."""
+"""Attention with fused query, key and value projections, in the fastest layout for its kernel."""
 
 from typing import Any
 
@@ -16,7 +16,8 @@ def tune_attention(unet: nn.Module, on_cpu: bool) -> None:
             layers = _on_one_input(attention)
             bases = [getattr(layer, "base", layer) for layer in layers]
             is_plain = {type(layer) for layer in layers} in ({nn.Linear}, {LoraLayer})
-            # Joining trained weights copies them in every pass, which pays only beside a cast.
+            # Fusing trained weights copies them in every pass. That pays off only if they have to
+            # be cast as well.
             joins = is_plain and bases[0].bias is None
             if joins and not bases[0].weight.requires_grad:
                 attention.register_buffer("joined", _joined(bases), False)
@@ -26,8 +27,11 @@ def tune_attention(unet: nn.Module, on_cpu: bool) -> None:
 
 
 def never_mask_text(encoder: Any) -> None:
-    """CLIP's attention is causal without a mask. transformers 5.17 passes one only while a CUDA
-    graph is recorded, when compiled layers would have to compile again."""
+    """Never pass an attention mask to CLIP, whose attention is causal without one.
+
+    transformers 5.17 passes a mask only while a CUDA graph is being recorded. The compiled layers
+    would then have to compile again.
+    """
     if encoder.config._attn_implementation == "sdpa":
         text_model(encoder).encoder.register_forward_pre_hook(
             lambda _, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
@@ -39,7 +43,7 @@ def _on_one_input(attention: Any) -> list[Any]:
 
 
 def _joined(layers: list[nn.Linear]) -> torch.Tensor:
-    """The layers are left with views of it."""
+    """Concatenate the layers' weights, and replace each weight with a view of the result."""
     whole = torch.cat([layer.weight for layer in layers])
     for layer, view in zip(layers, whole.chunk(len(layers)), strict=True):
         layer.weight.data = view
@@ -63,7 +67,7 @@ class _Processor:
         parts += _project(attn, layers, source) if self._joins else [f(source) for f in layers]
         heads = [part.unflatten(-1, (attn.heads, -1)).transpose(1, 2) for part in parts]
         if self._on_cpu and not attn.is_cross_attention:
-            # The CPU's kernel reads each head many times, and faster when it lies in one piece.
+            # The CPU kernel reads each head many times, and is faster if the head is contiguous.
             apart = (head.contiguous().flatten(0, 1).unsqueeze(1) for head in heads)
             mixed = functional.scaled_dot_product_attention(*apart).view(heads[0].shape)
         else:

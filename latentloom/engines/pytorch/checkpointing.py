@@ -1,4 +1,4 @@
-"""Activation checkpointing. Replacing `forward` leaves the parameters' names alone."""
+"""Activation checkpointing. It replaces `forward`, so that parameter names do not change."""
 
 from collections.abc import Callable
 from typing import Any

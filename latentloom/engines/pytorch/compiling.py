@@ -1,4 +1,4 @@
-"""What torch.compile is given: blocks on an accelerator, and on a CPU only what gains there."""
+"""Apply torch.compile: to blocks on an accelerator, and on a CPU only to the code that gains."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -20,9 +20,9 @@ from latentloom.system.errors import FastPathFailed, is_out_of_memory
 
 
 def compile_model(model: LatentDiffusion, job: Job, backend: Any = None) -> None:
-    """Replacing `forward` leaves the parameters' names alone."""
+    """Compile by replacing `forward`, so that parameter names do not change."""
     device = DEVICES[job.plan.hardware.device]
-    # Dynamo counts each shape of block as a recompile, and allows only eight.
+    # Dynamo counts each block shape as a recompilation, and allows only eight by default.
     torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 10**4
     if (debug := job.settings.graph.debug) >= 0:
         level = logging.DEBUG if debug > 1 else logging.INFO
@@ -36,7 +36,7 @@ def compile_model(model: LatentDiffusion, job: Job, backend: Any = None) -> None
 
 @contextmanager
 def failures_named() -> Iterator[None]:
-    """Around work that may compile."""
+    """Turn compiler errors into `FastPathFailed`. Use this around any work that may compile."""
     try:
         yield
     except (TorchDynamoException, CppCompileError, InvalidCxxCompiler) as error:
@@ -46,9 +46,10 @@ def failures_named() -> Iterator[None]:
 
 
 def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., Any]) -> None:
-    """Blocks of one width share their code, so this costs far less than a whole UNet."""
+    """Blocks of equal width share code, so they compile much faster than a whole UNet."""
     is_cuda, blocks = job.plan.hardware.device == "cuda", model.blocks()
-    # Code for any size is fitted to the first that it meets, and resuming can meet another.
+    # Code for dynamic sizes is tuned to the first size that it sees, and a resumed run can start
+    # with a different one. So deterministic runs do not use it.
     any_size = is_cuda and len(job.corpus.shapes) > 1 and not job.settings.train.deterministic
     in_denoiser = set(model.denoiser.modules())
     is_whole = not job.method.uses_peft  # Dynamo cannot trace all of PEFT.
@@ -58,13 +59,16 @@ def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., An
 
 
 def _outer_norms(blocks: list[nn.Module], unet: nn.Module) -> list[nn.Module]:
-    """On a GPU, eager ones leave channels_last and half precision."""
+    """The group norms outside the blocks.
+
+    On a GPU, an eager group norm returns neither channels_last nor half precision.
+    """
     inside = {module for block in blocks for module in block.modules()}
     return [m for m in unet.modules() if isinstance(m, nn.GroupNorm) and m not in inside]
 
 
 def _for_any_size(compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """So that all buckets share one compilation."""
+    """Mark the image size as dynamic, so that all buckets share one compilation."""
 
     def forward(x: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         torch._dynamo.maybe_mark_dynamic(x, [2, 3] if x.ndim == 4 else [1])
@@ -74,13 +78,14 @@ def _for_any_size(compiled: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compile_gates(unet: nn.Module, compiler: Callable[..., Any]) -> None:
-    """The feed-forward gates make the largest tensors, and pass over them seven times eagerly.
+    """Compile only the feed-forward gates.
 
-    Nearly all else in a CPU's step is in matrix kernels, which compiling leaves as they are.
+    They create the largest tensors, and eager mode makes seven passes over those. Nearly all the
+    rest of a CPU step is spent in matrix kernels, which compiling does not change.
     """
-    # One kernel serves every size and model, so its threads must not be fitted to the first.
+    # One kernel serves every size and model, so do not tune its thread count to the first size.
     inductor.cpp.dynamic_threads = True
-    # Trial builds and a precompiled header take longer than the two kernels do.
+    # Test builds and a precompiled header would take longer than compiling the two kernels.
     inductor.cpp.vec_isa_ok, inductor.cpp_cache_precompile_headers = True, False
     gate = compiler(_gate, fullgraph=True)
 

@@ -8,7 +8,7 @@ from latentloom.data.batches import Batch
 from latentloom.engines.pytorch.runtime import CudaRuntime
 from latentloom.system.errors import FastPathFailed
 
-# Another bucket's step can be somewhat larger than those that have been recorded.
+# A step of another bucket can need somewhat more memory than the recorded steps.
 _MARGIN = 1.25
 
 
@@ -18,10 +18,10 @@ class _Recording(NamedTuple):
 
 
 class CudaGraphRunner:
-    """A shape's first step runs as usual, and so compiles and autotunes. Its second is recorded.
+    """Runs the first step of each shape normally, to compile and autotune, and records the second.
 
-    Recordings share their memory and may run in any order. They need about as much as a step
-    that is not recorded, and give it back whenever such a step would not fit beside them.
+    The recordings share their memory and may run in any order. Together they need about as much
+    memory as one unrecorded step. They are released whenever such a step would not fit with them.
     """
 
     def __init__(self, runtime: CudaRuntime) -> None:
@@ -30,7 +30,7 @@ class CudaGraphRunner:
         self.recordings: dict[Any, _Recording] = {}
 
     def __call__(self, work: Callable[..., None], *staged: Batch) -> None:
-        """`work` takes the batches on the device, and leaves its results in lasting tensors."""
+        """`work` takes the batches on the device, and must write results to persistent tensors."""
         key = work.__name__, *(batch.shapes for batch in staged)
         with self._runtime.recordable_stream():
             if key not in self._seen:
@@ -47,7 +47,7 @@ class CudaGraphRunner:
             replay()
 
     def release(self) -> None:
-        """Each shape is recorded again at its next step."""
+        """Free the recordings. Each shape is recorded again at its next step."""
         if self.recordings:
             self._runtime.wait()
             self.recordings.clear()
@@ -63,7 +63,7 @@ class CudaGraphRunner:
         try:
             return _Recording(self._runtime.record(partial(work, *inputs)), inputs)
         except RuntimeError as error:
-            # A spoiled recording can keep its memory for good, so the rank starts afresh.
+            # A failed recording may never free its memory, so the rank has to restart.
             raise FastPathFailed.of("cuda_graphs", error) from error
 
     def _sent(self, staged: tuple[Batch, ...]) -> list[Batch]:

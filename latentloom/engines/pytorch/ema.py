@@ -1,4 +1,4 @@
-"""The exponential moving average of the trained weights. Each rank keeps its own shards'."""
+"""The exponential moving average of the trained weights. Each rank averages its own shards."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,12 +29,12 @@ class EMA:
             self.tensors[name] = local.to("cpu" if on_cpu else local.device, copy=True)
 
     def update(self, share: torch.Tensor, skips: torch.Tensor) -> None:
-        """Move `share` of the way to the weights."""
+        """Move the averages toward the weights by the fraction `share`."""
         averages = list(self.tensors.values())
         weights = [sharding.local(parameter.detach()) for parameter in self._trained.values()]
         if self._is_fused:
-            # average += share * (weight - average) is a step of SGD, whose fused kernel takes its
-            # rate and its skip from tensors. No fused lerp does.
+            # average += share * (weight - average) is a step of SGD. The fused SGD kernel reads its
+            # learning rate and its skip flag from tensors, which no fused lerp does.
             plain: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "lr": share}
             sgd(
                 averages,
@@ -48,6 +48,6 @@ class EMA:
             )
         elif not skips:
             step = float(share)
-            # One at a time, so that there is never a second whole copy.
+            # Update one tensor at a time, so that there is never a second copy of all weights.
             for average, weight in zip(averages, weights, strict=True):
                 average.lerp_(weight.to(average.device), step)

@@ -50,7 +50,7 @@ class Embedder:
 
 
 def _image_processor(name: str) -> Any:
-    """On Pillow, so that scores do not depend on whether torchvision is installed."""
+    """Use the Pillow backend, so that scores do not depend on whether torchvision is installed."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     return AutoImageProcessor.from_pretrained(name, backend="pil")

@@ -40,8 +40,9 @@ class TorchEngine:
             route_through_onnx_runtime(self.model.denoiser)
         elif plan.compiled:
             compiling.compile_model(self.model, job, runtime.compiler)
-        # Around the compiled code. Inside it, PyTorch would save and restore the generator's state
-        # for attention, which does not go with recording a CUDA graph.
+        # Checkpointing wraps the compiled code. Inside compiled code, PyTorch would save and
+        # restore the random generator's state for attention, which does not work while recording a
+        # CUDA graph.
         checkpoint_blocks(self.model.costliest_blocks(plan.checkpointed_share))
         self._loss = sharding.distribute(self.model, plan, device)
         self._trained = self.model.trained()
@@ -62,7 +63,9 @@ class TorchEngine:
                 self._settle_buckets(self._sent(pieces[0]))
             if plan.accumulation == 1:
                 self._run(self._train_on, *pieces)
-            else:  # Apart, so that the device and a recording hold one micro batch at a time.
+            else:
+                # Run micro batches separately, so that the device and a recording hold one at a
+                # time.
                 for piece in pieces:
                     with sharding.accumulating(self._loss, plan.zero_stage, piece is pieces[-1]):
                         self._run(self._accumulate, piece)
@@ -80,7 +83,7 @@ class TorchEngine:
 
     def loss(self, batch: Batch) -> float:
         self.release_memory()
-        # Compiling every block again, without gradients, would cost more than it saved.
+        # Compiling every block again for no-grad mode would take more time than it saves.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"), self._autocast():
             losses = [self.model(*self._sent(piece)) for piece in self._staged(batch)]
         sharding.reshard(self.model)
@@ -106,7 +109,7 @@ class TorchEngine:
         self._ranks.gather(0)
 
     def _run(self, work: Callable[..., None], *staged: Batch) -> None:
-        """Nothing in `work` may wait for the device, or depend on more than its tensors."""
+        """`work` must not synchronize with the device, or depend on anything but its tensors."""
         if self._graph_runner:
             self._graph_runner(work, *staged)
         else:
@@ -132,10 +135,10 @@ class TorchEngine:
         )
 
     def _settle_buckets(self, piece: Batch) -> None:
-        """A backward pass that is thrown away, so that a resumed run rounds as an unbroken one.
+        """Run and discard a backward pass, so that a resumed run rounds like an unbroken one.
 
-        DDP rearranges its buckets after its first. That changes the order in which the ranks'
-        gradients are added, which matters from three ranks on.
+        DDP rebuilds its gradient buckets after its first backward pass. That changes the order in
+        which the ranks' gradients are added, which matters with three or more ranks.
         """
         with self._autocast():
             loss = self._loss(*piece)
@@ -159,7 +162,8 @@ class TorchEngine:
         whole: bool,
         sharded_like: Mapping[str, torch.Tensor] | None = None,
     ) -> Mapping[str, Array]:
-        if whole and self._plan.zero_stage:  # Every rank must take part, so it cannot wait.
+        if whole and self._plan.zero_stage:
+            # Every rank must take part in a gather, so it cannot be done lazily.
             arrays = {}
             for name, tensor in tensors.items():
                 piece = sharding.joined_like(sharded_like[name], tensor) if sharded_like else tensor
@@ -171,7 +175,7 @@ class TorchEngine:
 
 
 def _left_in_place(tensors: Mapping[str, torch.Tensor]) -> LazyArrays:
-    """The host then holds one tensor at a time, where all of SDXL's would take 29 GiB."""
+    """Copy tensors to the host lazily, one at a time. For SDXL, all of them would take 29 GiB."""
     kinds = {x.dtype: torch.empty(0, dtype=x.dtype).numpy().dtype for x in tensors.values()}
     layouts = {name: (kinds[x.dtype], tuple(x.shape)) for name, x in tensors.items()}
     return LazyArrays(layouts, lambda name: tensors[name].cpu().numpy())
@@ -191,6 +195,6 @@ def encoders(job: Job) -> FrozenEncoders:
 
 
 def _runtime(job: Job) -> Runtime:
-    """Called before any work, so that the cache is filled under the run's settings too."""
+    """Call this before any work, so that the run's settings also apply to filling the cache."""
     tuning.configure_process(job)
     return claim(job.plan.hardware.device)

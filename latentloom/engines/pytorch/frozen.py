@@ -1,7 +1,7 @@
 """On a CPU, give each frozen layer of the UNet the kernel that is fastest for its input's size.
 
-The size comes from the run's settings, never from a batch. So every bucket takes the same kernels,
-and a resumed run rounds as an unbroken one does, whichever bucket it starts with.
+The size comes from the run's settings, never from a batch. So every bucket uses the same kernels,
+and a resumed run rounds like an uninterrupted one, whichever bucket it starts with.
 """
 
 import math
@@ -16,11 +16,11 @@ from latentloom.engines.pytorch.winograd import Winograd
 from latentloom.model.lora import LoraLayer
 
 # With fewer tiles, reading Winograd's larger weights takes longer than the arithmetic that it
-# saves. With fewer channels, its transforms do.
+# saves. With fewer channels, its transforms take longer than that.
 _FEWEST_TILES, _FEWEST_CHANNELS = 48, 128
-# With more rows, repacking is too small a share of a product to be worth a second copy.
+# With more rows, repacking is too small a part of a matmul to justify a second copy of the weight.
 _MOST_PACKED_ROWS = 128
-# The linear layers that take a row for each pixel, and are not joined to another.
+# The linear layers that take a row for each pixel, and are not fused with another layer.
 _ON_PIXELS = re.compile(r"\.(ff\.net|to_out|attn2\.to_q|proj_in|proj_out)\b")
 
 
@@ -40,7 +40,7 @@ class FrozenLayer(nn.Module):
 
 
 class _Through(torch.autograd.Function):
-    """It keeps no input for the backward pass: only a weight's gradient would need one."""
+    """Saves no input for the backward pass, because only a weight's gradient would need it."""
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, kernel: Kernel) -> torch.Tensor:
@@ -53,15 +53,15 @@ class _Through(torch.autograd.Function):
 
 
 def choose_kernels(unet: Any, batch: int, side: int) -> None:
-    """For `batch` latents with about `side` x `side` pixels each."""
+    """Choose kernels for a batch of `batch` latents, each of about `side` x `side` pixels."""
     if not torch.backends.mkldnn.is_available():
         return
-    # By name, so that each plain weight is freed as soon as it has been replaced.
+    # Iterate over names, so that each original weight is freed as soon as it is replaced.
     for path in [path for path, _ in unet.named_modules() if path]:
         parent_path, _, name = path.rpartition(".")
         parent = unet.get_submodule(parent_path)
         is_stock = type(parent).__module__.startswith("diffusers.")
-        # The other adapters read their base's weight.
+        # Adapters other than LoRA read the weight of their base layer, so that layer must stay.
         if is_stock or isinstance(parent, LoraLayer | nn.ModuleList):
             own_side = math.ceil(side / 2 ** _depth(path, len(unet.down_blocks)))
             if kernel := _kernel_for(path, getattr(parent, name), batch, own_side):
@@ -69,7 +69,7 @@ def choose_kernels(unet: Any, batch: int, side: int) -> None:
 
 
 def _depth(path: str, levels: int) -> int:
-    """How often the image has been halved when it reaches a layer."""
+    """How many times the image's sides have been halved when it reaches this layer."""
     group, _, rest = path.partition(".")
     if group == "mid_block":
         return levels - 1

@@ -1,4 +1,4 @@
-"""What PyTorch can run on here."""
+"""Detect the hardware that PyTorch can use on this machine."""
 
 import importlib.util
 import os
@@ -18,11 +18,11 @@ HABANA = "habana_frameworks"
 
 
 def probe(wanted: str, gpus: range) -> Hardware:
-    """The CPU, if there is no device of the `wanted` kind."""
+    """Find a device of the `wanted` kind, or fall back to the CPU."""
     if wanted in ("auto", "cuda") and torch.cuda.is_available():
         return _cuda(gpus)
     if wanted in ("auto", "hpu") and (gaudis := _count_gaudis()):
-        if os.environ.get("PT_HPU_LAZY_MODE", "0") != "0":  # It needs calls of `mark_step`.
+        if os.environ.get("PT_HPU_LAZY_MODE", "0") != "0":  # Lazy mode needs `mark_step` calls.
             raise UserError("Gaudi's lazy mode is not supported. Unset PT_HPU_LAZY_MODE.")
         return Hardware("hpu", "Intel Gaudi", gaudis, has_bf16=True)
     if wanted in ("auto", "mps") and torch.backends.mps.is_available():
@@ -35,7 +35,7 @@ def probe(wanted: str, gpus: range) -> Hardware:
 
 def _cuda(gpus: range) -> Hardware:
     count, built_for = torch.cuda.device_count(), torch.cuda.get_arch_list()
-    # The launcher refuses more ranks than there are GPUs.
+    # Ignore GPUs that do not exist. The launcher reports an error if there are too many ranks.
     used = [index for index in gpus if index < count] or [0]
     capabilities = {index: torch.cuda.get_device_capability(index) for index in used}
     for index, (major, minor) in capabilities.items():
@@ -63,7 +63,7 @@ def _count_gaudis() -> int:
 
 
 def _cpu_has_bf16() -> bool:
-    """Native instructions only: emulated bf16 is slower than fp32."""
+    """Count only native instructions, because emulated bf16 is slower than fp32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 

@@ -1,4 +1,4 @@
-"""A benchmark's instruments on PyTorch."""
+"""Benchmark measurements on PyTorch."""
 
 from typing import Any
 
@@ -14,12 +14,12 @@ __all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
 
 
 def peak_bytes(device: str) -> int:
-    """On a GPU what the allocator has reserved, which covers the CUDA graphs' memory."""
+    """On a GPU, report the allocator's peak reserved VRAM, which includes the CUDA graphs."""
     return torch.cuda.max_memory_reserved() if device == "cuda" else host_peak_bytes()
 
 
 def flops_per_image(job: Job) -> float:
-    """The denoiser's matmuls, forward and backward. Recomputation and adapters do not count."""
+    """FLOPs of the denoiser's forward and backward matmuls, without recomputation or adapters."""
     base, size = job.base, job.corpus.loader.size
     family, is_full = family_model(base), job.method.is_full
     arrays = base.text_conditions(np.zeros(base.text_shape, np.float32), base.text_shape[0])
@@ -27,7 +27,7 @@ def flops_per_image(job: Job) -> float:
     conditions = {name: torch.from_numpy(x[None]).to("meta") for name, x in arrays.items()}
     with torch.device("meta"):
         denoiser = family.build(base.denoiser).requires_grad_(is_full)
-        if not is_full:  # Gradients go back as far as the first attention.
+        if not is_full:  # The backward pass reaches as far back as the first attention layer.
             ends = next(iter(base.adapter_groups.values()))
             next(m for n, m in denoiser.named_modules() if n.endswith(ends)).requires_grad_(True)
         latent = torch.empty(1, *base.latent_shape(size))

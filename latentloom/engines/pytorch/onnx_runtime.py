@@ -1,6 +1,6 @@
-"""The UNet through ONNX Runtime's ORTModule, with every patch that it needs beside this PyTorch.
+"""Run the UNet through ONNX Runtime's ORTModule, with the patches it needs for this PyTorch.
 
-Its last release is from 2024, and its C++ extensions no longer compile.
+ORTModule's last release is from 2024, and its C++ extensions no longer compile.
 """
 
 import functools
@@ -15,17 +15,18 @@ from torch import nn
 
 _ORTMODULE = "onnxruntime.training.ortmodule"
 _OLD_EXPORTER = "torch.onnx._internal.torchscript_exporter"
-# From where ORTModule looks, to where PyTorch has moved each.
+# Modules that ORTModule imports from `torch.onnx`, and that PyTorch has moved to `_OLD_EXPORTER`.
 _MOVED = ("_internal.jit_utils", "_globals", "_type_utils", "symbolic_helper", "symbolic_opset9")
 _SETTINGS = {
-    "ORTMODULE_FALLBACK_POLICY": "FALLBACK_DISABLE",  # or any trouble would silently run PyTorch
+    # Otherwise any error would silently fall back to PyTorch.
+    "ORTMODULE_FALLBACK_POLICY": "FALLBACK_DISABLE",
     "ORTMODULE_ENABLE_CUSTOM_AUTOGRAD": "0",
     "ORTMODULE_DEEPCOPY_BEFORE_MODEL_EXPORT": "0",  # Tracing changes nothing in a UNet.
 }
 
 
 def route_through_onnx_runtime(unet: Any) -> None:
-    """Passes that need no gradient stay in PyTorch: a second export would cost more."""
+    """Passes without gradients stay in PyTorch, since a second export would cost more time."""
     for module in unet.modules():
         if isinstance(module, nn.Dropout):  # ORTModule trains only in training mode.
             module.p = 0.0
@@ -33,7 +34,7 @@ def route_through_onnx_runtime(unet: Any) -> None:
 
     @functools.cache
     def exported(_upsamples_to_a_size: bool) -> Any:
-        """A trace fixes that branch of the UNet, and leaves the shapes free."""
+        """Export once for each value: a trace fixes that branch of the UNet, but not the shapes."""
         return _ortmodule().ORTModule(_Traced(unet)).train()
 
     def forward(sample: Any, timestep: Any, context: Any, **options: Any) -> Any:
@@ -71,7 +72,7 @@ def _ortmodule() -> Any:
     _stand_in(f"{extensions}.cpu", __path__=[])
     _stand_in(f"{extensions}.cpu.aten_op_executor", load_aten_op_executor_cpp_extension=_nothing)
     ortmodule = importlib.import_module(_ORTMODULE)
-    # Its own forms of these two call back into PyTorch, through an extension.
+    # ORTModule's own versions of these two operators call back into PyTorch through an extension.
     symbolics = importlib.import_module(f"{_ORTMODULE}._custom_op_symbolic_registry")
     symbolics.register_symbolic("group_norm")(_group_norm)
     symbolics.register_symbolic("upsample_nearest2d")(_upsample_nearest)
@@ -90,7 +91,7 @@ def _group_norm(g: Any, x: Any, groups: Any, weight: Any, bias: Any, eps: Any, _
 
 
 def _upsample_nearest(g: Any, x: Any, size: Any, _scales: Any) -> Any:
-    """A UNet doubles each side, and drops the last row or column where it is given a size."""
+    """A UNet doubles each side. If it is given a size, it may drop the last row or column."""
     spread = g.op("Unsqueeze", x, _constant(g, [3, 5]))
     for axis in (5, 3):
         spread = g.op("Concat", spread, spread, axis_i=axis)

@@ -1,4 +1,4 @@
-"""AdamW in one fused pass, or any other optimizer. Both divide the gradients, and may skip."""
+"""Fused AdamW, and a wrapper for other optimizers. Both divide gradients and can skip a step."""
 
 import json
 from typing import Any
@@ -12,8 +12,9 @@ from latentloom.runs.state import MOMENTS, TrainedState
 from latentloom.system.devices import DEVICES, Kind
 from latentloom.system.errors import UserError
 
-LearningRates = tuple[torch.Tensor, torch.Tensor]  # the usual one, and the text encoder's own
-OUTLINE = "outline.json"  # another optimizer's `state_dict`, with its tensors replaced by names
+LearningRates = tuple[torch.Tensor, torch.Tensor]  # the main learning rate, and the text encoder's
+# Holds an external optimizer's `state_dict`, with its tensors replaced by names.
+OUTLINE = "outline.json"
 
 
 class FusedAdamW:
@@ -66,7 +67,7 @@ class FusedAdamW:
 
 
 class ExternalOptimizer:
-    """Its step is Python's to decide, so the host waits for the device once a step."""
+    """An optimizer whose step runs in Python, so the host waits for the device once per step."""
 
     def __init__(self, optim: Any, trained: dict[str, Any], saved: TrainedState | None) -> None:
         self._parameters, self._groups = list(trained.values()), optim.groups(trained)
@@ -101,7 +102,7 @@ def _divided(parameters: list[Any], divisor: torch.Tensor, skips: torch.Tensor) 
 
 
 def _outlined(node: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
-    """JSON that keeps tuples and numeric keys apart from lists and text."""
+    """Convert to JSON that distinguishes tuples from lists, and numeric keys from strings."""
     if isinstance(node, torch.Tensor):
         tensors[name] = node
         return {"tensor": name}

@@ -1,7 +1,8 @@
-"""Frozen layers on a CPU through oneDNN, with their weights put into its layout once.
+"""Run frozen layers on a CPU through oneDNN, with their weights packed into its layout once.
 
-PyTorch repacks a weight in every call, which for a small input takes longer than the arithmetic.
-The input's gradient is the same operation with the weight transposed, so that is packed as well.
+PyTorch repacks a weight in every call. For a small input, that takes longer than the arithmetic.
+The input's gradient is the same operation with the weight transposed, so the transposed weight is
+packed as well.
 """
 
 from typing import Any
@@ -12,12 +13,12 @@ _NO_ACTIVATION: tuple[Any, ...] = "none", [], ""
 
 
 def product(x: torch.Tensor, matrix: torch.Tensor, bias: torch.Tensor | None = None) -> Any:
-    """`x @ matrix + bias`. PyTorch gives that to MKL, which is slower on AMD's processors."""
+    """Compute `x @ matrix + bias` with oneDNN. PyTorch would use MKL, which is slower on AMD."""
     return torch.ops.mkldnn._linear_pointwise(x.contiguous(), matrix.T, bias, *_NO_ACTIVATION)
 
 
 class UnpackedLinear:
-    """For so many rows that packing is not worth a second copy of the weight."""
+    """A linear layer with so many input rows that packing is not worth a second weight copy."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         self._weight, self._bias = weight, bias
@@ -30,7 +31,7 @@ class UnpackedLinear:
 
 
 class PackedConvolution:
-    """One that keeps its input's size. oneDNN may repack for an input that is far from `shape`."""
+    """A convolution that keeps its input's size. oneDNN may repack for inputs far from `shape`."""
 
     def __init__(
         self, weight: torch.Tensor, bias: torch.Tensor | None, shape: tuple[int, int, int]

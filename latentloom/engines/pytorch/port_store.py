@@ -1,4 +1,4 @@
-"""torchrun keeps its port for a store of its own. The first launcher leaves another port there."""
+"""torchrun uses its port for its own store, so the first launcher publishes another port there."""
 
 from torch.distributed import TCPStore
 
@@ -13,5 +13,5 @@ class PortStore:
         self._store.set(_KEY, str(port))
 
     def read(self) -> int:
-        """Waits for it."""
+        """Wait until the port has been posted, and return it."""
         return int(self._store.get(_KEY))

@@ -1,4 +1,4 @@
-"""The process group, and what the ranks' hosts tell each other."""
+"""The process group, and communication between the ranks on the CPU."""
 
 from datetime import timedelta
 
@@ -8,8 +8,8 @@ import torch.distributed as dist
 from latentloom.runs.plan import Plan
 from latentloom.system.devices import DEVICES
 
-# One host can take hours longer than another to fill its cache or to draw samples. A rank that
-# dies is noticed by its launcher, and not by this.
+# One rank can take hours longer than another to fill its cache or to generate samples. A dead rank
+# is detected by its launcher, not by this timeout.
 _PATIENCE = timedelta(days=7)
 
 
@@ -19,7 +19,7 @@ def connect(plan: Plan) -> None:
 
 
 class Ranks:
-    """Building it waits for every rank, so that no device's collective has to."""
+    """The constructor waits for every rank, so that no collective on a device has to wait."""
 
     def __init__(self, plan: Plan) -> None:
         connect(plan)
@@ -29,7 +29,7 @@ class Ranks:
         self.gather(0)
 
     def gather(self, *numbers: int) -> list[list[int]]:
-        """On the hosts, so that it waits for no GPU."""
+        """Gather on the CPU, so that this never waits for a GPU."""
         if self._count == 1:
             return [[int(number)] for number in numbers]
         table = [torch.tensor(numbers) for _ in range(self._count)]

@@ -1,7 +1,7 @@
-"""A rank's device, and every call that only a GPU has.
+"""A rank's device, and every call that exists only on a GPU.
 
-The plan decides which code paths a run takes, and its runtime where the tensors live. So a
-`CudaRuntime` whose calls are stood in for takes a GPU's paths on a CPU: see tests/rehearsal.py.
+The plan decides which code paths a run takes, and the runtime decides where the tensors live. So a
+`CudaRuntime` with its calls faked runs the GPU code paths on a CPU: see tests/rehearsal.py.
 """
 
 import importlib
@@ -17,12 +17,13 @@ import torch
 from latentloom.engines.pytorch.hardware import HABANA
 from latentloom.system.devices import Kind
 
-# What Windows' driver needs beside the allocator: cuDNN's and cuBLAS's handles, and kernels.
+# The VRAM that the Windows driver needs outside the allocator, for kernels and for the handles of
+# cuDNN and cuBLAS.
 _DRIVER_BYTES = 2**29
 
 
 class Runtime:
-    compiler: Any = None  # a back end for torch.compile, in place of the device's own
+    compiler: Any = None  # a torch.compile backend that overrides the device's default
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -31,14 +32,14 @@ class Runtime:
         """Set the device's libraries up for training."""
 
     def staged(self, tensor: torch.Tensor) -> torch.Tensor:
-        """On the host, where the device can fetch it without a wait."""
+        """Put the tensor in host memory that the device can copy from without blocking."""
         return tensor
 
     def sent(self, staged: torch.Tensor) -> torch.Tensor:
         return staged.to(self.device)
 
     def fetch(self, tensor: torch.Tensor) -> Callable[[], Any]:
-        """A call that waits for the numbers that `tensor` holds at this point of the work."""
+        """Snapshot `tensor` at this point. The returned function waits for the values."""
         return tensor.clone().tolist
 
 
@@ -48,7 +49,7 @@ class CudaRuntime(Runtime):
 
     def configure(self, autotunes: bool) -> None:
         torch.backends.cudnn.benchmark = autotunes
-        # By default BOFT's wider blocks are inverted by MAGMA, which no CUDA graph can hold.
+        # By default MAGMA inverts BOFT's wider blocks, and a CUDA graph cannot record MAGMA.
         torch.backends.cuda.preferred_linalg_library("cusolver")
 
     def staged(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -69,7 +70,7 @@ class CudaRuntime(Runtime):
 
     @contextmanager
     def recordable_stream(self) -> Iterator[None]:
-        """The default stream cannot be recorded, and autograd must keep to one stream."""
+        """Use one side stream: the default one cannot be recorded, and autograd must not switch."""
         usual, self._stream = torch.cuda.current_stream(), self._stream or torch.cuda.Stream()
         self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream):
@@ -77,14 +78,15 @@ class CudaRuntime(Runtime):
         usual.wait_stream(self._stream)
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A call that launches the kernels of `work`, which has not run yet.
+        """Record `work` without running it, and return a function that launches its kernels.
 
-        All recordings share their memory, so nothing that `work` allocates may outlast it.
+        All recordings share their memory, so nothing that `work` allocates may outlive it.
         """
         graph, self._pool = torch.cuda.CUDAGraph(), self._pool or torch.cuda.graph_pool_handle()
         usual_mode = torch.cuda.get_sync_debug_mode()
         with torch.cuda.graph(graph, self._pool, self._stream):
-            # PyTorch then names a wait, where CUDA would only say that the recording is spoiled.
+            # PyTorch then reports the call that synchronizes. CUDA would only report that the
+            # recording failed.
             torch.cuda.set_sync_debug_mode("error")
             try:
                 work()
@@ -96,12 +98,12 @@ class CudaRuntime(Runtime):
         torch.cuda.synchronize()
 
     def release_recordings(self) -> None:
-        """Give their memory back, once the last of them has been dropped."""
-        self._pool = None  # A pool cannot be used again after its last graph.
+        """Free the recordings' memory. Call this after the last recording has been dropped."""
+        self._pool = None  # A pool cannot be reused once its last graph is gone.
         torch.cuda.empty_cache()
 
     def spare_bytes(self) -> tuple[int, int]:
-        """What work that is not recorded can still take, and what the recordings hold idle."""
+        """The bytes still available to unrecorded work, and the bytes the recordings hold idle."""
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         reserved = torch.cuda.memory_reserved()
@@ -110,26 +112,28 @@ class CudaRuntime(Runtime):
 
 
 def claim(kind: Kind) -> Runtime:
-    """This rank's device."""
+    """Select this rank's device, and return its runtime."""
     if kind == "cuda":
-        # Ray has chosen one already, and shows each worker its neighbors' too.
+        # Ray has already selected a GPU, and each worker also sees the other workers' GPUs.
         if not torch.distributed.is_initialized():
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         keep_to_vram()
         return CudaRuntime(torch.device("cuda", torch.cuda.current_device()))
-    if kind == "hpu":  # A process takes a free Gaudi by itself, and knows it only as "hpu".
+    if kind == "hpu":  # Each process picks a free Gaudi itself, and addresses it only as "hpu".
         for module in ("core", "distributed.hccl"):
             importlib.import_module(f"{HABANA}.torch.{module}")
     return Runtime(torch.device(kind))
 
 
 def keep_to_vram() -> None:
-    """Windows' driver, under WSL 2 too, spills into RAM and slows a run many times over.
+    """Cap the allocator on Windows and WSL 2, where the driver spills from VRAM into RAM.
 
-    A cap makes the allocator raise first, so that the run takes its remedies for too little memory.
+    Spilling makes a run many times slower. With a cap, the allocator raises an error first, and the
+    run retries with settings that need less memory.
     """
     spills = sys.platform == "win32" or "microsoft" in platform.release().lower()
-    if spills and torch.cuda.get_per_process_memory_fraction() == 1:  # Else there is a cap already.
+    if spills and torch.cuda.get_per_process_memory_fraction() == 1:
+        # A fraction below 1 means that there is a cap already.
         free, total = torch.cuda.mem_get_info()
         room = max(0, free + torch.cuda.memory_reserved() - _DRIVER_BYTES)
         torch.cuda.set_per_process_memory_fraction(room / total)

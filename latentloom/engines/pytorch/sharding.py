@@ -16,7 +16,7 @@ from latentloom.runs.plan import Plan
 
 
 def distribute(model: LatentDiffusion, plan: Plan, device: torch.device) -> nn.Module:
-    """Move `model` to `device`, and return what to call in its place."""
+    """Move `model` to `device`, and return the module to call instead of it."""
     if plan.ranks == 1:
         return model.to(device)
     if not plan.zero_stage:
@@ -39,7 +39,7 @@ def distribute(model: LatentDiffusion, plan: Plan, device: torch.device) -> nn.M
 
 @contextmanager
 def accumulating(model: nn.Module, zero_stage: int, last: bool) -> Iterator[None]:
-    """Around one micro batch: put off what the ranks need only exchange after the last."""
+    """Wrap one micro batch, and defer the communication that is needed only after the last one."""
     if isinstance(model, DistributedDataParallel) and not last:
         with model.no_sync():
             yield
@@ -51,7 +51,7 @@ def accumulating(model: nn.Module, zero_stage: int, last: bool) -> Iterator[None
 
 
 def reshard(model: nn.Module) -> None:
-    """After a forward pass that no backward pass follows."""
+    """Reshard the weights after a forward pass that has no backward pass."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
@@ -66,7 +66,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def joined_like(parameter: Any, piece: torch.Tensor) -> torch.Tensor:
-    """`piece` as this rank's part of a tensor that is sharded as `parameter` is."""
+    """Treat `piece` as this rank's shard of a tensor that is sharded like `parameter`."""
     if not isinstance(parameter, DTensor):
         return piece
     layout = {"shape": parameter.shape, "stride": parameter.stride()}
@@ -79,4 +79,5 @@ def placed_like(parameter: Any, whole: torch.Tensor) -> torch.Tensor:
         return distribute_tensor(
             whole, parameter.device_mesh, parameter.placements, src_data_rank=None
         )
-    return torch.empty_like(parameter).copy_(whole)  # Fused kernels need one layout for both.
+    # Fused kernels need the tensor to have the same memory layout as the parameter.
+    return torch.empty_like(parameter).copy_(whole)

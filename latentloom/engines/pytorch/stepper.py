@@ -1,6 +1,7 @@
-"""From gradients to new weights: the loss scale, the clip, the skip, the rate and the average.
+"""From gradients to new weights: loss scaling, clipping, skipping, learning rate and EMA.
 
-All of it is decided in tensors, so that a GPU needs no host and a CUDA graph can hold it.
+Every decision is made with tensors, so that a GPU never waits for the host and a CUDA graph can
+record the step.
 """
 
 import numpy as np
@@ -40,12 +41,15 @@ class Stepper:
 
     @torch.no_grad()
     def step(self, loss: torch.Tensor) -> torch.Tensor:
-        """1 if it was taken. The loss and the norm are global, so all ranks skip the same steps."""
+        """Take a step. Returns 1 if it was applied, and 0 if it was skipped.
+
+        The loss and the gradient norm are global, so all ranks skip the same steps.
+        """
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, self._clip.clip_grad_norm_type)
         norm = sharding.gathered(norm) / self.scale
         applied = (norm + loss).isfinite().float()
-        # The optimizer's one pass divides by this, so neither unscaling nor clipping takes one.
+        # The optimizer divides by this as it steps, so unscaling and clipping need no extra pass.
         divisor = self.scale
         if limit := self._clip.clip_grad_max_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)

@@ -1,4 +1,4 @@
-"""Faster layouts and layers for the same maths. docs/speed.md lists them."""
+"""Faster memory layouts and layers that compute the same results. docs/speed.md lists them."""
 
 import ctypes
 import os
@@ -31,7 +31,7 @@ def configure_process(job: Job) -> None:
 
 
 def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
-    """Returns a line for each tuning that this run goes without."""
+    """Apply the optimizations. Returns a message for each one that this run cannot use."""
     plan, kind, graph = job.plan, job.plan.hardware.device, job.settings.graph
     runtime.configure(autotunes=graph.tuned and not job.settings.train.deterministic)
     _keep_in_fp32(model, job, runtime.device)
@@ -45,8 +45,10 @@ def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
     shards_frozen = plan.zero_stage == 3
     if not shards_frozen:
         if plan.precision != "fp32":
-            _halve_frozen_weights(model, job)  # on the host: the device never needs the room
-        # Before they are joined, since moving a view copies it. FSDP moves the trained ones.
+            # Do this on the host, so that the fp32 weights never take up device memory.
+            _halve_frozen_weights(model, job)
+        # Move the weights before fusing them, because moving a view copies it. FSDP moves the
+        # trained weights itself.
         for parameter in model.parameters():
             if not (plan.zero_stage and parameter.requires_grad):
                 parameter.data = parameter.data.to(runtime.device)
@@ -62,7 +64,9 @@ def _tune_unet(unet: Any, job: Job) -> None:
     if not shards_frozen:
         tune_attention(unet, on_cpu)
     if on_cpu and job.method.is_full:
-        return  # A CPU would copy each trained convolution's weight and gradient, in every pass.
+        # With channels_last, a CPU would copy each trained convolution's weight and gradient in
+        # every pass.
+        return
     if on_cpu and plan.precision == "fp32" and not shards_frozen:
         loader = job.corpus.loader
         side = job.base.latent_shape(loader.size)[-1]
@@ -73,9 +77,11 @@ def _tune_unet(unet: Any, job: Job) -> None:
 
 
 def keep_freed_memory() -> None:
-    """glibc maps each large tensor afresh, and the page faults can cost as much as the maths.
+    """Make glibc keep freed memory for reuse.
 
-    Called after the first step, since loading and compiling would leave holes in what is kept.
+    By default it maps each large tensor anew, and the page faults can cost as much as the
+    arithmetic. Call this after the first step, because loading and compiling would fragment the
+    memory that is kept.
     """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
@@ -100,7 +106,7 @@ def _needing_fp32(model: LatentDiffusion, job: Job) -> list[Any]:
 
 
 def _halve_frozen_weights(model: LatentDiffusion, job: Job) -> None:
-    """Autocast would round them to the same values, anew in every pass."""
+    """Cast frozen weights once. Autocast would round them to the same values in every pass."""
     exact = {inner for module in _needing_fp32(model, job) for inner in module.modules()}
     for module in model.modules():
         if isinstance(module, nn.Linear | nn.Conv2d) and module not in exact:
@@ -121,7 +127,7 @@ def _use_channels_last(unet: Any, weights_too: bool) -> None:
 
 
 def _as_image(transformer: Any, hidden_states: Any, residual: Any, **_: int) -> Any:
-    """Tokens already are an image in channels_last. diffusers would copy them out of it."""
+    """The tokens are already an image in channels_last. Avoid diffusers' copy to another layout."""
     is_linear = transformer.use_linear_projection
     tokens = transformer.proj_out(hidden_states) if is_linear else hidden_states
     image = tokens.unflatten(1, residual.shape[2:]).permute(0, 3, 1, 2)

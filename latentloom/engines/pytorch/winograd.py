@@ -10,12 +10,13 @@ import functools
 import torch
 from torch.nn import functional
 
-# By the side of an output tile. Infinity is the last point. These round less than 0, ±1 and ±2.
+# The evaluation points for each output tile size. The last point, infinity, is implicit. These
+# points give less rounding error than 0, ±1 and ±2.
 _POINTS = {2: (0.0, 1.0, -1.0), 4: (0.0, 2 / 3, -2 / 3, 3 / 2, -3 / 2)}
 
 
 class Winograd:
-    """It keeps the kernel's values at the points, which are 1.8 or 4 times as many numbers."""
+    """Stores the kernel's values at the points, which take 1.8 or 4 times the weight's memory."""
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None, tile: int) -> None:
         self._bias, self._tile = bias, tile
@@ -28,7 +29,7 @@ class Winograd:
         return y if self._bias is None else y.add_(self._bias[:, None, None])
 
     def input_gradient(self, gradient: torch.Tensor) -> torch.Tensor:
-        """A convolution with the flipped kernel. Flipping the tiles does as well, with no copy."""
+        """Convolve with the flipped kernel. Flipping the tiles is equivalent and needs no copy."""
         return self._convolve(gradient, self._kernel.mT, *_transforms(self._tile, flipped=True))
 
     def _convolve(
@@ -43,13 +44,14 @@ class Winograd:
         values = (into @ tiles.reshape(side * side, -1)).view(side * side, -1, channels)
         y = (back @ torch.bmm(values, kernel).flatten(1)).view(tile, tile, batch, rows, columns, -1)
         y = y.permute(2, 3, 0, 4, 1, 5).reshape(batch, rows * tile, columns * tile, -1)
-        # A new tensor and not a view: autograd forbids changing a function's view in place.
+        # Return a new tensor, because autograd forbids in-place changes to a view that a custom
+        # function returns.
         return y[:, :height, :width].contiguous().permute(0, 3, 1, 2).detach()
 
 
 @functools.cache
 def _transforms(tile: int, flipped: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """From an input tile to its values at the points, and from products to an output tile."""
+    """The matrices that map an input tile to values at the points, and products to an output."""
     into = _both_axes(_evaluation(tile, tile + 2).inverse().T)
     back = _both_axes(_evaluation(tile, tile).T)
     return (into.flip(1), back.flip(0)) if flipped else (into, back)
