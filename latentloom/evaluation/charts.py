@@ -18,13 +18,13 @@ class Line(NamedTuple):
 
 
 def binned(points: Sequence[tuple[float, float]], most: int) -> list[tuple[float, float]]:
-    """The means of at most `most` stretches."""
+    """Split the points into at most `most` bins, and return the mean of each."""
     stretches = np.array_split(np.array(points), min(most, len(points))) if points else []
     return [(float(x), float(y)) for x, y in (stretch.mean(axis=0) for stretch in stretches)]
 
 
 def chart(title: str, lines: Sequence[Line], from_zero: bool = True) -> str:
-    """Empty where there is nothing to draw."""
+    """Return the chart as HTML, or "" if there are no points."""
     lines = [line._replace(points=binned(line.points, MOST_POINTS)) for line in lines]
     if not (points := [point for line in lines for point in line.points]):
         return ""
@@ -62,7 +62,7 @@ def chart(title: str, lines: Sequence[Line], from_zero: bool = True) -> str:
 
 
 def _ticks(low: float, high: float, least_step: float = 0) -> list[float]:
-    """Round numbers that enclose the range."""
+    """Round tick values that enclose the range."""
     rough = max((high - low or abs(high) or 1) / 5, least_step)
     unit = 10.0 ** math.floor(math.log10(rough))
     step = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)

@@ -1,4 +1,4 @@
-"""Put the page together from what is in the run's folder. All of the user's text is escaped."""
+"""Build the HTML report from the files in the run's folder. All of the user's text is escaped."""
 
 import base64
 import io
@@ -95,7 +95,7 @@ def _samples(grids: Mapping[int, Path], config: str) -> str:
     if not grids:
         return ""
     prompts = OmegaConf.select(OmegaConf.create(config), "train.samples.prompts", default=[])
-    # Counted back from the last, which is the one that matters most.
+    # Select grids counting back from the last one, which matters most and must be shown.
     shown = list(grids.items())[:: -math.ceil(len(grids) / MOST_GRIDS)][::-1]
     figures = "".join(_figure(f"After {steps} steps", file) for steps, file in shown)
     rows = _each("li", [prompts] if isinstance(prompts, str) else prompts)

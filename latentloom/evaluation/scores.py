@@ -41,7 +41,10 @@ class ScoringConfig:
 
 
 class Scorer:
-    """DINO and CLIP-I: the mean cosine to the references. CLIP-T: the mean cosine to the prompt."""
+    """Scores images by mean cosine similarity.
+
+    DINO and CLIP-I compare them with the reference images. CLIP-T compares them with the prompts.
+    """
 
     def __init__(
         self, references: Sequence[Image], dino: str | None, clip: str | None, device: str = "cpu"
@@ -51,7 +54,7 @@ class Scorer:
         self._references = {key: self._embed(key, references) for key in self._models}
 
     def __call__(self, images: Sequence[Image], prompts: Sequence[str]) -> dict[str, float]:
-        """`prompts` has one for each image."""
+        """`prompts` has one prompt for each image."""
         vectors = {key: self._embed(key, images) for key in self._models}
         scores = {key: (x @ self._references[key].T).mean() for key, x in vectors.items()}
         if clip := self._models.get("clip_i"):
@@ -73,7 +76,7 @@ def score_run(
 ) -> None:
     device = engines.device_for_inference(wanted_device)
     scorer, rows = Scorer(_references(source), scoring.dino, scoring.clip, device), []
-    # Neither CLIP nor the base model knows a new token, so they get the word that it started from.
+    # Neither CLIP nor the base model knows a new token, so they get its initializer word instead.
     token, word = method.config.placeholder_token, method.config.initializer_token
     plain = [p.replace(token, word) if token and word else p for p in scoring.prompts]
     seeds = range(scoring.seed, scoring.seed + scoring.num)
@@ -83,7 +86,7 @@ def score_run(
         images = [
             x for prompt in prompts for x in generator.generate(prompt, seeds, scoring.sampling)
         ]
-        del generator  # before the next is loaded
+        del generator  # Free this model before the next one is loaded.
         scores = scorer(images, [prompt for prompt in plain for _ in seeds])
         rows.append({"checkpoint": name, "updates": steps, **scores})
         log.info("  %-14s %s", name, "  ".join(f"{COLUMNS[k]} {v:.4f}" for k, v in scores.items()))
@@ -94,7 +97,7 @@ def score_run(
 
 
 def overall_score(row: Mapping[str, Any]) -> float:
-    """Likeness times fidelity to the prompt: overfitting raises the one and lowers the other."""
+    """Subject fidelity times prompt fidelity. Overfitting raises one and lowers the other."""
     factors = row.get("dino", row.get("clip_i")), row.get("clip_t", 1.0)
     return float(math.prod(factors) if min(factors) > 0 else min(factors))
 

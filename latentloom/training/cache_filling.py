@@ -1,4 +1,4 @@
-"""Encode a run's folders before its model is loaded, so that the two never share the device."""
+"""Encode a run's image folders before the model loads, so the two never share the device."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,13 +14,14 @@ from latentloom.system.errors import BadSample
 from latentloom.training.cache_sharing import CacheGroup
 from latentloom.weights.files import Array
 
-# By then every view has all but surely come up. One that has not is encoded when it does.
+# After this many epochs, every view has almost certainly occurred. Any other view is encoded when
+# it is first needed.
 EPOCHS_AHEAD = 100
 Load = Callable[[], Array | Unencoded]
 
 
 def fill(batches: Batches, corpus: Corpus, positions: range, group: CacheGroup) -> None:
-    """Encode this rank's share of what its team needs at `positions`, and the cache lacks."""
+    """Encode this rank's share of the missing entries that its group needs at `positions`."""
     encodings, search = batches.encodings, _Search(batches, corpus)
     if not (encodings.encoded and search.unsettled):
         return
@@ -30,7 +31,8 @@ def fill(batches: Batches, corpus: Corpus, positions: range, group: CacheGroup) 
                 search.see(row)
         if not search.unsettled:
             break
-    # By key, because another rank may have begun to fill the cache, and so have found less to do.
+    # Divide the work by key, not by list index. Another rank may have started to fill the cache, so
+    # the ranks' lists can differ.
     missing = [load for key, load in sorted(search.wanted.items()) if group.has_turn(key)]
     items = ahead(_attempt, missing, corpus.loader.num_workers)
     for item in group.counted(items, len(missing), "Encoding for the cache"):
@@ -40,9 +42,10 @@ def fill(batches: Batches, corpus: Corpus, positions: range, group: CacheGroup) 
 
 
 class _Search:
-    """A sample is settled once each of its possible views and captions is cached or wanted.
+    """Finds the cache entries that are needed and missing.
 
-    Its later rows then cost no random draw, and a full cache is searched in one epoch.
+    A sample is settled once each of its possible views and captions is cached or in `wanted`. Its
+    later rows then need no random draws, so searching a full cache takes only one epoch.
     """
 
     def __init__(self, batches: Batches, corpus: Corpus) -> None:
@@ -91,5 +94,6 @@ class _Search:
 def _attempt(load: Load) -> Array | Unencoded | None:
     try:
         return load()
-    except BadSample:  # It broke since the check. The step that wants it replaces and logs it.
+    except BadSample:
+        # The sample broke after the data check. The step that needs it will replace and log it.
         return None

@@ -11,15 +11,19 @@ from latentloom.system import console
 from latentloom.system.cache_store import root
 
 T = TypeVar("T")
-VARIABLE = "LATENTLOOM_CACHE_RANKS"  # from a launcher to its ranks
+VARIABLE = "LATENTLOOM_CACHE_RANKS"  # A launcher sets this for its ranks.
 
 
 def cache_id() -> str:
-    """Equal wherever the folder is the same. A copy passes for it, and then fills later."""
+    """An ID that is the same for all processes that use the same cache folder.
+
+    A copy of the folder has the same ID. The entries that it then lacks are filled in later.
+    """
     mark, fresh = root() / "id", secrets.token_hex(8)
     with suppress(OSError):
         mark.parent.mkdir(parents=True, exist_ok=True)
-        mark.symlink_to(fresh)  # It appears with its content, and only the first succeeds.
+        # A symlink is created atomically with its content, and only the first attempt succeeds.
+        mark.symlink_to(fresh)
     with suppress(OSError):
         return os.readlink(mark)
     return fresh
@@ -31,7 +35,7 @@ def ranks_with(own: str, ids_by_rank: Sequence[str]) -> str:
 
 @dataclass(frozen=True)
 class CacheGroup:
-    """The ranks that share a cache fill it together, with what they themselves will read."""
+    """The ranks that share a cache. Together they fill it with the entries that they will read."""
 
     rank: int
     members: Sequence[int]

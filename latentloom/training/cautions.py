@@ -1,4 +1,4 @@
-"""Settings and data that are valid, and probably not what the user meant."""
+"""Warnings about settings and data that are valid, but probably not what the user meant."""
 
 from collections.abc import Iterator
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""One rank's supply of batches."""
+"""Load the batches of one rank."""
 
 import logging
 import math
@@ -15,7 +15,8 @@ from latentloom.system.errors import UserError
 from latentloom.training.cache_filling import EPOCHS_AHEAD, fill
 from latentloom.training.cache_sharing import CacheGroup
 
-# The share of bad samples is judged on at least this many, or the first one would end a run.
+# The share of bad samples is computed over at least this many samples. Otherwise one early bad
+# sample would end the run.
 JUDGED_ON = 1000
 
 log = logging.getLogger(__name__)
@@ -26,7 +27,7 @@ class DataLoader:
         self._job, self.rank = job, rank
         self._batches = job.batches(lambda: engines.encoders(job))
         self._rows = 0
-        self.bad_samples = 0  # on all ranks, since the run started or resumed
+        self.bad_samples = 0  # counted over all ranks, since the run started or resumed
 
     def fill_cache(self) -> None:
         job, plan = self._job, self._job.plan
@@ -39,7 +40,7 @@ class DataLoader:
         return self._training_batches(engine)
 
     def validation_batches(self, engine: Engine, corpus: Corpus) -> Iterator[Batch]:
-        """The same ones every time."""
+        """The validation batches, which are the same every time."""
         job, evaluation = self._job, self._job.settings.train.evaluation
         batches = job.validation_batches(self._batches, corpus)
         count = min(
@@ -49,7 +50,7 @@ class DataLoader:
             yield batches.stack(loaded, max(engine.gather(loaded.text_length)[0]))
 
     def names(self, step: int) -> list[str]:
-        """The samples of a step, on all ranks."""
+        """The names of a step's samples, on all ranks."""
         places = positions(step, self._job.plan.global_batch, 0, 1)
         rows = (row for position in places for row in self._batches.rows.at(position))
         return list(dict.fromkeys(row.images.source.name(row.sample) for row in rows))

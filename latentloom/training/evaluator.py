@@ -1,4 +1,4 @@
-"""The validation loss and the sample grid, whenever they are due."""
+"""Compute the validation loss and generate the sample grid, whenever they are due."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Every rank calls it. Rank 0 draws and writes."""
+    """Every rank calls the evaluator. Only rank 0 generates samples and writes files."""
 
     def __init__(
         self, job: Job, engine: Engine, data_loader: DataLoader, writers: Sequence[Writer]
@@ -30,7 +30,7 @@ class Evaluator:
             data_loader,
             writers,
         )
-        # What was seen from the checkpoint on is about to be seen again.
+        # Drop the results from the checkpoint onward, because they will be computed again.
         if data_loader.rank == 0:
             if job.folder.validation.exists():
                 again = job.first_step + (not self._validates(job.first_step))
@@ -40,7 +40,7 @@ class Evaluator:
                     file.unlink()
 
     def is_due(self, steps: int) -> bool:
-        return self._validates(steps) or self._draws(steps)
+        return self._validates(steps) or self._generates(steps)
 
     def evaluate(self, steps: int) -> None:
         job = self._job
@@ -48,15 +48,16 @@ class Evaluator:
             loss = validation_loss(self._engine, self._data_loader, job.validation_corpus)
             if self._data_loader.rank == 0:
                 self._record(steps, loss)
-        if self._draws(steps):
-            self._draw(steps)
-            self._engine.gather(0)  # The others wait here, where no GPU's timeout runs.
+        if self._generates(steps):
+            self._generate(steps)
+            # The other ranks wait here on the CPU, so that no GPU collective times out.
+            self._engine.gather(0)
 
     def _validates(self, steps: int) -> bool:
         evaluation = self._job.settings.train.evaluation
         return evaluation.enabled and self._falls_on(steps, evaluation.eval_period)
 
-    def _draws(self, steps: int) -> bool:
+    def _generates(self, steps: int) -> bool:
         samples = self._job.settings.train.samples
         return bool(samples.prompts) and self._falls_on(steps, samples.period)
 
@@ -73,7 +74,7 @@ class Evaluator:
         for writer in self._writers:
             writer.numbers(steps, {"validation_loss": loss})
 
-    def _draw(self, steps: int) -> None:
+    def _generate(self, steps: int) -> None:
         self._engine.release_memory()
         weights, file = self._engine.weights(), self._job.folder.grid(steps)
         if self._data_loader.rank != 0:
@@ -93,7 +94,10 @@ class Evaluator:
 
 
 def lacks_last_evaluation(job: Job) -> bool:
-    """The last samples and validation loss come after the last save, so a kill can lose them."""
+    """Whether the final samples or validation loss are missing.
+
+    They are computed after the last checkpoint is saved, so a killed run can lack them.
+    """
     train, folder, steps = job.settings.train, job.folder, job.plan.steps
     is_validated = any(x.get("updates") == steps for x in read_records(folder.validation))
     lacks_grid = bool(train.samples.prompts) and not folder.grid(steps).exists()

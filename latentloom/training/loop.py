@@ -38,7 +38,8 @@ def train(
         save_is_due |= done % plan.save_period == 0
         if is_last or save_is_due or evaluator.is_due(done):
             applied = tracker.flush()
-            # Weights that gave no finite step must not push a good checkpoint out.
+            # After a skipped step, delay the save, so that bad weights cannot displace a good
+            # checkpoint.
             if job.saves and (is_last or (save_is_due and applied)):
                 save(job, engine, data_loader.rank, done)
                 saved()

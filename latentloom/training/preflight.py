@@ -1,4 +1,4 @@
-"""From a config to a Job. Every mistake that can be found without weights is found here."""
+"""Turn a config into a Job. Every user error that can be found without weights is found here."""
 
 import dataclasses
 import os
@@ -33,7 +33,7 @@ _MODELS = ("model_path", "base_config", "vae_path", "tokenizer_pretrained_folder
 
 
 def with_absolute_paths(node: Any, key: str = "") -> Any:
-    """The resolved config with its input paths anchored, so that it runs again from anywhere."""
+    """The resolved config with absolute paths, so that it can run again from any directory."""
     if isinstance(node, dict):
         return {name: with_absolute_paths(value, name) for name, value in node.items()}
     if isinstance(node, list):
@@ -43,7 +43,7 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
     if not (node and isinstance(node, str)):
         return node
     path = os.path.abspath(os.path.expanduser(node))
-    # Class images go to a folder that may not exist yet, and is no name on the hub for that.
+    # The folder for class images may not exist yet. That does not make it a name on the hub.
     is_new = key in ("load_weight", "output_dir", "class_data_root") and not is_remote(node)
     is_local = key == "lora_weights" or (key == "masks" and is_a_folder(node))
     if is_new or is_local or (key in _DATA_FOLDERS and is_on_disk(node)):
@@ -62,7 +62,7 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     capabilities.enforce_model(base, engine)
     rows = plan.steps * plan.global_batch * loader.rows_per_sample
     base = dataclasses.replace(base, tokenizer=_other_tokenizer(loader, method.model_path, base))
-    # Each of these refuses what it cannot read.
+    # Each of these calls raises an error for a model config that it cannot read.
     base.latent_shape(loader.size)
     model_warnings = base.check_trainable(train.min_snr_gamma)
     if plan.uses_onnx_runtime and FastPath.ONNX_RUNTIME not in base.fast_paths:
@@ -113,7 +113,7 @@ def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
 def _check_method(job: Job) -> None:
     method, optim = job.settings.model, job.settings.optim
     tokenizer = job.tokenizer()
-    # Layers' shapes need the weights, which a model on the hub has only once it is downloaded.
+    # Checking layer shapes needs the weights, and a model on the hub may not be downloaded yet.
     if job.base.revision is None or not method.has_adapter:
         job.method.check(job.base)
     if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
@@ -124,7 +124,7 @@ def _check_method(job: Job) -> None:
         new = tokenizer.ids(method.placeholder_token)[0]
         for subset in job.corpus.subsets:
             source, prompt = subset.images.source, subset.dataset.prompts[0]
-            if prompt or source.is_listed:  # Shards are not read through for this.
+            if prompt or source.is_listed:  # This check does not read through shards.
                 own = (text for index in range(len(source)) for text in source.captions(index))
                 texts = [prompt] if prompt else own
                 if not any(new in tokenizer.ids(text) for text in texts):
@@ -165,7 +165,7 @@ def _check_folders(loader: TrainLoader, run: Path) -> None:
 
 
 def _other_tokenizer(loader: TrainLoader, model_path: str, base: PretrainedModel) -> Path | None:
-    """None if the datasets' tokenizer is the model's own, or a copy of it."""
+    """The datasets' tokenizer folder, or None if it is the model's own or a copy of that."""
     sources = {
         tuple(d.tokenizer_pretrained_folder or (model_path, "tokenizer")) for d in loader.dataset
     }

@@ -42,7 +42,7 @@ class Progress:
         if finite:
             self._losses.append(step.loss)
         self._times.append(step.step_time)
-        # The lower median forgets the first step's compilation as soon as there is a second.
+        # The lower median ignores the first step's compile time as soon as there is a second step.
         pace = statistics.median_low(self._times)
         record = {
             **step._asdict(),

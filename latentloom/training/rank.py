@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 class Host(Writer, Protocol):
-    """Whoever started the rank, if it wants to hear how the run goes."""
+    """The code that started the rank, if it wants progress reports."""
 
     def saved(self) -> None:
         """Called on every rank, after each checkpoint."""
@@ -32,7 +32,8 @@ def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
         engines.connect(job)
     data_loader.fill_cache()
     engine = engines.create(job, rank)
-    # Schedulers signal every process. Only now, since importing OneFlow sets its own handlers.
+    # Schedulers send their signal to every process. Install the handler only now, because importing
+    # OneFlow installs its own.
     with nullcontext() if host else on_signal(stop.ask):
         with ExitStack() as stack:
             writers, progress = [], None

@@ -1,4 +1,4 @@
-"""A grid of images from the weights as they stand, drawn by a second copy of the model."""
+"""Generate a grid of samples from the current weights, with a second copy of the model."""
 
 from collections.abc import Mapping
 

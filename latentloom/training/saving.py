@@ -1,4 +1,4 @@
-"""The ranks' parts in writing one checkpoint."""
+"""Coordinate the ranks to write one checkpoint."""
 
 import os
 import shutil
@@ -11,11 +11,15 @@ from latentloom.system.atomic import sync
 
 
 def save(job: Job, engine: Engine, rank: int, steps: int) -> None:
-    """Every rank calls it. Where state is sharded, each writes its own and none holds it all."""
+    """Save a checkpoint. Every rank must call this.
+
+    If the state is sharded, each rank writes its own shard, and no rank holds the full state.
+    """
     folder, plan = job.folder, job.plan
     if rank == 0:
         folder.draft.mkdir()
-    engine.gather(0)  # The draft is there, and the last one has been published.
+    # After this barrier, the draft folder exists and the previous checkpoint is published.
+    engine.gather(0)
     try:
         (sees_draft,) = engine.gather(_is_visible(job))
         in_pieces = plan.traits.saves_shards and bool(plan.zero_stage) and all(sees_draft)
@@ -30,10 +34,13 @@ def save(job: Job, engine: Engine, rank: int, steps: int) -> None:
             keep = job.settings.train.checkpointer.max_to_keep
             folder.publish(steps, final=steps == plan.steps, keep=keep)
     except BaseException:
-        shutil.rmtree(folder.draft, ignore_errors=True)  # On a full disk, give the room back.
+        shutil.rmtree(folder.draft, ignore_errors=True)  # This frees the space if the disk is full.
         raise
 
 
 def _is_visible(job: Job) -> bool:
-    """False on a machine that does not share the run's folder. Listing refreshes NFS's memory."""
+    """Whether this rank sees the draft. False on a machine that does not share the run's folder.
+
+    It lists the folder because that refreshes the NFS cache.
+    """
     return job.folder.path.is_dir() and job.folder.draft.name in os.listdir(job.folder.path)

@@ -6,7 +6,7 @@ from collections import deque
 from latentloom.engines.interface import Outcome
 
 IN_A_ROW, OF_LAST, MOST = 3, 100, 10
-# fp16's loss scale starts at 2^16, and finds its level by overflowing.
+# The fp16 loss scale starts at 2^16 and is lowered at each overflow, so early overflows are normal.
 OVERFLOWS_IN_A_ROW = 20
 
 
@@ -14,10 +14,10 @@ class Skips:
     def __init__(self, is_fp16: bool) -> None:
         self._is_fp16 = is_fp16
         self._in_a_row = 0
-        self.recent: deque[int] = deque()  # steps that were skipped for no routine reason
+        self.recent: deque[int] = deque()  # skipped steps, other than routine fp16 overflows
 
     def record(self, step: int, outcome: Outcome) -> bool:
-        """Whether this step was such a one."""
+        """Record a step. Returns whether it was skipped, other than for a routine overflow."""
         self._in_a_row = 0 if outcome.applied else self._in_a_row + 1
         while self.recent and self.recent[0] <= step - OF_LAST:
             self.recent.popleft()

@@ -1,4 +1,4 @@
-"""Account for each step once its result is known: its time, its report, and whether it counts."""
+"""Track each step once its result is known: time it, report it, and check if it was skipped."""
 
 import logging
 import time
@@ -25,7 +25,7 @@ class _Entry(NamedTuple):
 
 
 class StepTracker:
-    """A GPU's result is read one step late, so that it always has the next one queued."""
+    """On a GPU, results are read one step late, so that the GPU always has the next step queued."""
 
     def __init__(self, job: Job, data_loader: DataLoader, progress: Progress | None) -> None:
         self._data_loader, self._progress, self._rates = data_loader, progress, job.learning_rates()
@@ -37,7 +37,7 @@ class StepTracker:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        """The time since the last step belongs to none."""
+        """Do not count the time since the last step as part of any step."""
         self._clock = time.perf_counter()
 
     @contextmanager
@@ -51,7 +51,7 @@ class StepTracker:
         self.flush(self._lag)
 
     def flush(self, leaving: int = 0) -> bool:
-        """Whether the last step that was settled was applied."""
+        """Process all but `leaving` pending steps. Returns whether the last one was applied."""
         while len(self._open) > leaving:
             self._close(self._open.popleft())
         return self._applied
@@ -68,7 +68,7 @@ class StepTracker:
             float(self._rates[self._optimizer_steps]),
         )
         times = entry.seconds + self._lap(), entry.data_seconds
-        # A skipped step uses its samples up, but takes no step of the schedule or the average.
+        # A skipped step consumes its samples, but does not advance the schedule or the EMA.
         self._applied = outcome.applied
         self._optimizer_steps += outcome.applied
         if self._progress:

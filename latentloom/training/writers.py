@@ -1,4 +1,4 @@
-"""Send a run's numbers and samples to TensorBoard or to Weights & Biases."""
+"""Send a run's metrics and samples to TensorBoard or to Weights & Biases."""
 
 import importlib.util
 import secrets
@@ -39,7 +39,7 @@ class _TensorBoard:
     def __init__(self, job: Job) -> None:
         from tensorboardX import SummaryWriter
 
-        # Purging hides what an earlier start wrote past the checkpoint.
+        # Purging hides the events that an earlier attempt wrote after the checkpoint.
         stale = job.first_step + 1 if job.resume_from else 0
         self._events = SummaryWriter(str(job.folder.path / "tensorboard"), purge_step=stale)
 
@@ -76,7 +76,7 @@ class _WeightsAndBiases:
                 "WANDB_MODE=offline."
             ) from None
         self._image = wandb.Image
-        # Its own step cannot go back, as a resumed run does.
+        # W&B's own step counter cannot go backward, but a resumed run does.
         self._run.define_metric("*", step_metric="updates")
 
     def numbers(self, steps: int, values: Mapping[str, float]) -> None:
