@@ -1,1 +1,1 @@
-"""Start the processes that hold a framework, and keep their noise off the screen."""
+"""Start the processes that import a framework, and keep the framework's output off the screen."""

@@ -1,4 +1,4 @@
-"""Start a job's ranks, and again after a crash or with a plan that needs less memory."""
+"""Start a job's ranks, and restart them after a crash or with a plan that needs less memory."""
 
 import dataclasses
 import logging
@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None = None) -> Job:
-    """Returns the job as it last ran. Every launcher sees the same failures, and so acts alike."""
+    """Run the job, and return it with the plan of its last attempt.
+
+    Every launcher sees the same failures, so they all make the same decisions.
+    """
     restarts, checkpoint = 0, job.resume_from
 
     def say(line: str) -> None:
@@ -55,14 +58,15 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
             if launcher.is_first:
                 job.folder.note(str(failure))
             lacked_memory = isinstance(failure, ChildOutOfMemory | ChildKilled)
-            # A kill after a step has fitted is more likely a person's or a scheduler's.
+            # If a step has already fit in memory, a kill more likely came from a person or a
+            # scheduler.
             is_late_kill = isinstance(failure, ChildKilled) and failure.had_trained
             had_recorded = isinstance(failure, ChildOutOfMemory) and failure.had_trained
             leaner = with_less_memory(job.plan, job.settings.train, had_recorded)
             if lacked_memory and leaner and not is_late_kill:
                 job = dataclasses.replace(job, plan=leaner[0])
                 say(f"Out of memory. Trying {leaner[1]}.")
-            elif isinstance(failure, ChildOutOfMemory):  # It would only happen again.
+            elif isinstance(failure, ChildOutOfMemory):  # A restart would run out of memory again.
                 raise UserError(f"{failure}\n{_memory_advice(job)}") from None
             elif restarts < launcher.max_restarts:
                 restarts += 1
@@ -82,7 +86,7 @@ def _shutdown_message(job: Job) -> str:
 
 
 def _memory_advice(job: Job) -> str:
-    """Those remedies that the run does not use yet, the ones that keep its result first."""
+    """List the unused memory savings, starting with those that do not change the result."""
     plan, train = job.plan, job.settings.train
     smaller = (
         "auto" if plan.traits.finds_micro_batch else with_smaller_micro_batch(plan).micro_batch
@@ -99,7 +103,7 @@ def _memory_advice(job: Job) -> str:
             plan.checkpointed_share or plan.uses_onnx_runtime
         ),
         "train.cache.enabled=True": not train.cache.enabled,
-        # A CPU's fast kernels hold each frozen convolution two to four times.
+        # The fast CPU kernels store each frozen convolution at two to four times its size.
         "graph.tuned=False": plan.traits.cpu_kernels and not on_gpu and is_tuned_adapter,
         "train.ema.on_cpu=True": on_gpu and train.ema.enabled and not train.ema.on_cpu,
         "train.zero_optimization.enabled=True train.zero_optimization.stage=3": (

@@ -25,18 +25,19 @@ def main(folder: str) -> None:
     watch.start()
     console.take_screen()
     faulthandler.enable(all_threads=False)
-    # Importing a framework makes a million lasting objects, which each collection would visit.
+    # Importing a framework creates a million long-lived objects, and each garbage collection would
+    # visit them.
     gc.set_threshold(100_000)
     try:
         with explain_full_disk():
             pickle.loads((mailbox / "task").read_bytes())(StopRequest(mailbox))
     except UserError as error:
         _report(mailbox, "user-error", str(error))
-    except ChildFailed as failure:  # of the task's own workers
+    except ChildFailed as failure:  # One of the task's own workers failed.
         _report(mailbox, "failure", json.dumps(as_record(failure)))
     except FastPathFailed as failure:
         with suppress(OSError):
-            traceback.print_exc()  # The launcher says one line, and the log keeps the rest.
+            traceback.print_exc()  # The launcher prints one line, and the log keeps the rest.
         _report(mailbox, "failure", json.dumps(as_record(failure)))
     except Exception:
         _report(mailbox, "crash", traceback.format_exc())
@@ -49,9 +50,9 @@ def main(folder: str) -> None:
 
 
 def _report(mailbox: Path, outcome: str, text: str) -> None:
-    """Named by the time, so that the parent can tell the first failure from those it caused."""
+    """Write a report file. Its name has the time, so the parent can find the first failure."""
     draft = mailbox / f"draft-{os.getpid()}"
-    with suppress(OSError):  # With no room for the text, the name still tells what happened.
+    with suppress(OSError):  # If the disk is full, the file's name still tells what happened.
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
     draft.rename(mailbox / f"{time.time_ns()}-{os.getpid()}.{outcome}")
 

@@ -1,4 +1,4 @@
-"""Draw the class images that a job lacks, once for all its machines."""
+"""Generate the class images that a job lacks, once for all its machines."""
 
 import logging
 from functools import partial
@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 def generate_class_images(job: Job, peers: Peers) -> bool:
-    """Whether any were missing. The others get copies: a second drawing could round otherwise."""
+    """Generate the missing class images, and return whether there were any.
+
+    The other machines get copies, because generating the images again could round differently.
+    """
     everyone = peers.exchange([subset.missing_class_images for subset in job.corpus.subsets])
     for subset, counts in zip(job.corpus.subsets, zip(*everyone, strict=False), strict=False):
         if any(counts) and isinstance(dataset := subset.dataset, DreamBoothDataset):
@@ -38,5 +41,5 @@ def generate_class_images(job: Job, peers: Peers) -> bool:
                 run_alone(task)
             images = list_images(folder) if peers.index == 0 else []
             peers.copy([file for file in images if file.parent == folder], folder, own=CLASS_IMAGE)
-    peers.exchange()  # Nobody lists a folder that another launcher is still filling.
+    peers.exchange()  # Wait, so that no launcher lists a folder that another is still filling.
     return any(map(any, everyone))

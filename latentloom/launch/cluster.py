@@ -1,4 +1,4 @@
-"""Which of a job's ranks this launcher starts, and where it meets the others."""
+"""Which of a job's ranks this launcher starts, and where it connects to the other launchers."""
 
 import os
 import socket
@@ -8,7 +8,7 @@ from latentloom.system.errors import UserError
 
 LIBAI_PORT = 12345
 _MOST = 2**16 - 1
-_OF_A_RANK = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_RANK_VARS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 
 
 @dataclass(frozen=True)
@@ -19,16 +19,16 @@ class Cluster:
     launchers: int = 1
     index: int = 0
     address: str = "127.0.0.1"
-    port: int = 0  # 0 for any that is free
+    port: int = 0  # 0 means any free port
     first_device: int = 0
-    has_store: bool = False  # Whether torchrun's own store has taken that port.
+    has_store: bool = False  # whether torchrun's own store already uses that port
 
     @classmethod
     def from_environment(cls, ranks_here: int) -> "Cluster":
-        """From torchrun's variables, or else from those of LiBai's train.sh."""
+        """Read torchrun's environment variables, or else those of LiBai's train.sh."""
         if ranks_here < 1:
             raise UserError(f"--nproc must be at least 1, not {ranks_here}.")
-        # Left set, it would make our ranks look for a store that nobody serves.
+        # If this stayed set, our ranks would look for a store that nothing serves.
         has_store = os.environ.pop("TORCHELASTIC_USE_AGENT_STORE", "") == "True"
         if is_one_of_several_ranks():
             return cls._of_one_rank(ranks_here, has_store)
@@ -56,8 +56,9 @@ class Cluster:
             _number("LOCAL_RANK", 0),
             has_store,
         )
-        # The rank is our child. Importing OneFlow here would wait for the others, as if we were it.
-        for name in _OF_A_RANK:
+        # The rank is our child process, not this one. With these variables set, importing OneFlow
+        # here would wait for the other ranks.
+        for name in _RANK_VARS:
             os.environ.pop(name, None)
         return cluster
 
@@ -66,9 +67,9 @@ class Cluster:
         return self.launchers * self.ranks_here
 
     def environments(self, port: int, neighbors: int = 0) -> dict[str, dict[str, str]]:
-        """For each rank here, by name: the variables that torchrun would set.
+        """The variables that torchrun would set for each of this launcher's ranks, by rank name.
 
-        `neighbors` are the ranks that other launchers start on this machine.
+        `neighbors` is the number of ranks that other launchers start on this machine.
         """
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         on_machine = self.ranks_here + neighbors
@@ -77,18 +78,21 @@ class Cluster:
         for own in range(self.ranks_here):
             rank = self.index * self.ranks_here + own
             values = rank, self.ranks, self.first_device + own, on_machine, self.address, port
-            meeting = dict(zip(_OF_A_RANK, values, strict=True), OMP_NUM_THREADS=threads)
-            found[f"rank{rank}"] = {k: str(v) for k, v in meeting.items()} if self.ranks > 1 else {}
+            environ = dict(zip(_RANK_VARS, values, strict=True), OMP_NUM_THREADS=threads)
+            found[f"rank{rank}"] = {k: str(v) for k, v in environ.items()} if self.ranks > 1 else {}
         return found
 
 
 def is_one_of_several_ranks() -> bool:
-    """As under torchrun. Importing OneFlow sets these variables too, for a world of one."""
+    """Whether this process is one of several ranks, as under torchrun.
+
+    Importing OneFlow also sets these variables, but with a world size of 1.
+    """
     return "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
 
 
 def listen(port: int) -> socket.socket:
-    """On every interface. Port 0 takes any that is free."""
+    """Listen on every network interface. Port 0 means any free port."""
     try:
         if socket.has_dualstack_ipv6():
             return socket.create_server(("", port), family=socket.AF_INET6, dualstack_ipv6=True)

@@ -9,8 +9,8 @@ from latentloom.runs import identity
 from latentloom.runs.job import Job
 from latentloom.system.errors import UserError, listing
 
-# Besides a run's identity, all that decides when its ranks wait for each other.
-_OF_THE_PLAN = (
+# These fields and the run's identity decide when the ranks wait for each other.
+_PLAN_FIELDS = (
     *(
         "engine",
         "compiled",
@@ -25,9 +25,12 @@ _OF_THE_PLAN = (
 
 
 def check_consistency(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
-    """Paths may differ. Only what all machines have room to cache is cached."""
+    """Check that all machines agree on the job. Their paths may differ.
+
+    The returned job caches only the components that every machine has room to cache.
+    """
     train = job.settings.train
-    facts = job.identity | flags | {f"the plan's {x}": getattr(job.plan, x) for x in _OF_THE_PLAN}
+    facts = job.identity | flags | {f"the plan's {x}": getattr(job.plan, x) for x in _PLAN_FIELDS}
     facts |= {
         "the device": job.plan.hardware.device,
         "train.train_micro_batch_size": train.train_micro_batch_size,
@@ -37,7 +40,8 @@ def check_consistency(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
         "train.load_weight": bool(train.load_weight),
         "train.samples": repr(train.samples),
     }
-    # Through JSON for the first too, whose tuples would otherwise differ from the others' lists.
+    # The first machine's facts also go through JSON. Otherwise its tuples would differ from the
+    # other machines' lists.
     everyone = peers.exchange([json.loads(json.dumps(facts)), job.caching.components])
     for index, (theirs, _) in enumerate(everyone):
         if changes := identity.differences(everyone[0][0], theirs):

@@ -1,4 +1,4 @@
-"""The ways in which ranks can end early, in a form that crosses processes and machines."""
+"""The ways in which ranks can end early, in a form that can be sent to other processes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,7 +8,7 @@ from latentloom.system.stopping import Stopped
 
 
 class ChildFailed(Exception):
-    """A crash, as opposed to a user's mistake. The message ends with the child's last output."""
+    """A crash, as opposed to a user error. The message ends with the child's last output."""
 
     def __init__(self, summary: str, details: str = "") -> None:
         super().__init__(f"{summary}.{details}")
@@ -16,7 +16,7 @@ class ChildFailed(Exception):
 
 
 class ChildKilled(ChildFailed):
-    """By SIGKILL, which is how the system takes memory back."""
+    """The child got SIGKILL, which is what the system sends when memory runs out."""
 
     def __init__(self, summary: str, had_trained: bool) -> None:
         super().__init__(summary)
@@ -31,7 +31,7 @@ class ChildOutOfMemory(ChildFailed):
 
 Failure = Stopped | UserError | FastPathFailed | ChildFailed
 Record = list[Any]  # JSON: a failure's class, then its arguments
-# Causes come before what they cause: any of these makes the other ranks crash.
+# Causes are listed before their effects, because any of these failures crashes the other ranks.
 _KINDS: dict[str, type[Failure]] = {
     kind.__name__: kind
     for kind in (Stopped, UserError, FastPathFailed, ChildOutOfMemory, ChildKilled, ChildFailed)
@@ -54,6 +54,6 @@ def as_record(failure: Failure) -> Record:
 
 
 def likeliest_cause(records: Iterable[Record]) -> Failure:
-    """Of several that happened together. Among equals, the first."""
+    """Pick the likeliest cause among simultaneous failures. In a tie, pick the first."""
     name, *arguments = min(records, key=lambda record: list(_KINDS).index(record[0]))
     return _KINDS[name](*arguments)

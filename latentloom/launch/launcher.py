@@ -1,4 +1,4 @@
-"""Run a job's ranks as child processes, in step with the launchers of its other ranks."""
+"""Run a job's ranks as child processes, in sync with the launchers of its other ranks."""
 
 import os
 import shutil
@@ -33,7 +33,7 @@ class Launcher:
 
     @property
     def is_first(self) -> bool:
-        """It keeps the run's folder, and reports."""
+        """Whether this is the first launcher, which manages the run's folder and reports."""
         return self.cluster.index == 0
 
     def probe(self, engine: str, wanted: str) -> Hardware:
@@ -48,7 +48,7 @@ class Launcher:
         return hardware
 
     def follow(self, job: Job, checkpoint: Checkpoint | None) -> Checkpoint | None:
-        """The first launcher's `checkpoint`, copied to where its folder is not shared."""
+        """Return the first launcher's `checkpoint`, copying it if its folder is not shared."""
         checkpoint = checkpoint if self.is_first else None
         if not (name := self.peers.exchange(checkpoint and checkpoint.folder.name)[0]):
             return None
@@ -60,7 +60,7 @@ class Launcher:
         self.run(partial(run_rank, job), job.folder.framework_log)
 
     def run(self, task: Callable[[StopRequest], None], log_of: Callable[[str], Path]) -> None:
-        """One attempt. A failure anywhere is raised on every launcher, as the same exception."""
+        """Run one attempt. A failure anywhere raises the same exception on every launcher."""
         environments, record = self._environments(), None
         try:
             run_together(task, environments, log_of, self._watch)
@@ -75,7 +75,7 @@ class Launcher:
             raise failures.likeliest_cause(records)
 
     def finish(self, job: Job) -> None:
-        """The others wait for the first one's export, so that their status is the job's."""
+        """Wait for the first launcher's export, so that every exit status is the job's."""
         self.peers.exchange()
         if not CHECKPOINT.foreign_file(job.folder.borrowed):
             shutil.rmtree(job.folder.borrowed, ignore_errors=True)
@@ -89,7 +89,7 @@ class Launcher:
         if cluster.ranks == 1:
             return cluster.environments(0)
         own = {
-            # The launchers have met on the given port. The ranks need a new one at each attempt.
+            # The launchers use the given port. The ranks need a new port for each attempt.
             "port": self.is_first and free_port(cluster.port if cluster.launchers == 1 else 0),
             "machine": [socket.gethostname(), cluster.index - cluster.first_device],
             "interface": self.peers.interface,
@@ -99,7 +99,7 @@ class Launcher:
         neighbors = sum(other["machine"] == own["machine"] for other in everyone) - 1
         caches = [other["cache"] for other in everyone for _ in range(cluster.ranks_here)]
         shared = {cache_sharing.VARIABLE: cache_sharing.ranks_with(str(own["cache"]), caches)}
-        # Gloo would go by the host's name, which many systems resolve to the loopback.
+        # Gloo would use the host name, which many systems resolve to the loopback address.
         if interface := own["interface"] or everyone[0]["interface"]:
             shared["GLOO_SOCKET_IFNAME"] = os.environ.get("GLOO_SOCKET_IFNAME") or str(interface)
         environments = cluster.environments(everyone[0]["port"], neighbors)

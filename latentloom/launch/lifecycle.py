@@ -64,7 +64,7 @@ def run_training(
 
 
 def train(config: DictConfig, options: RunOptions) -> Job | None:
-    """Returns the job on the machine that has exported it, and None on the others."""
+    """Train and export. Returns the job on the machine that exported it, and None on the others."""
     with _connected(config, options) as start:
         job = _train(start, options)
     return job if start.launcher.is_first and job.folder.export.exists() else None
@@ -105,7 +105,7 @@ def validate(config: DictConfig, options: RunOptions) -> None:
 
 
 class _Start(NamedTuple):
-    """A launcher that has met the other machines, and what its job is made from."""
+    """A launcher that is connected to the other machines, and the inputs to build its job."""
 
     launcher: Launcher
     resolved: dict[str, Any]
@@ -120,7 +120,7 @@ class _Start(NamedTuple):
 def _connected(config: DictConfig, options: RunOptions, alone: bool = False) -> Iterator[_Start]:
     engine = engines.choose(options.engine)
     resolved = dict(with_absolute_paths(resolve(config)))
-    check(resolved)  # A mistyped key should not wait for a framework to load.
+    check(resolved)  # Report a mistyped key without waiting for a framework to load.
     cluster = Cluster.from_environment(_ranks_here(options, engine))
     if options.ray and cluster.launchers > 1:
         raise UserError("With --launcher ray, run one command, without NODE or torchrun.")
@@ -141,13 +141,14 @@ def _ranks_here(options: RunOptions, engine: str) -> int:
 
 
 def _train(start: _Start, options: RunOptions) -> Job:
-    """The first launcher keeps the folder and decides where the run starts. The others follow."""
+    """The first launcher owns the run's folder and picks the checkpoint. The others follow it."""
     launcher, is_first = start.launcher, start.launcher.is_first
     resume = options.resume and is_first
     started = partial(with_start, resume=resume, allowed=options.allow_change)
     job = start.job()
     if not resume:
-        job = started(job)  # before the folder is made, which an error should not leave behind
+        # Do this before creating the run's folder, so that an error leaves no folder behind.
+        job = started(job)
     if is_first:
         safety.check_owner(job.folder)
 

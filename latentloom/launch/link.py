@@ -13,13 +13,13 @@ from latentloom.system.errors import UserError
 
 _LENGTH = struct.Struct("!I")
 _LONGEST, _BLOCK = 1 << 26, 1 << 20
-# A machine that is switched off says nothing. These notice it within two minutes.
+# A machine that is switched off sends nothing. These settings detect that within two minutes.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
 _SIOCGIFADDR = 0x8915  # from Linux's sockios.h
 
 
 class Lost(Exception):
-    """The other end has gone, or is no launcher."""
+    """The other end has disconnected, or is not a launcher."""
 
 
 class Link:
@@ -33,7 +33,8 @@ class Link:
 
     def send(self, message: Any) -> None:
         content = json.dumps(message).encode()
-        with suppress(OSError):  # The next `receive` tells why: it may have left a reason.
+        with suppress(OSError):
+            # The next `receive` reports the failure. The other end may have sent a reason first.
             self.socket.sendall(_LENGTH.pack(len(content)) + content)
 
     def receive(self) -> Any:
@@ -65,7 +66,7 @@ class Link:
         if sys.platform == "linux" and not own.startswith("127."):
             with socket.socket() as probe:
                 for _, name in socket.if_nameindex():
-                    with suppress(OSError):  # It has no address.
+                    with suppress(OSError):  # This interface may have no address.
                         answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
                         if socket.inet_ntoa(answer[20:24]) == own:
                             return name

@@ -1,4 +1,4 @@
-"""How a run is started, as opposed to what it trains, which is its config."""
+"""Options for how a run is started. What it trains is set in its config."""
 
 from collections.abc import Collection
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What the launchers of one job say to each other. All of it passes through the first."""
+"""Messages between the launchers of one job. They all pass through the first launcher."""
 
 import filecmp
 import os
@@ -20,11 +20,11 @@ _MESSAGE, _ALARM, _SHUTDOWN = "message", "alarm", "farewell"
 
 
 class PeerGone(failures.ChildFailed):
-    """No restart helps: nobody is left there to start its ranks."""
+    """Another launcher has exited. A restart cannot help, since nothing would start its ranks."""
 
 
 class Peers:
-    """With one launcher, each method returns at once."""
+    """The connections to the other launchers. With only one launcher, no method waits."""
 
     def __init__(self, index: int = 0, links: dict[int, Link] | None = None) -> None:
         self.index, self._links = index, links or {}
@@ -34,7 +34,7 @@ class Peers:
     @classmethod
     @contextmanager
     def connect(cls, cluster: Cluster) -> Iterator["Peers"]:
-        """Leaving with an error ends the others with it too, instead of leaving them waiting."""
+        """Connect the launchers. An error in the block is sent to the others, so they end too."""
         peers = cls(cluster.index, rendezvous.connect(cluster))
         try:
             yield peers
@@ -54,7 +54,7 @@ class Peers:
         return next(filter(None, (link.interface for link in self._links.values())), None)
 
     def exchange(self, message: Any = None) -> list[Any]:
-        """Everyone's message, in order. Every launcher calls it, and waits for the others."""
+        """Return all launchers' messages, in order. Each must call this, and waits for the rest."""
         if self.index:
             self._tell(_MESSAGE, message)
             messages = list(self._next(0))
@@ -65,7 +65,7 @@ class Peers:
         return messages
 
     def raise_alarm(self) -> None:
-        """Make `is_alarmed` true for the others, until the next exchange."""
+        """Make `is_alarmed` true on the other launchers, until the next exchange."""
         self._tell(_ALARM, None)
 
     def is_alarmed(self) -> bool:
@@ -81,14 +81,15 @@ class Peers:
         in_place: Path | None = None,
         own: Output | None = None,
     ) -> Path:
-        """Give everyone the first launcher's `files`. Returns the folder that has them.
+        """Copy the first launcher's `files` to every launcher. Returns the folder that has them.
 
-        That is `in_place` where it holds them already, as on a shared disk, and else `folder`.
-        If `folder` is the user's, `own` says which of its files may be replaced.
+        That is `in_place` if it already has the files, as on a shared disk, and `folder` otherwise.
+        If `folder` belongs to the user, `own` says which of its files may be replaced.
         """
         stamps = self.exchange({file.name: _stamp(file) for file in files})[0]
         if self.index == 0:
-            # In turn, so that launchers which share a disk find what the one before has written.
+            # Serve one launcher at a time, so that launchers that share a disk find the files that
+            # an earlier one wrote.
             for index, link in self._links.items():
                 link.send([_MESSAGE, None])
                 wanted = self._next(index)

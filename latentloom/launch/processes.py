@@ -22,9 +22,9 @@ from latentloom.system.stopping import Stopped, StopRequest, on_signal
 Task = Callable[[StopRequest], None]
 Children = dict[str, "subprocess.Popen[bytes]"]
 TAIL_LINES = 40
-# How C++, glog (in OneFlow), Rust and Python begin to say why they abort.
+# How the abort messages of C++, glog (in OneFlow), Rust and Python begin.
 _ABORTING = re.compile(r"terminate called|F\d{4,8} |memory allocation of|Fatal Python error")
-# With our own import path: `-m` would put the current folder first, whatever is in it.
+# Give the child our own import path. `-m` would put the current folder first, whatever it holds.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:]; "
     "from latentloom.launch.child import main; main(sys.argv[1])"
@@ -36,7 +36,9 @@ log = logging.getLogger(__name__)
 def run_alone(task: Callable[[], None]) -> None:
     """Run `task` in one child, and keep its log only as part of a failure's message."""
     with tempfile.TemporaryDirectory() as folder:
-        run_together(partial(_plainly, task), {"the worker": {}}, lambda _: Path(folder, "log.txt"))
+        run_together(
+            partial(_ignore_stop, task), {"the worker": {}}, lambda _: Path(folder, "log.txt")
+        )
 
 
 def run_together(
@@ -47,7 +49,7 @@ def run_together(
 ) -> None:
     """Run the picklable `task` once for each named environment. The first failure ends them all.
 
-    `watch` is called all the while, and may raise one of its own.
+    `watch` is called repeatedly while they run, and may raise a failure of its own.
     """
     with ExitStack() as stack:
         mailbox = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -81,12 +83,12 @@ def run_together(
             raise Stopped(number)
 
 
-def _plainly(task: Callable[[], None], _: StopRequest) -> None:
+def _ignore_stop(task: Callable[[], None], _: StopRequest) -> None:
     task()
 
 
 def _set_aside(file: Path) -> None:
-    """Keep the last attempt's log, which may say why there is another."""
+    """Keep the previous attempt's log, which may explain why that attempt failed."""
     file.parent.mkdir(parents=True, exist_ok=True)
     if file.exists():
         file.replace(file.with_suffix(f".previous{file.suffix}"))
@@ -97,8 +99,8 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
         [*mailbox.glob("*.user-error"), *mailbox.glob("*.failure"), *mailbox.glob("*.crash")]
     )
     if reports:
-        time.sleep(0.2)  # A dying rank's peers can notice before we do.
-    # A child that fails reports and waits, so one that is gone is the cause of the reports.
+        time.sleep(0.2)  # The other ranks can notice that a rank has died before we do.
+    # A child that fails writes a report and waits. So a child that has exited caused the reports.
     codes = {name: code for name, child in children.items() if (code := child.poll()) is not None}
     text = reports[0].read_text(encoding="utf-8") if reports else ""
     if reports and reports[0].suffix == ".user-error":
@@ -107,7 +109,7 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
         raise likeliest_cause([json.loads(text)])
     had_trained = StopRequest(mailbox).is_worth_waiting
     if codes:
-        # OneFlow aborts when it loses a peer.
+        # OneFlow aborts when it loses a peer, so prefer a child that did not abort as the cause.
         name = min(codes, key=lambda name: (codes[name] == -signal.SIGABRT, codes[name]))
         output = log_of(name).read_text(errors="replace")
         code = codes[name]
@@ -122,20 +124,23 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
 def failure_of(
     what: str, output: str, code: int | None = None, had_trained: bool = False
 ) -> ChildFailed:
-    """`output` is a traceback or, with the `code` that the process ended with, its whole log."""
+    """Classify a failure. `output` is a traceback or, given an exit `code`, the whole log."""
     lines = output.splitlines()
-    if line := next(filter(is_out_of_memory, reversed(_last_words(lines, code))), None):
+    if line := next(filter(is_out_of_memory, reversed(_cause_lines(lines, code))), None):
         return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}", had_trained)
     if code == -signal.SIGKILL:
         return ChildKilled(f"{what}, which usually means that memory ran out", had_trained)
-    # A fault's stack has the innermost call first, so it is its start that matters.
+    # faulthandler prints the innermost call first, so the start of its stack matters most.
     faults = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
     shown = lines[faults[0] :][:TAIL_LINES] if faults else lines[-TAIL_LINES:]
     return ChildFailed(what, "\n".join([" Its last output:", *shown]))
 
 
-def _last_words(lines: list[str], code: int | None) -> list[str]:
-    """Those that give the cause. Autotuning, for one, logs a lack of memory and carries on."""
+def _cause_lines(lines: list[str], code: int | None) -> list[str]:
+    """The lines that give the cause of the failure.
+
+    Other lines can mislead. For example, autotuning logs an out-of-memory error and continues.
+    """
     if code is None:
         return [line for line in lines if not line.startswith("  ")]  # without the source code
     if code >= 0:
@@ -151,7 +156,7 @@ def _signal_name(number: int) -> str:
 
 
 def _end(child: "subprocess.Popen[bytes]") -> None:
-    # The whole group, even if the child is gone: a compiler's workers outlive it.
+    # Kill the whole process group even if the child has exited, since compiler workers outlive it.
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(child.pid, signal.SIGKILL)
     child.communicate()

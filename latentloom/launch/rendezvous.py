@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def connect(cluster: Cluster) -> dict[int, Link]:
-    """By the index of the launcher at the other end."""
+    """Return this launcher's links, keyed by the index of the launcher at the other end."""
     if cluster.launchers == 1:
         return {}
     deadline = time.monotonic() + PATIENCE_SECONDS
@@ -55,9 +55,12 @@ def _host(cluster: Cluster, deadline: float) -> dict[int, Link]:
 
 
 def _admit(link: Link, terms: dict[str, object], missing: list[int]) -> int | None:
-    """Whoever is turned away can be started again, and the rest keep their places."""
+    """Return the new launcher's index, or None if it is rejected.
+
+    A rejected launcher can be started again, and those that have joined stay connected.
+    """
     link.socket.settimeout(_GREETING_SECONDS)
-    with suppress(Lost, TypeError, ValueError, KeyError):  # such as a port scanner
+    with suppress(Lost, TypeError, ValueError, KeyError):  # The client may be a port scanner.
         index, theirs = link.receive()
         faults = [
             f"{name} is {theirs[name]}, and {ours} on the first machine"
@@ -79,7 +82,8 @@ def _join(cluster: Cluster, deadline: float) -> Link:
         log.info("Joining the first machine at %s:%d.", cluster.address, cluster.port)
     while True:
         try:
-            port = board.read() if board else cluster.port  # It may be from before a restart.
+            # Read the port on every try, because the stored one may be from before a restart.
+            port = board.read() if board else cluster.port
             link = Link(socket.create_connection((cluster.address, port), _GREETING_SECONDS))
             link.socket.settimeout(6 * _GREETING_SECONDS)
             link.send([cluster.index, _terms(cluster)])

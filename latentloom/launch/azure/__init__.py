@@ -1,1 +1,1 @@
-"""A config as a distributed command job on Azure Machine Learning."""
+"""Run a config as a distributed command job on Azure Machine Learning."""

@@ -22,7 +22,7 @@ _TOKENIZER = "tokenizer_pretrained_folder"
 
 @dataclass
 class Inputs:
-    config: dict[str, Any]  # with no path of this machine left in it
+    config: dict[str, Any]  # the config, with every local path removed
     declared: dict[str, dict[str, str]] = field(default_factory=dict)
     overrides: list[str] = field(default_factory=list)
 
@@ -35,7 +35,7 @@ class Inputs:
         ):
             if as_given[name].startswith(_ASSET):
                 inputs._set(node, name, key, inputs._declare(key, as_given[name]))
-            elif name == "class_data_root" and _is_still_to_draw(node):
+            elif name == "class_data_root" and _needs_class_images(node):
                 folder = re.sub(r"\W+", "_", key).removeprefix("dataloader_train_")
                 inputs._set(node, name, key, f"{OUTPUT}/{folder}")
             elif name == 0 and os.path.isdir(tokenizer := os.path.expanduser(node[0])):
@@ -71,7 +71,7 @@ class Inputs:
 
 
 def _path_keys(node: Any, key: str = "") -> Iterator[tuple[Any, Any, str]]:
-    """Each as its parent, its name there, and its whole key."""
+    """For each value that can be a path, yield its parent, its name there, and its full key."""
     for name, value in enumerate(node) if isinstance(node, list) else node.items():
         own = f"{key}.{name}".lstrip(".")
         can_be_path = name in (*_MODELS, *_DATA) or own.endswith(f"{_TOKENIZER}.0")
@@ -81,7 +81,7 @@ def _path_keys(node: Any, key: str = "") -> Iterator[tuple[Any, Any, str]]:
             yield node, name, own
 
 
-def _is_still_to_draw(dataset: dict[str, Any]) -> bool:
+def _needs_class_images(dataset: dict[str, Any]) -> bool:
     folder, wanted = Path(dataset["class_data_root"]), dataset.get("num_class_images") or 0
     if 0 < (count := len(list_images(folder))) < wanted:
         raise UserError(

@@ -1,4 +1,4 @@
-"""Write a job's folder: its YAML, its code and what its image is built from."""
+"""Write a job's folder: its YAML, its code and the build files of its Docker image."""
 
 import importlib.metadata
 import re
@@ -30,7 +30,7 @@ _JOB = Output(
 def write_job(
     folder: Path, inputs: Inputs, workspace: Workspace, nodes: int, experiment: str, restarts: int
 ) -> Path:
-    # The config, and so every prompt, travels as a file. The shell sees only keys and paths.
+    # The config, with all its prompts, is sent as a file. The shell sees only keys and paths.
     words = ["python", "-m", "latentloom", "train", "config.yaml", f"--max-restarts={restarts}"]
     job = {
         "type": "command",
@@ -55,7 +55,7 @@ def write_job(
 
 
 def _write_code(folder: Path, config: dict[str, Any]) -> None:
-    """This very installation, laid out as in its wheel."""
+    """Copy this installation of latentloom, with the same layout as its wheel."""
     package = folder / "latentloom"
     shutil.copytree(shipped.PACKAGE, package, ignore=_LITTER)
     for name, source in (("configs", shipped.CONFIGS), ("recipes", shipped.RECIPES)):

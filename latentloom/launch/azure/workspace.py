@@ -1,4 +1,4 @@
-"""The workspace that a ws_config.json names, and sending a job there."""
+"""Read the workspace from a ws_config.json, and submit a job to it."""
 
 from pathlib import Path
 from typing import Annotated
@@ -30,7 +30,7 @@ class Workspace(BaseModel):
             raise UserError(f"{file} must have exactly {keys}:{listing(faults)}") from None
 
     def submit(self, job_file: Path) -> tuple[str, str]:
-        """Uploads the job's code and local inputs. Returns its name and its page."""
+        """Upload the job's code and local inputs. Returns the job's name and its studio URL."""
         from azure.ai.ml import MLClient, load_job
         from azure.ai.ml.exceptions import MlException
         from azure.core.exceptions import AzureError, ClientAuthenticationError
@@ -40,7 +40,7 @@ class Workspace(BaseModel):
             DefaultAzureCredential,
         )
 
-        # The default alone would prefer a virtual machine's identity to the person's own.
+        # The default credential alone would prefer a virtual machine's identity to the user's.
         credential = ChainedTokenCredential(AzureCliCredential(), DefaultAzureCredential())
         client = MLClient(
             credential, self.subscription_id, self.resource_group, self.workspace_name

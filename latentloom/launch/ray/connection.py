@@ -1,4 +1,4 @@
-"""Join a Ray cluster, or start a private Ray that contacts nothing."""
+"""Join a Ray cluster, or start a private Ray instance that contacts no other host."""
 
 import logging
 import os
@@ -15,20 +15,24 @@ from latentloom.system.devices import DEVICES, Kind
 from latentloom.system.environment import variables
 from latentloom.system.errors import UserError
 
-# Ray reads these as it is imported. The second keeps its daemons on the loopback, on Linux too.
+# Ray reads these when it is imported. The second keeps its daemons on the loopback interface, and
+# despite its name it also works on Linux.
 _PRIVATE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
 log = logging.getLogger(__name__)
 
 
 class RayChoice(NamedTuple):
-    address: str | None = None  # None for a private Ray
+    address: str | None = None  # None starts a private Ray instance.
     device: Kind | None = None
 
 
 @contextmanager
 def connected(address: str | None, workers: int, quiet: bool = False) -> Iterator[None]:
-    """Import Ray only inside this. If `quiet`, its workers print only to its own logs."""
+    """Connect to Ray. Import Ray only inside this context.
+
+    If `quiet` is true, the workers print only to Ray's own logs.
+    """
     if address is None:
         os.environ.update(_PRIVATE, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     import ray
@@ -77,7 +81,7 @@ def _join(start: Callable[..., object], address: str) -> None:
 
 
 def _start_private(start: Callable[..., object], home: Path, workers: int) -> None:
-    # Without this file in its HOME, Ray asks the clouds' metadata addresses where it runs.
+    # Without this file in its HOME, Ray queries cloud metadata addresses to find out where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     cores = os.cpu_count() or 1
     for_workers = {
@@ -90,7 +94,7 @@ def _start_private(start: Callable[..., object], home: Path, workers: int) -> No
             "local",
             num_cpus=max(cores, workers),
             include_dashboard=False,
-            object_store_memory=2**28,  # It carries only a job or an image.
+            object_store_memory=2**28,  # The store holds only a job or an image.
             runtime_env={"env_vars": for_workers},
             _node_ip_address="127.0.0.1",
         )

@@ -1,4 +1,4 @@
-"""Run a job on Ray's TorchTrainer, and stand between its workers and the launcher."""
+"""Run a job on Ray's TorchTrainer, and relay messages between its workers and the launcher."""
 
 import os
 import shutil
@@ -19,14 +19,14 @@ from latentloom.system.devices import DEVICES
 from latentloom.system.errors import UserError
 from latentloom.system.stopping import StopRequest
 
-_RAY_S_INDEX, _MAILBOX = "checkpoint_manager_snapshot.json", ".ray-"
+_RAY_INDEX, _MAILBOX = "checkpoint_manager_snapshot.json", ".ray-"
 
 
 def drive(job: Job, address: str | None, restarts: int, stop: StopRequest) -> None:
-    # Reporting a checkpoint waits for Ray's next look at the workers.
+    # Reporting a checkpoint blocks until Ray next polls the workers, so poll often.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    # Ray would try to restore from it, and miss the checkpoints that have been pruned since.
-    (job.folder.path / _RAY_S_INDEX).unlink(missing_ok=True)
+    # Ray would try to restore from this index, and would not find the checkpoints pruned since.
+    (job.folder.path / _RAY_INDEX).unlink(missing_ok=True)
     for left_by_a_kill in job.folder.path.glob(f"{_MAILBOX}????????"):
         shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with (
@@ -68,7 +68,7 @@ def _trainer(job: Job, mailbox: Mailbox, restarts: int) -> Any:
             use_gpu=device == "cuda",
             resources_per_worker=resources_of(device),
         ),
-        # Ray's folder is the run's, so that it can list the checkpoints without copying them.
+        # Ray uses the run's folder, so that it can list the checkpoints without copying them.
         run_config=RunConfig(
             name=folder.name,
             storage_path=str(folder.parent),
@@ -78,7 +78,7 @@ def _trainer(job: Job, mailbox: Mailbox, restarts: int) -> Any:
 
 
 def _in_background(trainer: Any) -> "Future[object]":
-    """In a daemon, since a pool's thread would be waited for when the driver gives up."""
+    """Fit in a daemon thread. With a thread pool, the driver would wait for it when giving up."""
     result: Future[object] = Future()
 
     def fit() -> None:

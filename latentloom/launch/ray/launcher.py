@@ -1,4 +1,4 @@
-"""Leave a job's ranks to Ray. Its driver is a child, so that Ray's own output goes to a log."""
+"""Let Ray run a job's ranks. The driver is a child process, so that Ray's output goes to a log."""
 
 import pickle
 import tempfile
@@ -21,13 +21,13 @@ RESTARTS = 3
 
 class RayLauncher(Launcher):
     def __init__(self, cluster: Cluster, choice: RayChoice, restarts: int | None) -> None:
-        super().__init__(cluster)  # with no restarts of its own: they are Ray's to make
+        super().__init__(cluster)  # The launcher makes no restarts, because Ray does that.
         self._choice, self._restarts = choice, RESTARTS if restarts is None else restarts
 
     def probe(self, engine: str, wanted: str) -> Hardware:
-        """The workers' hardware, which on a cluster need not be this machine's.
+        """Detect the workers' hardware, which on a cluster may differ from this machine's.
 
-        What is `wanted` is already part of the choice of Ray.
+        `wanted` is ignored, because the `RayChoice` already names the device.
         """
         if self._choice.address:
             with tempfile.TemporaryDirectory() as folder:
@@ -54,7 +54,9 @@ def _probe_a_worker(choice: RayChoice, workers: int, file: Path) -> None:
         probe = ray.remote(engines.probe).options(**actor_options(device))
         try:
             hardware = ray.get(probe.remote("torch", device))
-        except UserError as error:  # Ray raises it as both kinds, with its traceback.
+        except UserError as error:
+            # Ray raises an error that is both a UserError and a RayError, with a traceback in its
+            # text.
             raise UserError(f"On Ray's worker: {getattr(error, 'cause', error)}") from None
         except ray.exceptions.RayError as error:
             last_line = str(error).strip().splitlines()[-1]

@@ -1,4 +1,4 @@
-"""How Ray's driver and its workers talk: through files in the run's folder, which they share."""
+"""Ray's driver and its workers communicate through files in the run's folder, which they share."""
 
 import json
 import os
@@ -24,13 +24,13 @@ class Mailbox:
         return StopRequest(self.folder)
 
     def count_start(self) -> int:
-        """How many starts came before this one."""
+        """Record that the workers have started, and return the number of earlier starts."""
         earlier = sum(name.endswith(".start") for name in os.listdir(self.folder))
         (self.folder / f"{earlier}.start").touch()
         return earlier
 
     def give_up(self, rank: int, failure: failures.Failure) -> None:
-        """For what a restart would only repeat."""
+        """Report a failure that a restart would only repeat."""
         write_text(self.folder / f"{rank}.failure", json.dumps(failures.as_record(failure)))
 
     def raise_failure(self) -> None:

@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def work(job: Job, mailbox: Mailbox) -> None:
-    """Ray calls it again on new workers after it has lost one."""
+    """Run one rank. After losing a worker, Ray calls this again on new workers."""
     rank = ray.train.get_context().get_world_rank()
     console.show_log(mailbox.screen.open("a", encoding="utf-8"))
     try:
@@ -51,7 +51,8 @@ def work(job: Job, mailbox: Mailbox) -> None:
         mailbox.give_up(
             rank, failure_of(f"rank{rank} failed", repr(error), None, mailbox.stop.is_worth_waiting)
         )
-    threading.Event().wait()  # The driver ends all workers, and none mistakes it for a crash.
+    # Wait for the driver to end all workers, so that none mistakes this exit for a crash.
+    threading.Event().wait()
 
 
 def _check_paths(job: Job) -> None:
@@ -86,7 +87,7 @@ class _Reporter:
         self._gauges: dict[str, Gauge] = {}
 
     def numbers(self, steps: int, values: Mapping[str, float]) -> None:
-        """Not through `ray.train.report`, which would hold every rank up at every step."""
+        """Set gauges. `ray.train.report` would block every rank at every step."""
         self._latest |= {"updates": steps, **values}
         for name, value in self._latest.items():
             if name not in self._gauges:
@@ -94,15 +95,15 @@ class _Reporter:
             self._gauges[name].set(value, {"run": self._folder.path.name})
 
     def image(self, steps: int, grid: Image) -> None:
-        """Ray has no place for one."""
+        """Do nothing, because Ray cannot show images."""
 
     def saved(self) -> None:
         latest = self._folder.latest(warn=False) if self._rank == 0 else None
         ray.train.report(
-            dict(self._latest),  # Ray reads it later.
+            dict(self._latest),  # Pass a copy, because Ray reads it later.
             latest and ray.train.Checkpoint.from_directory(latest.folder),
             checkpoint_upload_mode=ray.train.CheckpointUploadMode.NO_UPLOAD,
         )
 
     def close(self) -> None:
-        """Ray sends its metrics by itself."""
+        """Do nothing, because Ray sends its metrics by itself."""
