@@ -1,1 +1,1 @@
-"""Time the real training loop, on a real architecture with random weights if need be."""
+"""Time the real training loop, if necessary on a real architecture with random weights."""

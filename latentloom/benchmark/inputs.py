@@ -12,7 +12,7 @@ from latentloom.weights.files import write_weights
 
 
 def write_model(architecture: Architecture, folder: Path) -> None:
-    """With random weights. It loads a framework."""
+    """Write a model with random weights. This imports a framework."""
     meter, family = engines.meter(engines.choose()), architecture.family
     family.write_descriptions(folder, architecture.components)
     for component, config in architecture.components.items():
@@ -23,7 +23,7 @@ def write_model(architecture: Architecture, folder: Path) -> None:
 
 
 def write_images(folder: Path, count: int, size: int) -> None:
-    """As files, so that they are encoded before the first step, like a user's."""
+    """Write the images as files, so that they are encoded before the first step like a user's."""
     folder.mkdir()
     source = Synthetic(count, size)
     for index in range(count):

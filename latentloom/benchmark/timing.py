@@ -1,4 +1,4 @@
-"""Run a job cold, warm and eagerly, and work the figures out from its own metrics."""
+"""Run a job with a cold compile cache, a warm one and eagerly, and summarize its metrics."""
 
 import logging
 import math
@@ -17,14 +17,15 @@ from latentloom.system.json_files import read_json, read_records, write_json
 from latentloom.system.stopping import StopRequest
 from latentloom.training.rank import rank_of, run_rank
 
-STARTING = 3  # steps that compile, record and fill the queue, and are not timed as steps
+# The first steps compile, record CUDA graphs and fill the queue, so the step time excludes them.
+STARTING = 3
 
 log = logging.getLogger(__name__)
 
 
 class Timing(NamedTuple):
     job: Job
-    seconds: list[float]  # of each step
+    seconds: list[float]  # the duration of each step
     device: dict[str, Any]
 
     @property

@@ -44,7 +44,7 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-    # A config may import transformers, which otherwise reports on its own installation.
+    # A config may import transformers, which would otherwise warn about its own installation.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     console.show_log(sys.stdout)
     try:
@@ -76,7 +76,8 @@ def _parse(argv: list[str]) -> tuple[str, argparse.Namespace]:
         )
     if not argv or argv[0] not in COMMANDS:
         top.parse_args(argv[:1] or ["--help"])  # Prints help, the version or an error, and exits.
-    if argv[0] == "from-flags":  # The rest is another program's, and is taken as it stands.
+    if argv[0] == "from-flags":
+        # The remaining arguments are another program's, so keep them as they are.
         return argv[0], commands.choices[argv[0]].parse_args(argv[1:])
     # Only a parser without sub-commands can take flags and overrides in any order.
     return argv[0], commands.choices[argv[0]].parse_intermixed_args(argv[1:])

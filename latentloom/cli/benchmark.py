@@ -27,7 +27,7 @@ from latentloom.system.json_files import write_json
 from latentloom.system.ownership import Output, expanded, starts_with
 from latentloom.training.preflight import prepare, with_absolute_paths
 
-# A recipe, and what it needs besides.
+# For each method: its recipe, followed by any overrides that it needs.
 METHODS = {
     "lora": ("lora",),
     "boft": ("boft",),
@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
-    """Also writes the random model and the synthetic images, once the keys are checked."""
+    """Build and check the config, then write the random model and the synthetic images."""
     recipe, *needs = METHODS[arguments.method]
     config, architecture = load_config(recipe, needs), ARCHITECTURES.get(arguments.model)
     model = str(work / "model") if architecture else arguments.model
@@ -118,7 +118,8 @@ def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
     config.train.train_micro_batch_size = arguments.micro_batch or (None if arguments.batch else 1)
     config.train.ema.enabled = arguments.ema
     edit(config, arguments.overrides)
-    config.train.output_dir = str(work / "run")  # Each timing empties it.
+    # Each timed run clears this folder, so an override must not change it.
+    config.train.output_dir = str(work / "run")
     check(resolved := resolve(config))
     if not arguments.data:
         inputs.write_images(work / "data", 4, size)

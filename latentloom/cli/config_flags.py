@@ -54,7 +54,7 @@ def config_of(arguments: argparse.Namespace) -> DictConfig:
         overrides.remove(source)
     config = load_config(source, trust=arguments.trust_config)
     if arguments.demo:
-        # Which demo suits a config can depend on its overrides, and they also have the last word.
+        # Apply the overrides twice: they can decide which demo fits, and they must also win.
         edit(config, overrides)
         demo.apply(config)
     flags = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(Shorthand)}

@@ -19,7 +19,7 @@ from latentloom.runs.outputs import SCORES
 from latentloom.system.errors import UserError
 from latentloom.system.ownership import expanded
 
-# The paper's models, so that scores can be compared with published ones.
+# The DreamBooth paper's models, so that scores can be compared with published ones.
 DINO, CLIP = "facebook/dino-vits16", "openai/clip-vit-base-patch32"
 
 

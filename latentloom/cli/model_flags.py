@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def base_of(arguments: argparse.Namespace) -> PretrainedModel:
-    """Any download happens here, where its progress bar can be seen."""
+    """Find the model. Any download happens here, where the user can see its progress bar."""
     keys = {
         field.name: getattr(arguments, field.name) for field in dataclasses.fields(ModelOverrides)
     }

@@ -18,7 +18,8 @@ from latentloom.serving.server_config import BASE, Limits, ServerConfig, is_loop
 from latentloom.system import console, extras
 from latentloom.system.errors import UserError
 
-KEY_VARIABLE = "LATENTLOOM_API_KEY"  # Not a flag, which every user of the machine could read.
+# The key is not a flag, because every user of the machine can read a command line.
+KEY_VARIABLE = "LATENTLOOM_API_KEY"
 _SHORTEST_KEY = 16
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,8 @@ def run(arguments: argparse.Namespace) -> None:
     for flag in ("max_size", "max_steps", "max_count", "max_queue", "batch_size", "replicas"):
         require_at_least(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
     key, adapters, host = _api_key(arguments.host), _adapters(arguments), arguments.host
-    with _bound(host, arguments.port) as listener:  # before the model, which takes long to load
+    # Bind the port first, because the model takes a long time to load.
+    with _bound(host, arguments.port) as listener:
         base = model_flags.base_of(arguments)
         capabilities.enforce_model(base, engine)
         server_config = ServerConfig(

@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     if settings.train.output_dir.startswith("azureml:"):
         raise UserError("--out is a folder here, for the job's files. Azure chooses its output's.")
     inputs = Inputs.of(resolved)
-    # A mistake that is found here does not wait for a machine, or cost one.
+    # Check locally, so that a user error is found without waiting or paying for a machine.
     if inputs.has_assets:
         capabilities.enforce(settings, "torch")
         batch_sizes(settings.train, ranks)

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 
 def create_app(server_config: ServerConfig) -> FastAPI:
-    """Loads the model."""
+    """Load the model and build the app."""
     generator = MultiAdapterGenerator(
         server_config.base, server_config.patches(), server_config.precision, server_config.device
     )
@@ -41,7 +41,8 @@ def create_app(server_config: ServerConfig) -> FastAPI:
     app = FastAPI(
         title="latentloom",
         version=__version__,
-        docs_url=None,  # Both of FastAPI's own pages load their scripts from another site.
+        # Both of FastAPI's documentation pages load their scripts from another site.
+        docs_url=None,
         redoc_url=None,
         responses={status: {"model": Error} for status in ("4XX", "5XX")},
         exception_handlers=dict.fromkeys(
@@ -100,11 +101,12 @@ def _checked(body: messages.Generation, server_config: ServerConfig) -> Sampling
         how.check(server_config.base)
     except UserError as error:
         raise APIError(400, "invalid_value", str(error).replace("--size ", ""), "size") from None
-    return dataclasses.replace(how, size=width, height=height)  # one spelling, to batch by
+    # Make the size explicit, so that requests for the same size can be batched together.
+    return dataclasses.replace(how, size=width, height=height)
 
 
 async def _while_connected(work: Awaitable[T], request: Request) -> T:
-    """A client that has left gives up its place in the queue."""
+    """Wait for `work`. If the client disconnects, cancel it to free its place in the queue."""
     drawing, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([drawing, leaving], return_when=asyncio.FIRST_COMPLETED)

@@ -1,4 +1,4 @@
-"""What a request must pass before anything parses it: its key, its host and its length."""
+"""Check a request's API key, host and length before anything parses it."""
 
 import secrets
 from urllib.parse import urlsplit
@@ -38,11 +38,12 @@ class AuthMiddleware:
                 has_key and scheme.lower() == "bearer"
             ):
                 raise APIError(401, "invalid_api_key", "Send the API key as a Bearer token.")
-        # Without a key, any site that a browser here visits could point a name of its own at us.
+        # Without a key, any site that a local browser visits could point its own host name at this
+        # server (DNS rebinding).
         elif not _is_local(headers.get("host", "localhost")):
             message = "Without an API key, this server answers only to localhost."
             raise APIError(403, "host_not_allowed", message)
-        # Such a site can post the other types without the browser asking us first.
+        # Such a site could post other content types without the browser asking this server first.
         kind = headers.get("content-type", "").partition(";")[0].strip().lower()
         if scope["method"] == "POST" and kind != "application/json":
             raise APIError(415, "not_json", "Send the header Content-Type: application/json.")

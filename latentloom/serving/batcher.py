@@ -1,4 +1,4 @@
-"""One thread that draws for all requests, several at a time where they are compatible."""
+"""One thread generates the images for all requests, and batches the compatible ones."""
 
 import threading
 from concurrent.futures import Future
@@ -10,7 +10,7 @@ from latentloom.inference.generator import GenerationRequest, MultiAdapterGenera
 from latentloom.serving.errors import APIError
 from latentloom.serving.server_config import Limits
 
-Generated = tuple[Image, bool]  # and whether the safety checker blanked it
+Generated = tuple[Image, bool]  # an image, and whether the safety checker blanked it
 
 
 @dataclass(eq=False)
@@ -23,7 +23,7 @@ class _Order:
 
 
 class Batcher:
-    """The oldest order always goes next, so none can be starved by others of another kind."""
+    """The oldest request always goes next, so requests with other settings cannot starve it."""
 
     def __init__(self, generator: MultiAdapterGenerator, limits: Limits) -> None:
         self._generator, self._limits = generator, limits
@@ -39,7 +39,7 @@ class Batcher:
     def submit(
         self, model: str, how: Sampling, subjects: list[GenerationRequest]
     ) -> "Future[list[Generated]]":
-        """Canceling the result drops whatever has not been started."""
+        """Queue a request. Canceling the future drops the images that have not been started."""
         with self._changed:
             if self.waiting >= self._limits.queue:
                 message = f"{self.waiting} requests are waiting, which is the limit. Try again."
@@ -68,7 +68,7 @@ class Batcher:
             for (order, _), image in zip(batch, drawn, strict=True):
                 order.drawn.append(image)
             self.batches, self.pictures = self.batches + 1, self.pictures + len(batch)
-        except Exception as caught:  # The requests hear of it, and the server goes on.
+        except Exception as caught:  # Pass the error to the requests, and keep the server running.
             error = caught
         for order in {order for order, _ in batch}:
             is_over = error or len(order.drawn) == len(order.subjects)

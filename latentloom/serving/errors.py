@@ -1,4 +1,4 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Errors in the format that OpenAI's clients expect."""
 
 from pydantic import BaseModel
 from starlette.responses import JSONResponse
@@ -24,7 +24,7 @@ class APIError(Exception):
 
     def response(self) -> JSONResponse:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        # JSON lets a client send half of a surrogate pair, which UTF-8 cannot send back.
+        # JSON lets a client send half of a surrogate pair, which cannot be encoded as UTF-8.
         message, param = (
             x and x.encode(errors="replace").decode() for x in (str(self), self.param)
         )

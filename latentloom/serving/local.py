@@ -19,7 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class _Server(uvicorn.Server):
-    """uvicorn's own limit on stopping would also cut off images that are still being drawn."""
+    """Drops only stalled clients at shutdown.
+
+    uvicorn's own shutdown timeout would also cut off images that are still being generated.
+    """
 
     def __init__(self, config: uvicorn.Config, batcher: Batcher) -> None:
         super().__init__(config)
@@ -31,7 +34,7 @@ class _Server(uvicorn.Server):
         dropping.cancel()
 
     async def _drop_stalled_clients(self) -> None:
-        """Those that neither finish their request nor read its answer, once nothing is drawn."""
+        """Once generation is idle, drop clients that stall while sending or receiving."""
         idle_since = time.monotonic()
         while time.monotonic() - idle_since < STALLED_SECONDS:
             await asyncio.sleep(0.1)
@@ -42,13 +45,13 @@ class _Server(uvicorn.Server):
 
 
 def serve(server_config: ServerConfig, listener: socket.socket, ready: str) -> None:
-    """After SIGTERM or Ctrl-C, it answers the requests that it has accepted."""
+    """Serve until SIGTERM or Ctrl-C, then finish the requests that were already accepted."""
     with console.silenced():
         app = create_app(server_config)
     server, received = _Server(uvicorn.Config(app, log_level="warning"), app.state.batcher), []
 
     def stop(number: int) -> None:
-        """For a signal that comes before uvicorn listens, or that it raises again afterwards."""
+        """Handle a signal that arrives before uvicorn listens, or that it re-raises at exit."""
         received.append(number)
         server.should_exit = True
 

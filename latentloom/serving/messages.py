@@ -1,4 +1,4 @@
-"""The bodies of requests and answers. No field can name a file."""
+"""The request and response bodies. No field can name a file."""
 
 from typing import Annotated, Any, Literal
 
@@ -8,7 +8,7 @@ from latentloom import demo
 from latentloom.inference.generator import Sampling
 from latentloom.serving.server_config import BASE, ServerConfig
 
-SEEDS = 2**53  # as many as JavaScript can tell apart
+SEEDS = 2**53  # JavaScript represents integers exactly only up to this.
 Format = Literal["png", "jpeg", "webp"]
 
 
@@ -45,7 +45,7 @@ class Generation(BaseModel):
 
 
 def generation_for(server_config: ServerConfig) -> type[Generation]:
-    """With this server's limits and defaults, so that its OpenAPI document states them."""
+    """The request model with this server's limits and defaults, so that OpenAPI shows them."""
     limits = server_config.limits
     base = server_config.base
     usual: dict[str, Any] = {

@@ -13,7 +13,8 @@ from latentloom.system.errors import UserError
 from latentloom.system.stopping import Stopped, on_signal
 
 _NAME = "latentloom"
-# A replica is sent more than its queue holds, so that it refuses them itself and answers /health.
+# A replica is sent more requests than its queue holds, so that it rejects the excess itself and can
+# still answer /health.
 _SPARE_REQUESTS = 100
 
 log = logging.getLogger(__name__)

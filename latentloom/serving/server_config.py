@@ -1,4 +1,4 @@
-"""What a server offers, and to whom. It is all that a replica needs in order to start."""
+"""A server's models, limits and API key. This is all that a replica needs in order to start."""
 
 import ipaddress
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ BASE = "base"  # the name of the model without an adapter
 
 @dataclass(frozen=True)
 class Limits:
-    size: int  # of either side
+    size: int  # the largest width or height
     steps: int
     count: int
     queue: int  # requests that have been accepted and not answered
@@ -26,7 +26,7 @@ class Limits:
 @dataclass(frozen=True)
 class ServerConfig:
     base: PretrainedModel
-    adapters: dict[str, tuple[Path, float]]  # each with its scale
+    adapters: dict[str, tuple[Path, float]]  # the path and scale of each adapter, by name
     limits: Limits
     precision: str | None = None
     api_key: str | None = field(default=None, repr=False)

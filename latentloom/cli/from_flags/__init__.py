@@ -15,7 +15,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     name = parsing.identify(arguments.script, arguments.words)
     given = parsing.parse(name, arguments.words)
-    # diffusers keeps copies of its scripts that always use it, in a folder of that name.
+    # diffusers keeps the ONNX Runtime versions of its scripts in a folder named "onnxruntime".
     draft = rules.convert(given, on_onnx_runtime="onnxruntime" in arguments.script)
     sys.stdout.buffer.write(draft.as_python(name).encode())  # UTF-8, whatever the locale
     for note in draft.notes:

@@ -1,4 +1,4 @@
-"""A config in the making: the keys to set over a recipe, and what could not be carried over."""
+"""A config being built: the keys to set on top of a recipe, and notes on what was not converted."""
 
 import math
 from dataclasses import dataclass, field
@@ -11,14 +11,14 @@ DATASET = "dataloader.train.dataset[0]"
 
 
 class Call(NamedTuple):
-    """A LazyCall of latentloom's `target`, or of a dotted one."""
+    """A LazyCall. `target` is a name in latentloom, or a dotted path into another package."""
 
     target: str
     arguments: dict[str, Any]
 
 
 class Reference(str):
-    """Another key, as a value."""
+    """A value that refers to another config key."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class Draft:
             "",
             f"dataset = {DATASET}",
         ]
-        # A whole section comes before its keys.
+        # Sorting assigns a whole section before any key inside it.
         order = ("model", "dataloader", "dataset", "optim", "graph", "train")
         for key in sorted(self.keys, key=lambda key: (order.index(key.partition(".")[0]), key)):
             lines.append(f"{key} = {_literal(self.keys[key])}")

@@ -11,14 +11,14 @@ _HABANA = "optimum-habana/"
 
 
 class Arguments:
-    """It notes which flags are read, so that one that nothing reads can be named."""
+    """Parsed arguments. Tracks which flags are read, so that unused ones can be reported."""
 
     def __init__(self, script: Script, flags: dict[str, Flag], given: dict[str, Any]) -> None:
         self.script, self.flags, self._given = script, flags, given
         self._read: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        """None for a flag of another script."""
+        """The flag's value or default, or None if this script has no such flag."""
         self._read.add(name)
         flag = self.flags.get(name)
         return self._given.get(name, flag.default_in(self.script) if flag else None)
@@ -36,11 +36,11 @@ class _Parser(argparse.ArgumentParser):
 
 
 def identify(path: str, words: list[str]) -> str:
-    """Two of optimum-habana's scripts are named as diffusers', and differ in their flags."""
+    """Identify the script. Two in optimum-habana have diffusers' names, but different flags."""
     name = PurePath(path).name
     own = {f"--{x}" for x, flag in FLAGS.items() if set(flag.scripts) <= set("TDI")}
     has_own_flag = any(word.partition("=")[0] in own for word in words)
-    # Such a word is a flag's value if it comes right after one that takes a value.
+    # An adapter's name is only a flag's value if it directly follows a flag that takes one.
     valued = {f"--{x}" for x, flag in FLAGS.items() if flag.kind is not bool}
     has_adapter = any(
         b in ADAPTERS and a not in valued for a, b in zip(["", *words], words, strict=False)
@@ -62,7 +62,7 @@ def parse(name: str, words: list[str]) -> Arguments:
         for adapter, own in ADAPTERS.items():
             _add(commands.add_parser(adapter, add_help=False), own, script)
     parsed, unknown = parser.parse_known_args(words)
-    if unknown:  # Without their values, which may be secrets.
+    if unknown:  # Report only the flags' names, because their values may be secrets.
         names = [word.partition("=")[0] for word in unknown if word.startswith("-")] or unknown
         raise UserError(f"{name} has no {', '.join(names)}. Check the spelling.")
     given = vars(parsed)

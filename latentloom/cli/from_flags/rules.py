@@ -1,4 +1,4 @@
-"""From a script's arguments to a draft: the table's keys, then the flags that act together."""
+"""Convert a script's arguments to a draft: first the table's keys, then flags that interact."""
 
 import importlib.util
 
@@ -9,14 +9,14 @@ from latentloom.config.model import ORTHOGONAL
 from latentloom.families import hub
 from latentloom.system.errors import UserError
 
-# The scripts decay every parameter alike, and keep every checkpoint.
+# The scripts apply the same weight decay to every parameter, and keep every checkpoint.
 _EVERYWHERE = {
     "optim.params.weight_decay_norm": None,
     "optim.params.weight_decay_bias": None,
     "train.checkpointer.max_to_keep": None,
     "train.amp.enabled": False,
 }
-_HABANA_S_LINEAR_LAYERS = ["attention", "ff.net.*"]
+_HABANA_LINEAR_LAYERS = ["attention", "ff.net.*"]
 
 
 def convert(arguments: Arguments, on_onnx_runtime: bool) -> Draft:
@@ -43,7 +43,7 @@ def convert(arguments: Arguments, on_onnx_runtime: bool) -> Draft:
         draft.keys["graph.backend"] = "onnxruntime"
         if draft.keys.pop("train.activation_checkpoint.enabled", None):
             draft.notes.append("--gradient_checkpointing has no equivalent on ONNX Runtime.")
-    for name in arguments.unread():  # Only its name: its value may be a secret.
+    for name in arguments.unread():  # Report only the name, because the value may be a secret.
         reason = arguments.flags[name].becomes
         fate = f"has no equivalent: {reason}" if reason else "has no effect beside these flags"
         draft.notes.append(f"--{name} {fate}.")
@@ -67,7 +67,8 @@ def _data(arguments: Arguments, draft: Draft) -> None:
         if not keys["dataset.folder_name"]:
             raise UserError("The script needs --dataset_name or --train_data_dir.")
         for column in ("image_column", "caption_column"):
-            # The defaults are found unasked, also in a folder, which has no such columns.
+            # Leave default columns unset. They are found automatically, and an image folder has no
+            # such columns.
             if (name := arguments[column]) != arguments.flags[column].default:
                 keys[f"dataset.{column}"] = name
     elif folder := arguments["train_data_dir"]:
@@ -94,7 +95,7 @@ def _adapter(arguments: Arguments, draft: Draft) -> None:
         return
     layers = ["transformer", "resnet"]
     if kind in ORTHOGONAL:
-        layers = _HABANA_S_LINEAR_LAYERS + ["fc1", "fc2"] * arguments["train_text_encoder"]
+        layers = _HABANA_LINEAR_LAYERS + ["fc1", "fc2"] * arguments["train_text_encoder"]
         draft.notes.append(
             f"{kind} adapts attention and feed-forward layers here. The script adapts more."
         )
@@ -105,7 +106,7 @@ def _adapter(arguments: Arguments, draft: Draft) -> None:
             draft.notes.append(f"--{name} has no equivalent: {SHARED}.")
     draft.keys |= {"model.adapter": kind, "model.adapter_layers": layers}
     for key in ("model.boft_block_size", "model.boft_block_num"):
-        if draft.keys.get(key) == 0:  # PEFT's way of leaving it to the other
+        if draft.keys.get(key) == 0:  # In PEFT, 0 means that the other key decides.
             del draft.keys[key]
 
 
@@ -178,7 +179,7 @@ def _reports(arguments: Arguments, draft: Draft) -> None:
     for writer, package in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
         if wanted not in (writer, "all"):
             continue
-        # The scripts too go on without a tracker that is not installed.
+        # The scripts also continue without a tracker if it is not installed.
         if importlib.util.find_spec(package):
             draft.keys[f"train.writers.{writer}"] = True
         else:

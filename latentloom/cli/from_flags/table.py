@@ -10,22 +10,22 @@ REQUIRED = object()
 
 
 class Script(NamedTuple):
-    letter: str  # stands for it in FLAGS
+    letter: str  # identifies the script in FLAGS
     recipe: str
-    fixed: dict[str, Any]  # what it does whatever its flags
+    fixed: dict[str, Any]  # the settings that the script always uses, whatever its flags
     note: str = ""
 
 
 class Lacking(str):
-    """No equivalent, and why."""
+    """Marks a flag that has no equivalent. The string is the reason."""
 
 
 class Flag(NamedTuple):
     scripts: str
     kind: type  # bool for a switch, list for one or more words
-    becomes: str | None = None  # a key, a `Lacking`, or None where rules.py reads it
+    becomes: str | None = None  # a config key, a `Lacking`, or None if rules.py handles the flag
     default: Any = None
-    own_defaults: dict[str, Any] | None = None  # by the scripts' letters
+    own_defaults: dict[str, Any] | None = None  # defaults that differ, keyed by script letters
 
     def default_in(self, script: Script) -> Any:
         own = (x for letters, x in (self.own_defaults or {}).items() if script.letter in letters)
@@ -73,7 +73,7 @@ _RATES = Lacking("speeds are medians of recent steps, and so leave the first out
 _OWN_FOLDER = Lacking("everything goes into the run's folder")
 _OWN_SCHEDULER = Lacking("samples use the model's own")
 _DEEPFLOYD = Lacking("it is for DeepFloyd IF, which is not supported")
-_ALL = "tdliTDI"  # but MosaicML's
+_ALL = "tdliTDI"  # every script except MosaicML's
 
 FLAGS: dict[str, Flag] = {
     # The model
@@ -232,7 +232,8 @@ FLAGS: dict[str, Flag] = {
     "wandb_key": Flag("D", str, Lacking("set WANDB_API_KEY")),
 }
 
-# optimum-habana's train_dreambooth.py ends in one of these words, and then takes its flags.
+# optimum-habana's train_dreambooth.py takes a key of ADAPTERS as its last positional argument,
+# followed by that adapter's flags.
 SHARED = Lacking("the text encoder's adapter has the UNet's settings")
 _SIZES = {
     "unet_r": Flag("D", int, "model.lora_rank", 8),
