@@ -79,7 +79,7 @@ def _curves(metrics: Sequence[Record], validation: Sequence[Record]) -> str:
 
 def _scores(content: Record) -> str:
     keys = [key for key in COLUMNS if key in content["scores"][0]]
-    rows = [f"<tr>{_each('th', ['Checkpoint', 'Updates', *map(COLUMNS.get, keys)])}</tr>"]
+    rows = [f"<tr>{_each('th', ['Checkpoint', 'Steps', *map(COLUMNS.get, keys)])}</tr>"]
     for row in content["scores"]:
         is_best = row["checkpoint"] == content["best"]
         name = row["checkpoint"] + " (best)" * is_best

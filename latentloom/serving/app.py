@@ -59,12 +59,12 @@ def create_app(server_config: ServerConfig) -> FastAPI:
     async def generate(body: limited, request: Request) -> messages.Pictures:
         how = _checked(body, server_config)
         first = secrets.randbelow(2**32) if body.seed is None else body.seed
-        subjects = [
+        wanted = [
             GenerationRequest(body.prompt, body.negative_prompt, first + n) for n in range(body.n)
         ]
-        drawing = asyncio.wrap_future(batcher.submit(body.model, how, subjects))
-        drawn = await _while_connected(drawing, request)
-        data = await asyncio.to_thread(_encoded, drawn, first, body.output_format)
+        generating = asyncio.wrap_future(batcher.submit(body.model, how, wanted))
+        generated = await _while_connected(generating, request)
+        data = await asyncio.to_thread(_encoded, generated, first, body.output_format)
         return messages.Pictures(
             created=int(time.time()), data=data, output_format=body.output_format
         )
@@ -77,8 +77,9 @@ def create_app(server_config: ServerConfig) -> FastAPI:
 
     @app.get("/health")
     async def health() -> messages.Health:
-        counts = {name: getattr(batcher, name) for name in ("waiting", "batches", "pictures")}
-        return messages.Health(**counts)
+        return messages.Health(
+            waiting=batcher.waiting, batches=batcher.batches, pictures=batcher.images
+        )
 
     async def page(request: Request) -> FileResponse:
         file = Path(__file__).with_name("page") / _PAGE[request.scope["path"]]
@@ -107,25 +108,25 @@ def _checked(body: messages.Generation, server_config: ServerConfig) -> Sampling
 
 async def _while_connected(work: Awaitable[T], request: Request) -> T:
     """Wait for `work`. If the client disconnects, cancel it to free its place in the queue."""
-    drawing, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    generating, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
-        await asyncio.wait([drawing, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if not drawing.done():
+        await asyncio.wait([generating, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not generating.done():
             raise APIError(499, "client_left", "The client has closed the connection.")
-        if error := drawing.exception():
+        if error := generating.exception():
             log.error("Generation failed.", exc_info=error)
             if is_out_of_memory(repr(error)):
                 raise APIError(503, "out_of_memory", "Memory ran out. Try a smaller size.")
             raise APIError(500, "drawing_failed", "Generation failed. The server's log says why.")
-        return drawing.result()
+        return generating.result()
     finally:
-        drawing.cancel()
+        generating.cancel()
         leaving.cancel()
 
 
-def _encoded(drawn: list[Generated], first_seed: int, kind: str) -> list[messages.Picture]:
+def _encoded(generated: list[Generated], first_seed: int, kind: str) -> list[messages.Picture]:
     images = []
-    for seed, (image, blanked) in enumerate(drawn, start=first_seed):
+    for seed, (image, blanked) in enumerate(generated, start=first_seed):
         image.save(file := io.BytesIO(), kind, quality=95)
         text = base64.b64encode(file.getvalue()).decode()
         images.append(messages.Picture(b64_json=text, seed=seed, blanked=blanked))
