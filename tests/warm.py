@@ -1,8 +1,9 @@
-"""Run commands in forks of a process that has imported PyTorch, which saves nine seconds each.
+"""Run commands in forks of a process that has imported PyTorch, which saves over ten seconds each.
 
 Only the start differs: launcher and ranks are real processes, running the product's own code.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -12,10 +13,21 @@ import types
 from latentloom import cli
 from latentloom.launch import child, processes
 
+# What a command imports sooner or later.
+PRELOADED = [
+    "latentloom.cli",
+    "latentloom.launch.child",
+    "latentloom.engines.pytorch.engine",
+    "latentloom.engines.pytorch.pipeline",
+    "latentloom.model.families.stable_diffusion",
+    "diffusers.pipelines.stable_diffusion.pipeline_stable_diffusion",
+    "diffusers.pipelines.stable_diffusion_xl.pipeline_stable_diffusion_xl",
+    "peft",
+    "sympy.tensor.tensor",
+    "torch._inductor.compile_fx",
+]
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["warm", "latentloom.engines.pytorch.engine", "latentloom.engines.pytorch.pipeline"]
-)
+CONTEXT.set_forkserver_preload(PRELOADED)
 
 
 class Command:
@@ -35,6 +47,8 @@ class Command:
 
 
 def _launch(arguments, cwd, environment, stdout, stderr, network):
+    assert set(PRELOADED) <= set(sys.modules)  # The fork server hides a failed import.
+    gc.freeze()  # A collection would copy every page that holds an inherited object.
     if network:
         network.enter()
     os.chdir(cwd)
