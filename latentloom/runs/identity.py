@@ -36,6 +36,7 @@ METHOD = tuple(
 )
 OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
 FAMILY = "family"
+_SHOWN = {"updates": "steps"}  # stored keys that messages and --allow-change know by another name
 TOKENIZER_SOURCE = "tokenizer_folder"  # The value is None if the model's own tokenizer is used.
 # These keys say where files are. Only the content is compared, so the files may move.
 _LOCATIONS = (
@@ -129,12 +130,14 @@ def check_resumable(
             f"{checkpoint.folder} holds the state of {checkpoint.run.get(OPTIMIZER, 'AdamW')}. "
             "To change the optimizer, start a new run with train.load_weight."
         )
+    stored = {shown: key for key, shown in _SHOWN.items()}
+    allowed = [stored.get(key, key) for key in allowed]
     for key in allowed:
         if key not in (*now, "all"):
             raise UserError(f"--allow-change {key}: resuming does not compare that. Leave it out.")
     changed = differences(checkpoint.run, now)
     if refused := [key for key in changed if key not in allowed and "all" not in allowed]:
-        flags = " ".join(f"--allow-change '{key}'" for key in refused)
+        flags = " ".join(f"--allow-change '{_SHOWN.get(key, key)}'" for key in refused)
         raise UserError(
             f"The run has changed since {checkpoint.folder}:"
             f"{listing([changed[key] for key in refused])}\n"
@@ -201,7 +204,7 @@ def _changes(
         if key == "model":
             was, is_now = (f"{run['model.model_path']} at {run[key][:8]}" for run in (then, now))
             return f"model: the base was {was}, and is now {is_now}"
-        return f"{key} was {then.get(key)!r} and is now {now[key]!r}"
+        return f"{_SHOWN.get(key, key)} was {then.get(key)!r} and is now {now[key]!r}"
 
     return {key: change(key) for key in keys if then.get(key) != now[key]}
 

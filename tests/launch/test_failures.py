@@ -279,7 +279,7 @@ def test_out_of_memory_says_what_to_change_and_auto_does_it(tiny, photos, tmp_pa
     assert Checkpoint.open(tmp_path / "model_final").run["train.global_batch_size"] == 512
 
     again = (*words, "train.train_micro_batch_size=auto", "train.train_iter=2", "--out", tmp_path)
-    again += ("--resume", "--allow-change=updates")
+    again += ("--resume", "--allow-change=steps")
     resumed = with_little_memory(*again).finish().stdout
     assert f"512 = micro batch {tried[-1][0]} x" in resumed and "Trying" not in resumed
     assert "memory_plan.json" in resumed
