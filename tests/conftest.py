@@ -71,6 +71,7 @@ def sealed(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     quiet = dict(RAY_USAGE_STATS_ENABLED=0, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0)
+    quiet["RAY_worker_niceness"] = 0  # At Ray's usual low priority, other tests would starve it.
     with networks.loopback_only() as network:
         yield dict(network=network, late=dict(quiet, HOME=home, GLOO_SOCKET_IFNAME="lo"))
 

@@ -116,7 +116,7 @@ def test_the_rates_are_those_of_diffusers(convert, name, warmup):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=5e-6)
     theirs = get_scheduler(name, optimizer, num_warmup_steps=warmup, num_training_steps=10, power=2)
     np.testing.assert_allclose(
-        job_for(file).rates(), [5e-6 * theirs.lr_lambdas[0](t) for t in range(10)]
+        job_for(file).learning_rates(), [5e-6 * theirs.lr_lambdas[0](t) for t in range(10)]
     )
 
 

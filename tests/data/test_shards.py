@@ -36,7 +36,7 @@ WRITTEN = sorted(path.name for path in SHARDS.iterdir())
 def test_shards_from_the_real_writers(name):
     corpus = pickle.loads(pickle.dumps(corpus_of(SHARDS / name)))
     assert captions_of(corpus) == [f"sample {i} é" for i in range(6)]
-    images = [decode(corpus.parts[0].images.source.read(i).image) for i in range(6)]
+    images = [decode(corpus.subsets[0].images.source.read(i).image) for i in range(6)]
     expected = [np.full((8, 16, 3), (20 * i, 0, 200)) for i in range(6)]
     np.testing.assert_allclose(np.array(list(map(np.asarray, images)), int), expected, atol=4)
 
