@@ -11,6 +11,10 @@ optim = LazyCall(AdamW)(
         weight_decay_bias=0.0,
         # A separate learning rate for the text encoder. None uses `lr`.
         text_encoder_lr=None,
+        # Likewise for SDXL's second text encoder. None uses `text_encoder_lr`.
+        text_encoder_2_lr=None,
+        # LoRA+: multiply the learning rate of each LoRA's up matrix by this.
+        lora_plus_ratio=None,
     ),
     lr=1e-4,
     weight_decay=0.01,

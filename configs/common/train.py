@@ -29,6 +29,16 @@ train = dict(
     # Offset noise: the standard deviation of extra noise that is constant across each latent
     # channel. It is commonly used to help with very dark or very bright images.
     noise_offset=0.0,
+    # Multi-resolution (pyramid) noise: add up to `iterations` layers of ever coarser noise, each
+    # weaker than the last by the factor `discount`. 6 is the usual number.
+    multires_noise=dict(iterations=0, discount=0.3),
+    # Train only on timesteps from `min_timestep` up to, but not including, `max_timestep`.
+    min_timestep=None,
+    max_timestep=None,
+    # The loss of each element: "mse", "l1", "huber" or "smooth_l1". The last two are quadratic for
+    # errors below a threshold that `huber_c` and `huber_schedule` set, and linear above it.
+    # `function(prediction, target)` is your own loss, which replaces `kind`.
+    loss=dict(kind="mse", huber_c=0.1, huber_schedule="snr", function=None),
     # Use only GPU kernels that give bit-identical results from run to run. They are slower.
     deterministic=False,
     # Mixed precision. The trained weights stay in fp32. "auto" chooses bf16 if the engine and the
@@ -56,9 +66,38 @@ train = dict(
     # averaged over `samples` samples, in at most `eval_iter` batches. The images come from `data`,
     # or from the training data if that is None.
     evaluation=dict(enabled=False, eval_period=5000, eval_iter=1e5, samples=64, data=None),
-    # Every `period` steps, generate a grid of sample images, with a row for each prompt and a
-    # column for each of `num` seeds.
-    samples=dict(prompts=[], period=250, num=4, seed=0, steps=30, guidance=7.5, negative_prompt=""),
+    # Generate a grid of sample images, with a row for each prompt and a column for each of `num`
+    # seeds. Without prompts, `captions` of the training captions are used. A grid is due every
+    # `period` steps and every n epochs, where n is raised until there are `at_most` grids.
+    samples=dict(
+        prompts=[],
+        captions=0,
+        period=250,
+        every_n_epochs=None,
+        at_most=None,
+        num=4,
+        seed=0,
+        steps=30,
+        guidance=7.5,
+        negative_prompt="",
+        size=None,  # a side or "WIDTHxHEIGHT"; None is the training size
+        sampler=None,  # None is the model's own
+    ),
+    # Write the adapter to adapters/ in the run's folder, as a file that ComfyUI and A1111 load. The
+    # files are due as samples are, and are never pruned. `name` defaults to the folder's.
+    adapter_files=dict(
+        enabled=False, period=None, every_n_epochs=1, at_most=20, name=None, dtype="fp16"
+    ),
+    # Score the weights during the run, and never prune the best checkpoint. The metric is "scores"
+    # (DINO and CLIP, on each sample grid) or "validation_loss". Stop early after `patience`
+    # scores in a row that are no better.
+    keep_best=dict(
+        enabled=False,
+        metric="scores",
+        patience=None,
+        dino="facebook/dino-vits16",
+        clip="openai/clip-vit-base-patch32",
+    ),
     # Also send the metrics and sample images to TensorBoard or to Weights & Biases.
     writers=dict(tensorboard=False, wandb=False, wandb_project="latentloom", wandb_name=None),
     # These three apply only to OneFlow on several GPUs.

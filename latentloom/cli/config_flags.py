@@ -8,6 +8,7 @@ from omegaconf import DictConfig
 
 from latentloom import demo
 from latentloom.config.files import edit, load_config
+from latentloom.config.presets import OPTIMIZERS, SCHEDULES
 from latentloom.config.shorthand import Shorthand
 from latentloom.system import shipped
 from latentloom.system.errors import UserError
@@ -28,9 +29,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="a diffusers folder, a single file or a name on the hub; sets the tokenizer too",
     )
     add("--data", help="a folder, shards, a URL or a dataset on the hub")
-    add("--prompt", help="the prompt of the subject's images")
+    add("--prompt", help="one prompt for all of the subject's images, in place of their captions")
+    add("--trigger", help="a word to put in front of every caption")
     add("--class-data", help="the folder of class images, for prior preservation")
     add("--class-prompt", help="the prompt of the class images")
+    add("--epochs", type=float, help="how many times to go through the images")
+    add("--steps", type=int, help="how many steps to train for, in place of --epochs")
+    add("--lr", type=float, help="the learning rate")
+    add("--rank", type=int, help="the rank of the LoRA")
+    add("--batch", type=int, help="the images in each step, over all ranks, without class images")
+    add("--optimizer", metavar="NAME", help=f"one of {', '.join(OPTIMIZERS)}")
+    add("--lr-scheduler", metavar="NAME", help=f"one of {', '.join(SCHEDULES)}")
     add("--size", type=int, help="the resolution to train at, in pixels")
     add("--buckets", type=int, help="train on at most this many shapes, not on squares")
     add("--skip-bad", action="store_true", help="leave out broken or uncaptioned images")

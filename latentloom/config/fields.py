@@ -1,5 +1,7 @@
 """Building blocks for config classes: a validating dataclass, and field types with ranges."""
 
+import re
+from numbers import Integral
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -15,12 +17,23 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def width_and_height(size: Any) -> tuple[int, int]:
+    """Read a square's side, a pair, or "WIDTHxHEIGHT"."""
+    if isinstance(size, str) and re.fullmatch(r"\d{1,9}([xX]\d{1,9})?", size):
+        size = [int(side) for side in size.lower().split("x")]
+    sides = list(as_list(size))
+    if len(sides) not in (1, 2) or not all(isinstance(side, Integral) for side in sides):
+        raise ValueError(f"give a number of pixels or WIDTHxHEIGHT, such as 512x768, not {size!r}.")
+    return int(sides[0]), int(sides[-1])
+
+
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=limits.IMAGE_SIDE)]
+ImageSize = Annotated[tuple[int, int], BeforeValidator(width_and_height)]
 Steps = Annotated[int, Field(ge=0, le=limits.STEPS)]
 Prompt = Annotated[str, Field(max_length=limits.CAPTION_CHARACTERS)]
 Texts = Annotated[list[str], BeforeValidator(as_list)]

@@ -12,8 +12,10 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from latentloom.config.embedded import Opaque, embedded_only, is_embeddable
 from latentloom.config.lazy import TARGET, as_config, importable_name
-from latentloom.config.overrides import apply_override, escaped
+from latentloom.config.overrides import apply_override, assign, escaped
+from latentloom.config.presets import OPTIMIZERS
 from latentloom.config.python_files import get_config, load_python
 from latentloom.config.secrets import refuse_secrets
 from latentloom.config.targets import TARGETS
@@ -22,15 +24,16 @@ from latentloom.system.errors import UserError, unknown_key
 from latentloom.system.nesting import check_yaml
 
 SECTIONS = ("model", "dataloader", "optim", "graph", "train")
+Overrides = Sequence[str] | Mapping[str, Any]
 _OPTIMIZERS = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*")
 
 
 def load_config(
-    source: str | os.PathLike[str], overrides: Sequence[str] = (), *, trust: bool = False
+    source: str | os.PathLike[str], overrides: Overrides = (), *, trust: bool = False
 ) -> DictConfig:
     """Load a recipe by name, a .py file or a run's config.yaml, and apply `key=value` overrides.
 
-    YAML may name only latentloom's classes and PyTorch's or bitsandbytes' optimizers as targets,
+    YAML may name only latentloom's classes and well-known optimizers as targets,
     unless you `trust` it to run code.
     """
     file = Path(source).expanduser()
@@ -53,13 +56,17 @@ def load_config(
     return config
 
 
-def edit(config: DictConfig, overrides: Sequence[str]) -> None:
+def edit(config: DictConfig, overrides: Overrides) -> None:
+    """Apply `key=value` strings, or a mapping from keys to values."""
     train, graph = get_config("common/train.py").train, get_config("common/models/graph.py").graph
     defaults = as_config({"train": train, "graph": graph})
     with _config_errors():
         _refill(config, defaults)
         for override in overrides:
-            apply_override(config, override)
+            if isinstance(overrides, Mapping):
+                assign(config, override, _as_given(override, overrides[override]))
+            else:
+                apply_override(config, override)
             _refill(config, defaults)
 
 
@@ -76,6 +83,12 @@ def resolve(config: DictConfig) -> dict[str, Any]:
 
 def as_yaml(resolved: dict[str, Any]) -> str:
     return OmegaConf.to_yaml(_escape_all(resolved))
+
+
+def _as_given(key: str, value: Any) -> Any:
+    if is_embeddable(key, value) and not isinstance(value, DictConfig):
+        return Opaque(value)
+    return escaped(value) if isinstance(value, str) else value
 
 
 @contextmanager
@@ -105,6 +118,7 @@ def _load_yaml(file: Path) -> DictConfig:
 def _refuse_external_targets(node: Any, file: Path) -> None:
     if isinstance(node, dict):
         own = {f"latentloom.{kind.__name__}" for kind in TARGETS}
+        own |= {preset[TARGET] for preset in OPTIMIZERS.values()}
         target = str(node.get(TARGET))
         is_known = target in own or _OPTIMIZERS.fullmatch(target)
         if TARGET in node and not is_known:
@@ -129,6 +143,8 @@ def _refill(node: Any, defaults: DictConfig) -> None:
 
 
 def _plain(value: Any, key: str) -> Any:
+    if is_embeddable(key, value):
+        return embedded_only(value)
     if isinstance(value, Mapping):
         return {name: _plain(item, f"{key}.{name}") for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -150,4 +166,4 @@ def _escape_all(value: Any) -> Any:
         return {name: _escape_all(item) for name, item in value.items()}
     if isinstance(value, list):
         return [_escape_all(item) for item in value]
-    return escaped(value) if isinstance(value, str) else value
+    return escaped(str(value)) if isinstance(value, str) else value

@@ -16,7 +16,7 @@ ORTHOGONAL = ("boft", "oft")
 # Keys that apply only to some training methods: the methods, and how a user selects one of them.
 _KEYS_OF = {
     ("lora_rank", "lora_alpha"): (LOW_RANK, "model.train_with_lora=True"),
-    ("lora_weights",): (("lora",), "a plain LoRA: model.train_with_lora=True"),
+    ("lora_weights", "lora_dropout"): (("lora",), "a plain LoRA: model.train_with_lora=True"),
     ("adapter_layers",): ((*LOW_RANK, *ORTHOGONAL), "an adapter: set model.adapter"),
     ("boft_block_size", "boft_block_num"): (ORTHOGONAL, "model.adapter=boft or oft"),
     ("boft_n_butterfly_factor", "boft_dropout"): (("boft",), "model.adapter=boft"),
@@ -46,6 +46,7 @@ class StableDiffusion:
     adapter: Literal["lora", "boft", "dora", "loha", "lokr", "oft"] | None = None
     adapter_layers: Annotated[Texts, Field(min_length=1)] | None = None
     lora_weights: str | None = None
+    lora_dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     boft_block_size: Annotated[int, Field(ge=2)] | None = None
     boft_block_num: Count | None = None
     boft_n_butterfly_factor: Count | None = None

@@ -1,5 +1,6 @@
 """The optimizer, as data that an engine can build."""
 
+import importlib.util
 import inspect
 from collections import defaultdict
 from collections.abc import Mapping
@@ -13,6 +14,13 @@ from latentloom.config.lazy import check_names, locate
 from latentloom.system.errors import UserError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+# The name that pip knows each module by.
+OPTIMIZER_PACKAGES = {
+    "bitsandbytes": "bitsandbytes",
+    "lion_pytorch": "lion-pytorch",
+    "prodigyopt": "prodigyopt",
+    "schedulefree": "schedulefree",
+}
 
 
 @spec
@@ -24,12 +32,14 @@ class OptimizerParams:
     weight_decay_norm: NonNegative | None = None
     weight_decay_bias: NonNegative | None = None
     text_encoder_lr: NonNegative | None = None
+    text_encoder_2_lr: NonNegative | None = None
+    lora_plus_ratio: Positive | None = None
 
 
 class Group(NamedTuple):
     parameters: list[Any]
     weight_decay: float | None  # None means the optimizer's default.
-    has_text_lr: bool
+    lr: float  # the peak of the group's schedule
 
 
 @spec
@@ -48,11 +58,30 @@ class Optimizer:
         return self.weight_decay
 
     def groups(self, parameters: Mapping[str, Any]) -> list[Group]:
-        members, has_text_lr = defaultdict(list), self.params.text_encoder_lr is not None
+        """Group by which settings apply, not by their values, which may change on resuming."""
+        members, params = defaultdict(list), self.params
         for name, parameter in parameters.items():
-            is_text = has_text_lr and name.startswith("text_encoder")
-            members[self.decay_of(name), is_text].append(parameter)
-        return [Group(group, *key) for key, group in members.items()]
+            is_boosted = params.lora_plus_ratio is not None and ".lora_B." in name
+            members[self.decay_of(name), self._own_rate(name), is_boosted].append(parameter)
+        groups = []
+        for (decay, key, is_boosted), group in members.items():
+            lr = getattr(params, key) if key else self.lr
+            groups.append(Group(group, decay, lr * params.lora_plus_ratio if is_boosted else lr))
+        return groups
+
+    @property
+    def has_one_rate(self) -> bool:
+        params = self.params
+        own = {params.text_encoder_lr, params.text_encoder_2_lr}
+        return own <= {None, self.lr} and params.lora_plus_ratio in (None, 1)
+
+    def _own_rate(self, name: str) -> str | None:
+        """The key in `params` of the learning rate that replaces `lr` for this parameter."""
+        if name.startswith("text_encoder_2.") and self.params.text_encoder_2_lr is not None:
+            return "text_encoder_2_lr"
+        if name.startswith("text_encoder") and self.params.text_encoder_lr is not None:
+            return "text_encoder_lr"
+        return None
 
 
 @spec
@@ -79,13 +108,16 @@ class ExternalOptimizerConfig(Optimizer):
         return own | decay
 
     def locate(self) -> Any:
+        package = self.target.partition(".")[0]
+        if package in OPTIMIZER_PACKAGES and not importlib.util.find_spec(package):
+            raise UserError(f"{self.target} needs `pip install {OPTIMIZER_PACKAGES[package]}`.")
         kind = locate(self.target, "optim")
         if not (inspect.isclass(kind) and hasattr(kind, "add_param_group")):
             raise UserError(f"optim must be a LazyCall of an optimizer, not of {self.target}.")
-        if hasattr(kind, "eval"):
+        if package == "prodigyopt" and not self.has_one_rate:
             raise UserError(
-                f"{self.target} keeps other weights for training than for use, and checkpoints "
-                "would hold the wrong ones. Choose another optimizer."
+                "Prodigy finds one learning rate for all parameters. Set text_encoder_lr, "
+                "text_encoder_2_lr and lora_plus_ratio in optim.params to None."
             )
         check_names(kind, self.keywords, "optim")
         return kind

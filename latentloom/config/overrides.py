@@ -8,10 +8,12 @@ from typing import Any
 import yaml
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from latentloom.config.presets import use_optimizer, use_schedule
 from latentloom.system.errors import UserError, unknown_key
 from latentloom.system.nesting import check_yaml
 
 _WORDS = {"true": True, "false": False, "null": None, "none": None}
+_BY_NAME = {"optim": use_optimizer, "train.scheduler": use_schedule}
 
 
 def apply_override(config: DictConfig, override: str) -> None:
@@ -31,7 +33,15 @@ def apply_override(config: DictConfig, override: str) -> None:
         raise UserError(f"Cannot read the value of {key}: {error}.") from None
     if holds_text and not isinstance(value, str):
         value = text
-    OmegaConf.update(node, str(last), value, merge=False)
+    assign(config, key, value)
+
+
+def assign(config: DictConfig, key: str, value: Any) -> None:
+    if key in _BY_NAME and isinstance(value, str):
+        _BY_NAME[key](config, value)
+    else:
+        node, last = _parent(config, key)
+        OmegaConf.update(node, str(last), value, merge=False)
 
 
 def escaped(text: str) -> str:

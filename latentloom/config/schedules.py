@@ -16,17 +16,22 @@ class Schedule:
     _: KW_ONLY
     warmup_factor: Share = 0.001
     warmup_method: Literal["linear", "constant"] = "linear"
+    decay_after_warmup: bool = False
 
     def decay(self, base: float, t: Floats, total: int) -> Floats:
         raise NotImplementedError
 
     def rates(self, base: float, total: int, warmup: int) -> Floats:
         t = np.arange(max(total, warmup) + 1, dtype=np.float64)
-        # If the warm-up is longer than the run, it ramps toward the base learning rate.
-        rates = self.decay(base, t, total) if warmup <= total else np.full_like(t, base)
+        if warmup > total:  # The warm-up ramps toward the base learning rate, and never ends.
+            rates = np.full_like(t, base)
+        elif self.decay_after_warmup:
+            rates = self.decay(base, np.maximum(t - warmup, 0), max(total - warmup, 1))
+        else:
+            rates = self.decay(base, t, total)
         first = self.warmup_factor * base
         if self.warmup_method == "linear" and warmup:
-            # The decay starts at step 0, so the warm-up ends on the decay curve, not at `base`.
+            # The warm-up ends on the decay curve, which may be below `base` by then.
             rates[:warmup] = first + (rates[warmup] - first) * t[:warmup] / warmup
         else:
             rates[:warmup] = first
@@ -57,6 +62,14 @@ class WarmupCosineAnnealingLR(Schedule):
 
     def decay(self, base: float, t: Floats, total: int) -> Floats:
         return self.eta_min + (base - self.eta_min) * _half_cosine(t, total)
+
+
+@spec
+class WarmupCosineRestartsLR(Schedule):
+    cycles: Count = 1
+
+    def decay(self, base: float, t: Floats, total: int) -> Floats:
+        return base * _half_cosine(t * self.cycles % total, total)
 
 
 @spec

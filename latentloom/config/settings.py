@@ -5,9 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from latentloom.config import embedded
 from latentloom.config.datasets import TrainLoader
+from latentloom.config.embedded import embedded_only
 from latentloom.config.fields import (
     Count,
+    ImageSize,
     Natural,
     NonNegative,
     Positive,
@@ -79,9 +82,57 @@ class Evaluation(Switch):
 
 
 @spec
-class Samples:
+class Recurring:
+    """Something that a run does every so many steps or epochs, and after its last step."""
+
+    period: Count | None
+    every_n_epochs: Count | None
+    at_most: Count | None
+
+
+@spec
+class AdapterFiles(Recurring):
+    enabled: bool
+    name: Annotated[str, Field(pattern=r'^[^.\\/:*?"<>|\x00-\x1f][^\\/:*?"<>|\x00-\x1f]*$')] | None
+    dtype: Literal["fp16", "fp32"]
+
+
+@spec
+class KeepBest(Switch):
+    metric: Literal["scores", "validation_loss"]
+    patience: Count | None
+    dino: str | None
+    clip: str | None
+
+
+@spec
+class Loss:
+    kind: Literal["mse", "l1", "huber", "smooth_l1"]
+    huber_c: Annotated[float, Field(gt=0, le=1)]
+    huber_schedule: Literal["snr", "exponential", "constant"]
+    function: Annotated[Any, AfterValidator(embedded_only)]
+
+    def __post_init__(self) -> None:
+        if self.function and self.kind != "mse":
+            raise ValueError("function replaces kind. Set only one.")
+
+    @property
+    def has_threshold(self) -> bool:
+        return self.kind in ("huber", "smooth_l1")
+
+
+@spec
+class MultiresNoise:
+    iterations: Natural
+    discount: Share
+
+
+@spec
+class Samples(Recurring):
     prompts: Texts
-    period: Count
+    captions: Natural
+    size: ImageSize | None
+    sampler: str | None
     num: Count
     seed: Natural
     steps: Count
@@ -130,6 +181,10 @@ class Train:
     scale_lr: bool
     min_snr_gamma: Positive | None
     noise_offset: NonNegative
+    multires_noise: MultiresNoise
+    min_timestep: Natural | None
+    max_timestep: Count | None
+    loss: Loss
     deterministic: bool
     amp: Amp
     activation_checkpoint: ActivationCheckpoint
@@ -143,6 +198,8 @@ class Train:
     nccl_fusion_max_ops: Natural
     evaluation: Evaluation
     samples: Samples
+    adapter_files: AdapterFiles
+    keep_best: KeepBest
     writers: Writers
     dist: Dist
     input_placement_device: Literal["cuda", "cpu"]
@@ -184,7 +241,7 @@ def check(resolved: dict[str, Any]) -> Settings:
 def _build(kind: Any, node: Any, key: str) -> Any:
     """Build a `kind` from `node`: a plain dict for this file's classes, or else a LazyCall."""
     if not (isinstance(kind, type) and dataclasses.is_dataclass(kind)):
-        return node
+        return instantiate(node, key) if key.endswith(embedded.KEYS) else node
     if kind is Optimizer:
         return _optimizer(node)
     if kind.__module__ != __name__:

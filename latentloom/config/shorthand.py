@@ -1,15 +1,20 @@
-"""Flags that stand for config keys: --model, --data, --prompt and the like."""
+"""Flags that stand for config keys: --model, --data, --epochs and the like."""
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, ListConfig, OmegaConf
 
+from latentloom.config.datasets import kohya_folders
 from latentloom.config.lazy import TARGET
 from latentloom.config.overrides import escaped
+from latentloom.config.presets import use_optimizer, use_schedule
 from latentloom.system.errors import UserError
 
 DATASETS = "dataloader.train.dataset"
+RUN_CLASS_FOLDER = "${train.output_dir}/class_images"
+GENERATED_CLASS_IMAGES = 100
 
 
 @dataclass(frozen=True)
@@ -19,11 +24,20 @@ class Shorthand:
     prompt: str | None = None
     size: int | None = None
     out: str | None = None
+    _: KW_ONLY
+    trigger: str | None = None
     class_data: str | None = None
     class_prompt: str | None = None
     buckets: int | None = None
     skip_bad: bool = False
     sample_prompt: list[str] | None = None
+    epochs: float | None = None
+    steps: int | None = None
+    lr: float | None = None
+    rank: int | None = None
+    batch: int | None = None
+    optimizer: str | None = None
+    lr_scheduler: str | None = None
 
     def apply(self, config: DictConfig) -> None:
         if self.out is not None:
@@ -42,7 +56,32 @@ class Shorthand:
                 dataset.pop("tokenizer_pretrained_folder", None)
             if self.size is not None:
                 dataset.size = self.size
+            if self.trigger is not None:
+                dataset.trigger = escaped(self.trigger)
         self._set_data(config)
+        self._set_training(config)
+
+    def _set_training(self, config: DictConfig) -> None:
+        train = config.train
+        for name in ("epochs", "steps", "rank", "batch"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise UserError(f"--{name} must be above 0, not {value}.")
+        if self.epochs and self.steps:
+            raise UserError("--epochs and --steps both set the run's length. Give only one.")
+        if self.epochs or self.steps:
+            train.update(train_iter=self.steps or 0, train_epoch=self.epochs or 0)
+        if self.batch:
+            train.update(global_batch_size=self.batch, num_accumulation_steps=None)
+            if train.train_micro_batch_size != "auto":
+                train.train_micro_batch_size = None
+        if self.rank:
+            config.model.lora_rank = self.rank
+        if self.optimizer is not None:
+            use_optimizer(config, self.optimizer)
+        if self.lr_scheduler is not None:
+            use_schedule(config, self.lr_scheduler)
+        if self.lr is not None:
+            config.optim.lr, train.scale_lr = self.lr, False
 
     def _set_data(self, config: DictConfig) -> None:
         flags = {
@@ -60,15 +99,18 @@ class Shorthand:
                     f"{flag} needs a config with one dataset, and this has {len(nodes)}. "
                     f"Set {DATASETS}[N].{key}=... instead."
                 )
-            if is_captioned(nodes[0]):
-                if flag != "--data":
-                    raise UserError(
-                        f"{flag} does not apply: this config reads each image's caption from "
-                        "the data. For one prompt, use the dreambooth or lora recipe."
-                    )
+            if is_captioned(nodes[0]) and flag == "--prompt":
+                raise UserError(
+                    "--prompt does not apply: this config reads each image's caption from the "
+                    "data. To put a word in front of every caption, pass --trigger. For one "
+                    "prompt, use the dreambooth or lora recipe."
+                )
+            if is_captioned(nodes[0]) and flag == "--data":
                 nodes[0].pop("foloder_name", None)
                 key = "folder_name"
             nodes[0][key] = escaped(value)
+        if self.class_prompt and is_captioned(nodes[0]):
+            _generate_missing_class_images(nodes[0])
 
 
 def datasets(config: DictConfig) -> list[Any]:
@@ -79,3 +121,17 @@ def datasets(config: DictConfig) -> list[Any]:
 
 def is_captioned(dataset: DictConfig) -> bool:
     return str(dataset.get(TARGET)).endswith("TXTDataset")
+
+
+def _generate_missing_class_images(dataset: DictConfig) -> None:
+    """Generate class images only into a folder that holds none of the user's own."""
+    if not dataset.get("class_data_root"):
+        root = dataset.get("kohya_root") and dataset.get("folder_name")
+        if root and "reg" in kohya_folders(root):
+            return
+        dataset.class_data_root = RUN_CLASS_FOLDER
+    folder = Path(dataset.class_data_root).expanduser()
+    is_ours = all(file.match("class-*.png") for file in folder.glob("[!.]*"))
+    is_local = "://" not in dataset.class_data_root and not folder.is_file()
+    if is_ours and is_local and not dataset.get("num_class_images"):
+        dataset.num_class_images = GENERATED_CLASS_IMAGES

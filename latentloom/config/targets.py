@@ -9,6 +9,7 @@ SCHEDULES: tuple[type, ...] = (
     schedules.WarmupConstantLR,
     schedules.WarmupCosineAnnealingLR,
     schedules.WarmupCosineLR,
+    schedules.WarmupCosineRestartsLR,
     schedules.WarmupExponentialLR,
     schedules.WarmupMultiStepLR,
     schedules.WarmupPolynomialLR,

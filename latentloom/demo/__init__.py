@@ -4,11 +4,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from latentloom.config.shorthand import Shorthand, datasets, is_captioned
+from latentloom.config.shorthand import RUN_CLASS_FOLDER, Shorthand, datasets, is_captioned
 from latentloom.system import shipped
 
 SIZE = 32
-PROMPT = "a photo of sks circle"
+TRIGGER, PROMPT = "sks", "a photo of sks circle"
 CLASS_PROMPT = "a photo of a circle"
 # The learning rate, number of steps and batch size for each method.
 _TRAINING = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3, 600, 4)}
@@ -17,15 +17,17 @@ _TRAINING = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3,
 def apply(config: DictConfig) -> None:
     dataset = next(iter(datasets(config)), DictConfig({}))
     has_class = bool(dataset.get("class_data_root"))
+    writes_epochs = config.train.adapter_files.enabled
     Shorthand(
         model=shipped.DEMO_MODEL_NAME,
         data=str(shipped.DEMO_SUBJECT),
         size=SIZE,
         prompt=None if is_captioned(dataset) else PROMPT,
+        trigger=TRIGGER if writes_epochs and is_captioned(dataset) else None,
         class_prompt=CLASS_PROMPT if has_class else None,
     ).apply(config)
     if has_class:
-        dataset.update(class_data_root="${train.output_dir}/class_images", num_class_images=32)
+        dataset.update(class_data_root=RUN_CLASS_FOLDER, num_class_images=32)
     full = (1e-3, 250 if has_class else 150, 2)
     model = config.model
     kind = model.get("adapter") or ("lora" if model.get("train_with_lora") else None)
@@ -39,7 +41,9 @@ def apply(config: DictConfig) -> None:
     config.optim.lr = lr
     config.train.update(train_iter=steps, train_epoch=0, train_micro_batch_size=batch)
     config.train.log_period = 25
-    config.train.samples.update(period=50, **sampling_for(shipped.DEMO_MODEL_NAME))
+    config.train.samples.update(sampling_for(shipped.DEMO_MODEL_NAME))
+    if not writes_epochs:
+        config.train.samples.period = 50
 
 
 def sampling_for(model: str) -> dict[str, Any]:

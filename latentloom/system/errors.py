@@ -76,10 +76,20 @@ def is_out_of_memory(message: str) -> bool:
     return bool(_NO_MEMORY.search(message))
 
 
+def nearest(word: str, valid: Iterable[str]) -> str | None:
+    """The one of `valid` that `word` is probably a misspelling or a short form of."""
+    valid = list(valid)
+    close = difflib.get_close_matches(word, valid, n=1, cutoff=0.7)
+    containing = [name for name in valid if f"_{word}_" in f"_{name}_"]
+    return next(iter(close or containing * (len(containing) == 1)), None)
+
+
 def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
-    prefix = f"{parent}." if parent else ""
-    nearest = difflib.get_close_matches(str(key), list(valid), n=1, cutoff=0)
-    remedy = f"Did you mean {prefix}{nearest[0]}?" if nearest else "Remove it."
+    prefix, valid = f"{parent}." if parent else "", list(valid)
+    if near := nearest(str(key), valid):
+        remedy = f"Did you mean {prefix}{near}?"
+    else:
+        remedy = f"The keys there are {', '.join(valid)}." if valid else "Remove it."
     return UserError(f"Unknown config key {prefix}{key}. {remedy}")
 
 

@@ -10,3 +10,4 @@ LOKR_RANK = 1_000_000  # LoKr users ask for full-matrix factors with a rank such
 TOKEN_VECTORS = 1024
 STEPS = 10_000_000
 GLOBAL_BATCH = 1_000_000
+REPEATS = 10_000

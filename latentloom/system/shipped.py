@@ -13,6 +13,8 @@ def _folder(in_wheel: str, in_checkout: str) -> Path:
 CONFIGS = _folder("configs", "configs")
 RECIPES = _folder("recipes", "projects/Stable_Diffusion/configs")
 RECIPE_FILES = {
+    "character": RECIPES / "character_config.py",
+    "style": RECIPES / "style_config.py",
     "text_to_image": RECIPES / "config.py",
     "dreambooth": RECIPES / "dreambooth_config.py",
     "prior_preservation": RECIPES / "prior_preservation_config.py",

@@ -1,7 +1,4 @@
-"""DreamBooth with a LoRA on the attention layers, and one prompt for all images.
-
-To train a LoRA on captions, use config.py (text_to_image) with model.train_with_lora=True.
-"""
+"""A LoRA on the attention layers, with one prompt for all images or else their captions."""
 
 from .dreambooth_config import dataloader, graph, model, optim, train
 

@@ -1,0 +1,21 @@
+"""A LoRA of one person, character or object, from captioned images and a trigger word.
+
+docs/recipes.md says where each value comes from.
+"""
+
+from latentloom import LazyCall, WarmupConstantLR
+
+from .config import dataloader, graph, model, optim, train
+
+model.update(train_with_lora=True, lora_rank=16, adapter_layers=["transformer"])
+dataloader.train.buckets = 7
+dataloader.train.dataset[0].update(size=None, kohya_root=True)
+
+optim.lr = 1e-4
+train.output_dir = "output/character"
+train.train_iter = 2000
+train.warmup_ratio = 0
+train.scheduler = LazyCall(WarmupConstantLR)()
+train.log_period = 10
+train.adapter_files.enabled = True
+train.samples.update(captions=2, period=None, every_n_epochs=1, at_most=20, num=2, steps=20)
