@@ -1,5 +1,7 @@
 """Fine-tune Stable Diffusion from lazy configs. `__all__` is the whole public Python surface."""
 
+from latentloom.api.run import Run
+from latentloom.api.training import train
 from latentloom.config.datasets import DreamBoothDataset, TrainLoader, TXTDataset
 from latentloom.config.files import load_config
 from latentloom.config.lazy import LazyCall, instantiate
@@ -18,7 +20,6 @@ from latentloom.config.schedules import (
 )
 from latentloom.engines import enable_oneflow
 from latentloom.inference.generation import generate
-from latentloom.launch.lifecycle import run_training
 from latentloom.system.errors import UserError
 from latentloom.system.version import __version__ as __version__
 
@@ -27,6 +28,7 @@ __all__ = [
     "DreamBoothDataset",
     "LazyCall",
     "OptimizerParams",
+    "Run",
     "StableDiffusion",
     "TXTDataset",
     "TrainLoader",
@@ -44,5 +46,5 @@ __all__ = [
     "get_config",
     "instantiate",
     "load_config",
-    "run_training",
+    "train",
 ]

@@ -1,11 +1,30 @@
-"""BOFT's multiplicative dropout. Its random draws depend only on the seed and the step."""
+"""Dropout for adapters. Its random draws depend only on the seed and the step."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 
 from latentloom.system.randomness import Stream, generator
 from latentloom.weights.files import Array
+
+
+class Dropout(Protocol):
+    def kept(self, step: int) -> Array:
+        """A mask for all layers, with 0 for what is dropped in this step and 1 for the rest."""
+
+
+@dataclass(frozen=True)
+class RankDropout:
+    """Each LoRA layer loses each of its rank's components with the probability `share`."""
+
+    components: int  # the sum of all layers' ranks
+    share: float
+    seed: int
+
+    def kept(self, step: int) -> Array:
+        draws = generator(self.seed, Stream.DROPOUT, step).random(self.components)
+        return (draws >= self.share).astype(np.float32)
 
 
 @dataclass(frozen=True)

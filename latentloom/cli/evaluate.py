@@ -5,17 +5,16 @@ from functools import partial
 
 from latentloom import engines
 from latentloom.cli import device_flag
-from latentloom.config.files import load_config, resolve
-from latentloom.config.settings import check
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
+from latentloom.evaluation.saved_run import SavedRun, sampling_of
 from latentloom.evaluation.scores import ScoringConfig, score_run
-from latentloom.inference.generator import Sampling, require_at_least
+from latentloom.inference.generator import require_at_least
 from latentloom.launch.processes import run_alone
 from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.identity import base_of, method_of
-from latentloom.runs.outputs import SCORES
+from latentloom.runs.outputs import EVALUATION_IMAGES, SCORES
 from latentloom.system.errors import UserError
 from latentloom.system.ownership import expanded
 
@@ -43,6 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     folder = RunFolder(arguments.run)
     checkpoint = folder.require_latest()
     SCORES.require_own(folder.scores, "Move it away")
+    EVALUATION_IMAGES.require_own(folder.evaluation_images, "Move it away")
     if arguments.ema:
         checkpoint.require_ema()
     dino, clip = (None if name == "none" else name for name in (arguments.dino, arguments.clip))
@@ -50,20 +50,13 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("--dino and --clip are both none, which leaves nothing to score.")
     require_at_least("--num", arguments.num, 1)
 
-    settings = check(resolve(load_config(folder.config, trust=arguments.trust_config)))
-    method = method_of(checkpoint)
-    dataset, samples = settings.dataloader.train.dataset[0], settings.train.samples
-    prompts = arguments.prompt or samples.prompts or [p for p in dataset.prompts[:1] if p]
-    if not prompts:
-        raise UserError("This run has no prompt of its own. Pass --prompt.")
-    reading = Reading(captioned=False, split=dataset.split, image_column=dataset.image_column)
+    saved, method = SavedRun.open(folder, arguments.trust_config), method_of(checkpoint)
+    samples, prompts = saved.settings.train.samples, arguments.prompt or saved.prompts()
     source = (
-        open_source(arguments.data, Reading(captioned=False))
-        if arguments.data
-        else open_source(dataset.path, reading)
+        open_source(arguments.data, Reading(captioned=False)) if arguments.data else saved.images()
     )
-    base = base_of(checkpoint, arguments.model)
-    sampling = Sampling(samples.steps, dataset.size, samples.guidance, samples.negative_prompt)
+    base = base_of(checkpoint, arguments.model).with_sampler(samples.sampler)
+    sampling = sampling_of(saved.settings)
     scoring = ScoringConfig(
         prompts, arguments.num, samples.seed, sampling, arguments.ema, dino, clip
     )

@@ -30,17 +30,10 @@ def run(arguments: argparse.Namespace) -> None:
     is_checkpoint = (folder / STATE).exists()
     checkpoint = Checkpoint.open(folder) if is_checkpoint else RunFolder(folder).require_latest()
     suffixes = FILE_FORMATS.get(arguments.format)
-    if suffixes and out.suffix not in suffixes:
-        raise UserError(
-            f"--format {arguments.format} is one file. End --out in {' or '.join(suffixes)}."
-        )
-    if out.exists() and (suffixes or out.is_file() or any(out.iterdir())):
-        wanted = "a new file" if suffixes else "a new or empty folder"
-        raise UserError(f"{arguments.out} already exists. Pass --out {wanted}.")
     if arguments.public and not arguments.push_to_hub:
         raise UserError("--public applies to --push-to-hub. Add that, or leave it out.")
     options = {key: getattr(arguments, key) for key in ("format", "merge", "ema", "dtype", "model")}
-    beside = Export(checkpoint, **options).write(out)
+    beside = Export(checkpoint, **options).write_new(arguments.out)
     log.info("Wrote %s, from %s.", arguments.out, checkpoint.folder)
     if arguments.push_to_hub:
         text = card.text(checkpoint, arguments.format, is_whole=arguments.merge) if suffixes else ""

@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--adapter",
         action="append",
-        help="an adapter or embedding, as a file or folder; repeatable",
+        help="an adapter, an embedding, a checkpoint or a run's folder; repeatable",
     )
     add("--scale", type=float, action="append", help="one strength, or one for each (default 1)")
     add("--prompt", required=True)
@@ -30,7 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--steps", type=int, help="denoising steps (default: the family's own, such as 50)")
     add("--guidance", type=float, help="classifier-free guidance (likewise, such as 7.5)")
-    add("--size", type=int, help="in pixels (default: the model's own)")
+    add("--size", help="a side in pixels, or WIDTHxHEIGHT (default: the model's own)")
+    add("--sampler", help="such as euler or dpmpp_2m_karras (default: the model's own)")
     add("--out", type=expanded, required=True, help="the folder for the PNG files")
 
 

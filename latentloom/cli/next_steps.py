@@ -5,14 +5,13 @@ import os
 import shlex
 import shutil
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from latentloom import demo
-from latentloom.data.corpus import Subset
+from latentloom.data.prompts import with_trigger
+from latentloom.data.vocabulary import example_captions
 from latentloom.runs.job import Job
 from latentloom.system.console import short_path
-from latentloom.system.errors import BadSample
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ def show_next_steps(job: Job) -> None:
         options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
         options["vae-path"] = method.vae_path
     options["clip-skip"] = method.clip_skip
-    options["prompt"] = _a_prompt(job.corpus.subsets[0])
+    options["prompt"] = _a_prompt(job)
     options |= demo.sampling_for(job.base.name)
     options |= {
         "size": str(loader.size),
@@ -38,13 +37,17 @@ def show_next_steps(job: Job) -> None:
     if job.settings.train.ema.enabled:
         run, out = (shlex.quote(short_path(job.folder.path / name)) for name in ("", "ema"))
         log.info("To export the EMA weights:\n  %s export %s --ema --out=%s", _command(), run, out)
+    if len(job.folder.adapter_files()) > 1:
+        run = shlex.quote(short_path(job.folder.path))
+        log.info("To see the adapter files side by side:\n  %s compare %s", _command(), run)
     log.info("Done. To generate from the result:\n  %s generate %s", _command(), " ".join(flags))
 
 
-def _a_prompt(subset: Subset) -> str:
-    with suppress(BadSample, IndexError):
-        return subset.dataset.prompts[0] or subset.images.source.read(0).captions[0]
-    return "a photo"
+def _a_prompt(job: Job) -> str:
+    dataset = job.corpus.subsets[0].dataset
+    if prompt := dataset.prompts[0]:
+        return with_trigger(dataset.trigger, prompt)
+    return next(iter(example_captions(job.corpus, 1)), "a photo")
 
 
 def _command() -> str:

@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
     settings, ranks = check(resolved), arguments.nodes * workspace.nproc_per_node
     if settings.train.output_dir.startswith("azureml:"):
         raise UserError("--out is a folder here, for the job's files. Azure chooses its output's.")
+    if settings.train.loss.function or any(x.source for x in settings.dataloader.train.dataset):
+        raise UserError("A job on Azure cannot carry a Python dataset or loss function.")
     inputs = Inputs.of(resolved)
     # Check locally, so that a user error is found without waiting or paying for a machine.
     if inputs.has_assets:

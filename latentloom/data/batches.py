@@ -7,9 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from latentloom.adapters.dropout import BlockDropout
+from latentloom.adapters.dropout import Dropout
+from latentloom.config.settings import MultiresNoise
 from latentloom.data.encodings import Encodings, Unencoded
+from latentloom.data.huber import HuberThreshold
 from latentloom.data.images import Facts, Size, facts_of
+from latentloom.data.noise import with_multires
 from latentloom.data.rows import Row, Rows
 from latentloom.data.views import View
 from latentloom.families.objective import NoiseLevel, Objective
@@ -19,7 +22,9 @@ from latentloom.system.errors import BadSample, UserError, listing
 from latentloom.system.randomness import Stream
 from latentloom.weights.files import Array
 
-BOFT_MASK = "boft_mask"  # BOFT's dropout mask, the same in every row. See `BlockDropout`.
+# The conditions that the loss module takes for itself, and does not pass to the denoiser.
+DROPOUT_MASK = "dropout_mask"  # An adapter's mask, the same in every row. See `Dropout`.
+HUBER_THRESHOLD = "huber_threshold"
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -88,7 +93,9 @@ class Batches:
     encodings: Encodings
     is_masked: bool = False
     noise_offset: float = 0.0
-    dropout: BlockDropout | None = None
+    multires_noise: MultiresNoise | None = None
+    huber: HuberThreshold | None = None
+    dropout: Dropout | None = None
     # Space the timesteps evenly instead of at random, for a steadier validation loss.
     spreads_timesteps: bool = False
 
@@ -106,7 +113,7 @@ class Batches:
     def stack(self, loaded: Loaded, text_length: int) -> Batch:
         """Build the batch. `text_length` is the longest on any rank, so that all shapes match."""
         complete, rows = self.encodings.complete, []
-        shared = {BOFT_MASK: self.dropout.kept(loaded.step)} if self.dropout else {}
+        shared = {DROPOUT_MASK: self.dropout.kept(loaded.step)} if self.dropout else {}
         for row in loaded.rows:
             image, text = complete(row.image), complete(row.conditions["text"])
             conditions = row.conditions | self.base.text_conditions(text, text_length) | shared
@@ -171,8 +178,7 @@ class Batches:
             content, captions = None, source.captions(row.sample)
         else:
             content, captions = source.read(row.sample)
-        if not (captions or row.dataset.prompts[row.number]):
-            raise BadSample("has no caption")
+        caption = row.caption(captions)
         # Resuming a saved run depends on this order of random draws. Add new draws at the end.
         rng = row.rng(Stream.NOISE)
         width, height = (side // self.vae_factor for side in row.shape)
@@ -180,6 +186,8 @@ class Batches:
         noises = rng.standard_normal((2, self.latent_channels, height, width), np.float32)
         if self.noise_offset:
             noises[0] += self.noise_offset * rng.standard_normal((self.latent_channels, 1, 1))
+        if self.multires_noise:
+            noises[0] = with_multires(noises[0], self.multires_noise, rng)
         if self.spreads_timesteps:
             quantile = (0.5 + row.position * _GOLDEN_RATIO) % 1
             level = self.objective.at_quantile(quantile, (height, width))
@@ -188,8 +196,10 @@ class Batches:
         coefficients = np.array([level.alpha, level.sigma, level.c_z, level.c_noise], np.float32)
         alpha, sigma, c_z, c_noise = coefficients.reshape(-1, 1, 1, 1)
         weight = self._weight(row, view, level, (1, height, width) if self.is_masked else (1, 1, 1))
-        conditions: dict[str, Any] = {"text": self.text(row.caption(captions))}
+        conditions: dict[str, Any] = {"text": self.text(caption)}
         conditions |= self.base.image_conditions(size, view.corner, view.shape)
+        if self.huber:
+            conditions[HUBER_THRESHOLD] = np.full((1, 1, 1), self.huber.at(level), np.float32)
         timestep = np.float32(level.timestep)
         return Batch(
             image, timestep, noises[0], noises[1], alpha, sigma, c_z, c_noise, weight, conditions

@@ -64,7 +64,9 @@ def _views(subset: Subset, shapes: int) -> int:
 
 def _captions(subset: Subset) -> int:
     templates = len(TEMPLATES[subset.dataset.templates]) if subset.dataset.templates else 1
-    return templates * (3 if subset.dataset.prompts[0] else len(subset.images.source) + 1)
+    prompt, *class_prompt = subset.dataset.prompts
+    classes = subset.class_count if class_prompt == [None] else 0
+    return templates * (3 if prompt else len(subset.images.source) + 1) + classes
 
 
 def _disk_share() -> float:

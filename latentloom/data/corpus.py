@@ -9,18 +9,25 @@ from pathlib import Path
 
 import numpy as np
 
-from latentloom.config.datasets import Dataset, DreamBoothDataset, TrainLoader, TXTDataset
+from latentloom.config.datasets import Dataset, DreamBoothDataset, TrainLoader
+from latentloom.config.embedded import Embedded
 from latentloom.data import buckets
 from latentloom.data.images import Size, facts_of
 from latentloom.data.masks import Masks
 from latentloom.data.order import Indices, Order, Shuffle
 from latentloom.data.sources import is_on_disk, open_source
+from latentloom.data.sources.indexable import Indexable
 from latentloom.data.sources.interface import Reading, Source
 from latentloom.data.sources.listing import list_images
 from latentloom.data.survey import Survey, survey
 from latentloom.system.errors import BadSample, UserError, listing
 
 _TRIAL = 32  # A shard set must have a usable sample among this many first samples.
+_NO_CAPTION = (
+    "\nThe caption of a.jpg goes in a.txt or in metadata.csv. With --trigger, an image without one "
+    "is trained on that word alone. To train on one prompt, use the dreambooth or lora recipe.",
+    "\nTo give one caption to the class images that have none, pass --class-prompt.",
+)
 
 
 @dataclass(frozen=True)
@@ -48,12 +55,14 @@ class Subset:
 
     @property
     def missing_class_images(self) -> int:
-        wanted = self.dataset.num_class_images if isinstance(self.dataset, DreamBoothDataset) else 0
-        return max(0, (wanted or 0) - (len(self.classes.source) if self.classes else 0))
+        wanted = self.dataset.num_class_images or 0
+        return max(0, wanted - (len(self.classes.source) if self.classes else 0))
 
     @property
     def length(self) -> int:
-        return max(self.images.length, self.class_count)
+        """An epoch is one pass over the images. In DreamBooth it covers the class images too."""
+        covers_classes = isinstance(self.dataset, DreamBoothDataset)
+        return max(self.images.length, self.class_count * covers_classes)
 
 
 @dataclass(frozen=True)
@@ -141,32 +150,43 @@ class _Opener:
             captioned=dataset.prompts[0] is None,
             split=dataset.split,
             image_column=dataset.image_column,
-            caption_column=dataset.caption_column if isinstance(dataset, TXTDataset) else None,
-            caption_per_line=isinstance(dataset, TXTDataset) and dataset.caption_per_line,
+            caption_column=dataset.caption_column,
+            caption_per_line=dataset.caption_per_line,
+            repeats=dataset.repeats,
             shuffle_shards=loader.shuffle_shards,
             shard_cache_gb=loader.shard_cache_gb,
         )
-        images, classes = self._open(path, dataset, reading, bool(loader.buckets)), None
+        source = dataset.source
+        source = Indexable(source) if isinstance(source, Embedded) else open_source(path, reading)
+        if dataset.repeats and not source.files_under():
+            raise UserError(f"repeats applies to a folder of images. For {path}, set a weight.")
+        images, classes = self._check(source, path, dataset, 0, bool(loader.buckets)), None
         if dataset.masks:
             masks = Masks.open(dataset.masks, images.source, images.survey)
             images = dataclasses.replace(images, masks=masks)
-        if isinstance(dataset, DreamBoothDataset) and (folder := dataset.class_data_root):
+        if folder := dataset.class_path:
             if dataset.num_class_images and not is_on_disk(folder):
                 raise UserError(
                     f"Cannot generate class images into {folder}: set num_class_images=None."
                 )
             if not dataset.num_class_images or list_images(Path(folder)):
-                reading = dataclasses.replace(reading, split=None, image_column=None)
-                classes = self._open(folder, dataset, reading, needs_sizes=False)
+                own = dict.fromkeys(("split", "image_column", "caption_column", "repeats"))
+                reading = dataclasses.replace(reading, captioned=not dataset.prompts[1], **own)
+                classes = self._check(open_source(folder, reading), folder, dataset, 1, False)
         return Subset(dataset, images, classes)
 
-    def _open(self, path: str, dataset: Dataset, reading: Reading, needs_sizes: bool) -> ImageSet:
-        source = open_source(path, reading)
+    def _check(
+        self, source: Source, path: str, dataset: Dataset, number: int, needs_sizes: bool
+    ) -> ImageSet:
+        """`number` is 1 for the dataset's class images, and otherwise 0."""
+        needs_captions = not (dataset.prompts[number] or dataset.fallback_captions[number])
         if source.is_listed:
-            images, problems = self._check_all(source, reading.captioned)
+            if needs_captions and isinstance(dataset, DreamBoothDataset):
+                _require_a_caption(source, path)
+            images, problems = self._check_all(source, needs_captions, number)
         else:
             if len(source):
-                _try_out(source, reading.captioned)
+                _try_out(source, needs_captions)
             found = survey(source, thorough=False) if needs_sizes else None
             images, problems = ImageSet(source, found), list(source.problems)
         (self.skipped if dataset.skip_bad else self.refused).extend(problems)
@@ -174,19 +194,26 @@ class _Opener:
             raise UserError(f"{path} has no usable samples.{listing(problems)}{self.hint}")
         return images
 
-    def _check_all(self, source: Source, captioned: bool) -> tuple[ImageSet, list[str]]:
+    def _check_all(
+        self, source: Source, captioned: bool, number: int
+    ) -> tuple[ImageSet, list[str]]:
         found = survey(source, thorough=True)
         problems, good = [*source.problems, *found.problems.values()], []
         for index in range(len(source)):
             if captioned and not source.captions(index):
                 problems.append(f"{source.name(index)} has no caption")
-                self.hint = (
-                    "\nThe caption of a.jpg goes in a.txt or in metadata.csv. To train on one "
-                    "prompt, use the dreambooth or lora recipe."
-                )
+                self.hint = _NO_CAPTION[number]
             elif index not in found.problems:
                 good.append(index)
         return ImageSet(source.only(good), found.only(good)), problems
+
+
+def _require_a_caption(source: Source, path: str) -> None:
+    if not (source.problems or any(map(source.captions, range(len(source))))):
+        raise UserError(
+            f"The dataset has no instance_prompt, and no image in {path} has a caption. Pass "
+            "--prompt, or put the caption of a.jpg in a.txt."
+        )
 
 
 def _try_out(source: Source, captioned: bool) -> None:

@@ -6,11 +6,12 @@ from typing import NamedTuple
 import numpy as np
 
 from latentloom.config.datasets import Dataset, crop_places
+from latentloom.data import prompts
 from latentloom.data.corpus import Corpus, ImageSet
 from latentloom.data.images import Size
 from latentloom.data.order import Shuffle
-from latentloom.data.templates import TEMPLATES
 from latentloom.data.views import View
+from latentloom.system.errors import BadSample
 from latentloom.system.randomness import Stream, generator
 
 REPLACEMENTS = 50
@@ -46,22 +47,24 @@ class Row(NamedTuple):
 
     def possible_captions(self, captions: tuple[str, ...]) -> tuple[str, ...]:
         """Every result that `caption` can give for this sample, unless tags are shuffled."""
-        return self._choices(captions) + ("",) * bool(self.dataset.caption_dropout)
+        choices = prompts.choices(self.dataset, self.number, captions)
+        texts = tuple(prompts.with_trigger(self._trigger, caption) for caption in choices)
+        return texts + ("",) * bool(self.dataset.caption_dropout)
 
     def caption(self, captions: tuple[str, ...]) -> str:
         """Choose this row's caption from the image's own `captions`, or from a prompt if set."""
-        dataset, captions = self.dataset, self._choices(captions)
+        dataset, captions = self.dataset, prompts.choices(self.dataset, self.number, captions)
+        if not captions:
+            raise BadSample("has no caption")
         if len(captions) == 1 and not (dataset.caption_dropout or dataset.shuffle_tags):
-            return captions[0]
+            return prompts.with_trigger(self._trigger, captions[0])
         rng = self.rng(Stream.CAPTION)
         if rng.random() < dataset.caption_dropout:
             return ""
         caption = captions[int(rng.random() * len(captions))]
-        if not dataset.shuffle_tags:
-            return caption
-        tags = [tag.strip() for tag in caption.split(",") if tag.strip()]
-        kept, loose = tags[: dataset.keep_tokens], tags[dataset.keep_tokens :]
-        return ", ".join(kept + [loose[index] for index in rng.permutation(len(loose))])
+        if dataset.shuffle_tags:
+            caption = prompts.shuffled(caption, dataset.keep_tokens, self._trigger, rng)
+        return prompts.with_trigger(self._trigger, caption)
 
     def candidates(self) -> Iterator["Row"]:
         """This row, then its replacements in case the sample is bad.
@@ -76,12 +79,9 @@ class Row(NamedTuple):
             choices = near if attempt < 10 else everywhere
             yield self._replace(sample=choices[rng.integers(len(choices))])
 
-    def _choices(self, captions: tuple[str, ...]) -> tuple[str, ...]:
-        dataset, prompt = self.dataset, self.dataset.prompts[self.number]
-        captions = (prompt,) if prompt else captions
-        if dataset.templates and self.number == 0:
-            return tuple(t.format(c) for t in TEMPLATES[dataset.templates] for c in captions)
-        return captions
+    @property
+    def _trigger(self) -> str | None:
+        return self.dataset.trigger if self.number == 0 else None
 
 
 def _middle(stretch: int, stretches: int) -> float:

@@ -18,6 +18,8 @@ from latentloom.weights.files import Array, Shape
 class Outcome(NamedTuple):
     loss: float  # the loss of the global batch
     applied: bool  # False if the step was skipped because the loss or a gradient was not finite
+    gradient_norm: float | None = None  # before clipping; None if the engine cannot report it
+    lr_factor: float | None = None  # for an optimizer that scales the learning rate by itself
 
 
 Pending = Callable[[], Outcome]  # Calling it waits for the step to end.
@@ -50,6 +52,9 @@ class Engine(Protocol):
         If `whole` is true, rank 0 gets everything. Otherwise each rank gets its rows of each
         tensor. A mapping may leave each tensor on the device until it is read.
         """
+
+    def peak_bytes(self) -> int:
+        """The most memory that this rank has used so far: VRAM on a GPU, and otherwise RAM."""
 
     def release_memory(self) -> None:
         """Free the memory that is held between steps only for speed, before generating samples."""

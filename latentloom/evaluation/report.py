@@ -65,14 +65,15 @@ def page(folder: RunFolder) -> str:
 
 def _curves(metrics: Sequence[Record], validation: Sequence[Record]) -> str:
     def points(key: str) -> list[tuple[float, float]]:
-        return [(r["iteration"] + 1, r[key]) for r in metrics if r[key] is not None]
+        return [(r["iteration"] + 1, r[key]) for r in metrics if r.get(key) is not None]
 
     losses = points("loss")
     held = [(r["updates"], r["loss"]) for r in validation if r["loss"] is not None]
     return (
         chart("Loss, and its trend", [Line(losses, "raw"), Line(binned(losses, TREND_POINTS))])
         + chart("Validation loss", [Line(held, has_dots=True)], from_zero=False)
-        + chart("Learning rate", [Line(points("lr"))])
+        + chart("Learning rate", [Line(points("effective_lr") or points("lr"))])
+        + chart("Gradient norm", [Line(points("grad_norm"))])
         + chart("Images a second", [Line(points("images_per_second"))])
     )
 

@@ -16,9 +16,9 @@ from latentloom.data.images import decode
 from latentloom.data.sources.interface import Source
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.inference.generator import ImageGenerator, Sampling
-from latentloom.runs.checkpoint import Checkpoint, Damaged
 from latentloom.runs.folder import RunFolder
-from latentloom.runs.outputs import SCORES
+from latentloom.runs.outputs import EVALUATION_IMAGES, SCORES
+from latentloom.runs.results import read_patch, results_of
 from latentloom.system.errors import BadSample, UserError
 from latentloom.system.json_files import write_json
 from latentloom.weights.files import Array
@@ -75,25 +75,38 @@ def score_run(
     wanted_device: str,
 ) -> None:
     device = engines.device_for_inference(wanted_device)
-    scorer, rows = Scorer(_references(source), scoring.dino, scoring.clip, device), []
-    # Neither CLIP nor the base model knows a new token, so they get its initializer word instead.
-    token, word = method.config.placeholder_token, method.config.initializer_token
-    plain = [p.replace(token, word) if token and word else p for p in scoring.prompts]
+    scorer, rows = Scorer(references(source), scoring.dino, scoring.clip, device), []
+    plain = without_new_token(method, scoring.prompts)
     seeds = range(scoring.seed, scoring.seed + scoring.num)
-    for name, steps, patch in _models(folder, method, scoring.ema):
-        generator = ImageGenerator(base, patch, safety_checker=False, device=device)
-        prompts = scoring.prompts if steps else plain
-        images = [
-            x for prompt in prompts for x in generator.generate(prompt, seeds, scoring.sampling)
-        ]
-        del generator  # Free this model before the next one is loaded.
-        scores = scorer(images, [prompt for prompt in plain for _ in seeds])
-        rows.append({"checkpoint": name, "updates": steps, **scores})
-        log.info("  %-14s %s", name, "  ".join(f"{COLUMNS[k]} {v:.4f}" for k, v in scores.items()))
+    generator = ImageGenerator(base, WeightPatch(), safety_checker=False, eager=True, device=device)
+    with EVALUATION_IMAGES.replacing(folder.evaluation_images, "Move it away") as kept:
+        for name, steps, patch in _models(folder, base, method, scoring.ema):
+            with generator.patched(patch):
+                images = {
+                    f"prompt{number}-seed{seed}.png": image
+                    for number, prompt in enumerate(scoring.prompts if steps else plain, start=1)
+                    for seed, image in zip(
+                        seeds, generator.generate(prompt, seeds, scoring.sampling), strict=True
+                    )
+                }
+            (own := kept / name.removesuffix(".safetensors")).mkdir(parents=True)
+            for file, image in images.items():
+                image.save(own / file)
+            scores = scorer([*images.values()], [prompt for prompt in plain for _ in seeds])
+            rows.append({"checkpoint": name, "updates": steps, **scores})
+            shown = "  ".join(f"{COLUMNS[key]} {score:.4f}" for key, score in scores.items())
+            log.info("  %-14s %s", name, shown)
     best = max(rows, key=overall_score)["checkpoint"]
     with SCORES.replacing(folder.scores, "Move it away") as draft:
         write_json(draft, {"best": best, "scores": rows, "settings": asdict(scoring)})
     log.info("Best: %s. The scores are in %s.", best, folder.scores)
+    log.info("The images are in %s.", folder.evaluation_images)
+
+
+def without_new_token(method: Method, prompts: Sequence[str]) -> list[str]:
+    """Neither CLIP nor the base model knows a new token, so they get its initializer instead."""
+    token, word = method.config.placeholder_token, method.config.initializer_token
+    return [prompt.replace(token, word) if token and word else prompt for prompt in prompts]
 
 
 def overall_score(row: Mapping[str, Any]) -> float:
@@ -102,19 +115,19 @@ def overall_score(row: Mapping[str, Any]) -> float:
     return float(math.prod(factors) if min(factors) > 0 else min(factors))
 
 
-def _models(folder: RunFolder, method: Method, ema: bool) -> Iterator[tuple[str, int, WeightPatch]]:
+def _models(
+    folder: RunFolder, base: PretrainedModel, method: Method, ema: bool
+) -> Iterator[tuple[str, int, WeightPatch]]:
     yield "base", 0, WeightPatch()
-    for path in folder.checkpoints():
-        try:
-            checkpoint = Checkpoint.open(path)
-        except Damaged as error:
-            log.warning("Passing over %s: %s", path.name, error)
-            continue
-        weights = (checkpoint.ema if ema else None) or checkpoint.weights
-        yield path.name, checkpoint.steps, method.patch(weights, path)
+    for result in results_of(folder):
+        if not ema:
+            yield result.name, result.steps, read_patch(result.path, base)
+        elif checkpoint := result.checkpoint:  # An adapter's file has no EMA.
+            weights = checkpoint.ema or checkpoint.weights
+            yield checkpoint.folder.name, result.steps, method.patch(weights, checkpoint.folder)
 
 
-def _references(source: Source) -> list[Image]:
+def references(source: Source) -> list[Image]:
     images = []
     for index in range(0, len(source), math.ceil(len(source) / MOST_REFERENCES) or 1):
         try:

@@ -40,6 +40,22 @@ class Export:
         """Write a folder or a file, depending on the format. Returns any extra files beside it."""
         return _Writer(self, base).write(out)
 
+    def write_new(self, out: Path) -> list[Path]:
+        """Write to a place that a user has named, where nothing may be replaced."""
+        if self.format not in (formats := (*FOLDER_FORMATS, *FILE_FORMATS)):
+            raise UserError(f"The format must be one of {', '.join(formats)}, not {self.format!r}.")
+        if self.dtype not in (None, "fp32", "fp16"):
+            raise UserError(f"The dtype must be fp32 or fp16, not {self.dtype!r}.")
+        real, suffixes = out.resolve(), FILE_FORMATS.get(self.format)
+        if suffixes and real.suffix not in suffixes:
+            raise UserError(
+                f"--format {self.format} is one file. End --out in {' or '.join(suffixes)}."
+            )
+        if real.exists() and (suffixes or real.is_file() or any(real.iterdir())):
+            wanted = "a new file" if suffixes else "a new or empty folder"
+            raise UserError(f"{out} already exists. Pass --out {wanted}.")
+        return self.write(real)
+
 
 class _Writer:
     def __init__(self, export: Export, base: PretrainedModel | None) -> None:
@@ -106,11 +122,12 @@ class _Writer:
                 )
             return lambda out: writing.write_attention_processors(out, adapter, export.dtype)
         if export.format == "kohya" and method.kohya_module:
+            checkpoint = export.checkpoint
             return lambda out: writing.write_for_kohya(
                 out,
                 adapter,
                 self._base,
-                kohya_metadata(export.checkpoint, method, self._base, out),
+                kohya_metadata(checkpoint.run, checkpoint.steps, method, self._base, out),
                 export.dtype,
             )
         remedy = "--format kohya, or " * bool(method.kohya_module)

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -13,8 +15,12 @@ from latentloom.runs.identity import family_of, method_of
 FILE = "README.md"
 
 
-def prompts_of(checkpoint: Checkpoint) -> list[str]:
-    return [text for key, text in checkpoint.run.items() if key.endswith(".instance_prompt")]
+def prompts_of(run: Mapping[str, Any]) -> list[str]:
+    return [text for key, text in run.items() if key.endswith(".instance_prompt") and text]
+
+
+def triggers_of(run: Mapping[str, Any]) -> list[str]:
+    return list({text: None for key, text in run.items() if key.endswith(".trigger") and text})
 
 
 def write(folder: Path, checkpoint: Checkpoint, format: str, is_whole: bool) -> None:
@@ -24,7 +30,7 @@ def write(folder: Path, checkpoint: Checkpoint, format: str, is_whole: bool) -> 
 def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
     method, run = method_of(checkpoint), checkpoint.run
     config, series = method.config, family_of(checkpoint).series
-    prompt = next(iter(prompts_of(checkpoint)), None)
+    prompt = next(iter([*prompts_of(run), *triggers_of(run)]), None)
     header = {
         "base_model": config.model_path if config.revision else None,
         "library_name": "diffusers",

@@ -1,8 +1,13 @@
 """What a denoiser is trained to predict, as numbers that one loss can use for every family."""
 
+import bisect
+import functools
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+
+_GRID = 2**30
 
 
 class NoiseLevel(NamedTuple):
@@ -27,3 +32,31 @@ class Objective(Protocol):
 
     def at_quantile(self, quantile: float, latent_size: tuple[int, int]) -> NoiseLevel:
         """The noise level at `quantile`, in [0, 1), of the distribution that `draw` follows."""
+
+
+@dataclass(frozen=True)
+class TimestepRange:
+    """Another objective's distribution, cut to the timesteps from `least` to below `limit`."""
+
+    objective: Objective
+    least: float
+    limit: float
+
+    def draw(self, rng: np.random.Generator, latent_size: tuple[int, int]) -> NoiseLevel:
+        return self.at_quantile(rng.random(), latent_size)
+
+    def at_quantile(self, quantile: float, latent_size: tuple[int, int]) -> NoiseLevel:
+        first, last = self.quantiles(latent_size)
+        return self.objective.at_quantile(first + quantile * (last - first), latent_size)
+
+    @functools.cache  # noqa: B019
+    def quantiles(self, latent_size: tuple[int, int]) -> tuple[float, float]:
+        """The first and the last quantile in the range. If it is empty, they are in reverse."""
+
+        def timestep(numerator: int) -> float:
+            return self.objective.at_quantile(numerator / _GRID, latent_size).timestep
+
+        first, end = (
+            bisect.bisect_left(range(_GRID), x, key=timestep) for x in (self.least, self.limit)
+        )
+        return first / _GRID, (end - 1) / _GRID

@@ -3,7 +3,7 @@
 import enum
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -61,6 +61,8 @@ class PretrainedModel(ABC):
     adapter_groups: ClassVar[Mapping[str, tuple[str, ...]]]
     sampling_steps: ClassVar[int]
     guidance: ClassVar[float]
+    # By name, the scheduler configs that can replace the model's own. See `with_sampler`.
+    samplers: ClassVar[Mapping[str, Config]] = {}
 
     name: str  # a hub name, an absolute path or "@demo"
     revision: str | None  # the commit, for a model from the hub
@@ -69,6 +71,7 @@ class PretrainedModel(ABC):
     file: Path | None = None  # A single-file model's weights. `folder` then has only configs.
     vae: Path | None = None  # the weights that `overrides.vae_path` names
     tokenizer: Path | None = None  # a run's own tokenizer folder, which replaces the model's
+    sampler: str | None = None  # a key of `samplers`, which `index` and `config` then follow
 
     # Recognizing and checking
 
@@ -97,6 +100,13 @@ class PretrainedModel(ABC):
         """Refuse a model that can generate but would be trained wrongly. Returns any warnings."""
         self.objective(min_snr_gamma)
         return []
+
+    def with_sampler(self, name: str | None) -> "PretrainedModel":
+        """The model for generating with this sampler. None keeps its own."""
+        if name is not None and name not in self.samplers:
+            choices = ", ".join(self.samplers) or "only its own"
+            raise UserError(f"{self.title} has no sampler {name!r}. It has {choices}.")
+        return replace(self, sampler=name)
 
     # Shapes and conditions
 
@@ -131,6 +141,10 @@ class PretrainedModel(ABC):
     @abstractmethod
     def text_shape(self) -> Shape:
         """The shape of a typical caption's encoding."""
+
+    @property
+    def timesteps(self) -> int:
+        return int(self.config("scheduler").get("num_train_timesteps", 1000))
 
     def text_width(self, component: str) -> int:
         return int(self.config(component)["hidden_size"])

@@ -9,11 +9,10 @@ from typing import Literal
 from PIL import Image
 
 from latentloom import engines
-from latentloom.adapters.patch import WeightPatch
-from latentloom.adapters.reading import read_adapter
 from latentloom.families.overrides import ModelOverrides, Prediction
 from latentloom.families.registry import find_model
-from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least
+from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least, sides_of
+from latentloom.runs.results import joined, read_patch
 from latentloom.system import limits
 from latentloom.system.errors import UserError
 
@@ -29,7 +28,7 @@ def generate(
     num: int = 1,
     seed: int = 0,
     steps: int | None = None,
-    size: int | None = None,
+    size: int | str | tuple[int, int] | None = None,
     guidance: float | None = None,
     negative_prompt: str = "",
     batch_size: int = 4,
@@ -42,22 +41,24 @@ def generate(
     clip_skip: int | None = None,
     device: str = "auto",
     vae_path: str | None = None,
+    sampler: str | None = None,
 ) -> Iterator[Image.Image]:
     """Yield `num` images. Image i starts from the noise of `seed + i`, on any engine or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
         require_at_least(name, value, least)
     if max(len(prompt), len(negative_prompt)) > limits.CAPTION_CHARACTERS:
         raise UserError(f"A prompt can have {limits.CAPTION_CHARACTERS:,} characters at most.")
-    for name, number, least in (("steps", steps, 1), ("size", size, 8), ("guidance", guidance, 1)):
+    width, height = sides_of(size)
+    for name, number, least in (("steps", steps, 1), ("guidance", guidance, 1)):
         require_at_least(name, number, least)  # Fail before the model is downloaded.
     require_at_least("batch_size", batch_size, 1)
     wanted = _with_scales(adapter, scale)
     overrides = ModelOverrides(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)
-    base = find_model(os.fspath(model), revision, overrides)
+    base = find_model(os.fspath(model), revision, overrides).with_sampler(sampler)
     steps, guidance = steps or base.sampling_steps, guidance or base.guidance
-    how = Sampling(steps, size, guidance, negative_prompt, batch_size)
+    how = Sampling(steps, width, guidance, negative_prompt, batch_size, height)
     how.check(base)
-    patch = WeightPatch(adapters=[read_adapter(path, base, strength) for path, strength in wanted])
+    patch = joined([read_patch(path, base, strength) for path, strength in wanted])
     kind = engines.device_for_inference(device)
     generator = ImageGenerator(base, patch, precision, safety_checker, device=kind)
     yield from generator.generate(prompt, range(seed, seed + num), how)

@@ -5,6 +5,7 @@ import itertools
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from PIL import Image
 
 from latentloom import engines
 from latentloom.adapters.patch import WeightPatch
+from latentloom.config.fields import width_and_height
 from latentloom.families import layout
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.tokenizer import Prompt, Tokenizer
@@ -45,13 +47,26 @@ class Sampling:
     def check(self, base: PretrainedModel) -> None:
         check_scheduler(base)
         for side in self.sides(base):
+            require_at_least("size", side, 8)
             if side > limits.IMAGE_SIDE:
                 raise UserError(f"size can be {limits.IMAGE_SIDE} at most, not {side}.")
             base.latent_shape(side)
-        if self.steps >= (timesteps := base.config("scheduler").get("num_train_timesteps", 1000)):
+        if self.steps >= (timesteps := base.timesteps):
             raise UserError(
                 f"steps must be below the model's {timesteps} timesteps, not {self.steps}."
             )
+
+
+def sides_of(size: object) -> tuple[int, int] | tuple[None, None]:
+    """The width and the height of a side, a pair or "WIDTHxHEIGHT"."""
+    if size is None:
+        return None, None
+    try:
+        sides = width_and_height(size)
+    except ValueError as error:
+        raise UserError(f"size: {error}") from None
+    require_at_least("size", min(sides), 8)
+    return sides
 
 
 def check_scheduler(base: PretrainedModel) -> None:
@@ -123,6 +138,24 @@ class ImageGenerator:
         for flagged_seed in np.compress(blanked or [], seeds):
             log.warning("The safety checker blanked the image of seed %d.", flagged_seed)
         return list(zip(images, map(bool, blanked or [False] * len(batch)), strict=True))
+
+    @contextmanager
+    def patched(self, patch: WeightPatch) -> Iterator[None]:
+        """Apply `patch` for a while, which is much quicker than loading the model again.
+
+        The generator must be eager, and have no patch of its own.
+        """
+        switch, plain = (
+            self._pipeline.adapter_switcher({"on": patch, "off": WeightPatch()}),
+            self._tokenizer,
+        )
+        self._tokenizer = _tokenizer_for(self._base, patch)
+        switch("on")
+        try:
+            yield
+        finally:
+            switch("off")
+            self._tokenizer = plain
 
     def _prompts(self, batch: Sequence[GenerationRequest]) -> list[Prompt]:
         runs = itertools.groupby(batch, lambda request: (request.negative_prompt, request.prompt))

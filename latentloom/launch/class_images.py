@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from latentloom import demo
-from latentloom.config.datasets import DreamBoothDataset
 from latentloom.data.sources.listing import list_images
 from latentloom.inference.saving import CLASS_IMAGE, top_up
 from latentloom.launch.peers import Peers
@@ -22,8 +21,9 @@ def generate_class_images(job: Job, peers: Peers) -> bool:
     """
     everyone = peers.exchange([subset.missing_class_images for subset in job.corpus.subsets])
     for subset, counts in zip(job.corpus.subsets, zip(*everyone, strict=False), strict=False):
-        if any(counts) and isinstance(dataset := subset.dataset, DreamBoothDataset):
-            folder = Path(str(dataset.class_data_root))
+        if any(counts):
+            dataset = subset.dataset
+            folder = Path(str(dataset.class_path))
             if peers.index == 0 and subset.missing_class_images:
                 log.info(
                     "Generating %d class images with the base model.", subset.missing_class_images

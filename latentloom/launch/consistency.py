@@ -39,6 +39,8 @@ def check_consistency(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
         "train.evaluation.data": job.validation_corpus and job.validation_corpus.fingerprint(),
         "train.load_weight": bool(train.load_weight),
         "train.samples": repr(train.samples),
+        "train.adapter_files": repr(train.adapter_files),
+        "train.keep_best": repr(dataclasses.replace(train.keep_best, dino=None, clip=None)),
     }
     # The first machine's facts also go through JSON. Otherwise its tuples would differ from the
     # other machines' lists.

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
@@ -35,32 +35,6 @@ from latentloom.training.preflight import prepare, with_absolute_paths, with_sta
 from latentloom.training.rank import validate_rank
 
 log = logging.getLogger(__name__)
-
-
-def run_training(
-    config: DictConfig,
-    *,
-    resume: bool = False,
-    overwrite: bool = False,
-    nproc: int | None = 1,
-    device: str = "auto",
-    max_restarts: int = 0,
-    allow_change: Sequence[str] = (),
-) -> Path:
-    """Do what `latentloom train` does with a config from `load_config`, and return the export.
-
-    `nproc=None` starts a rank on each GPU. On several machines, only the first writes the export.
-    """
-    options = RunOptions(
-        device=device,
-        nproc=nproc,
-        resume=resume,
-        overwrite=overwrite,
-        allow_change=allow_change,
-        max_restarts=max_restarts,
-    )
-    with _connected(config, options) as start:
-        return _train(start, options).folder.export
 
 
 def train(config: DictConfig, options: RunOptions) -> Job | None:
@@ -174,6 +148,7 @@ def _train(start: _Start, options: RunOptions) -> Job:
         run_job(job, launcher)
         if is_first and (checkpoint := job.folder.latest()):
             Export(checkpoint).write(job.folder.export, job.base)
+            summary.show_result(job, checkpoint.steps)
         launcher.finish(job)
     return job
 
@@ -184,6 +159,8 @@ def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
         folder.forget_training()
     elif checkpoint.steps < job.plan.steps:
         job = dataclasses.replace(job, resume_from=Checkpoint.open(folder.reopen(checkpoint)))
+    # Prompts that came from the captions are written out, for `evaluate`, `compare` and `report`.
+    resolved["train"]["samples"]["prompts"] = list(job.sample_prompts)
     with outputs.CONFIG.replacing(folder.config, "Move it away") as draft:
         draft.write_text(as_yaml(resolved), encoding="utf-8")
     folder.note(

@@ -1,13 +1,18 @@
 """The plan that a run prints before it starts."""
 
+import dataclasses
 import logging
 
+from latentloom.adapters.methods.interface import AdapterMethod
+from latentloom.config.optimizer import ExternalOptimizerConfig
 from latentloom.data.caching import NOUNS
 from latentloom.data.corpus import Subset
+from latentloom.runs import best
 from latentloom.runs.job import Job
 from latentloom.runs.plan import obstacle_to_cuda_graphs
 from latentloom.system.console import short_path
 from latentloom.system.errors import listing
+from latentloom.system.json_files import read_records
 
 log = logging.getLogger(__name__)
 
@@ -16,12 +21,28 @@ def show_plan(job: Job) -> None:
     log.info("\n".join(plan_lines(job)))
 
 
+def show_result(job: Job, steps: int) -> None:
+    if not job.settings.train.keep_best.enabled:
+        return
+    if steps < job.plan.steps:
+        log.info("Stopped early, after %d steps: the score has stopped improving.", steps)
+    records = read_records(job.folder.best_scores)
+    scores = {record["steps"]: record["score"] for record in records}
+    if (folder := job.folder.best()) and (chosen := best.best_steps(records)):
+        file = job.folder.adapter_files().get(chosen)
+        also = f" Its adapter file is {short_path(file)}." if file else ""
+        log.info("Best: %s, after %d steps.%s", short_path(folder), chosen, also)
+        if 0 in scores and scores[0] >= scores[chosen]:
+            log.warning("No checkpoint scored better than the weights that the run started from.")
+
+
 def plan_lines(job: Job) -> list[str]:
     plan, settings = job.plan, job.settings
     unsharded = "replicated" if plan.ranks > 1 else "none"
     if plan.spare_zero_stage:
         unsharded += f", or ZeRO stage {plan.spare_zero_stage} if memory runs out"
     lr = settings.optim.lr * plan.lr_multiplier
+    epochs = round(job.timeline.epochs_after(plan.steps), 2)
     resumed = f", resuming after {job.first_step}" if job.resume_from else ""
     rows = {
         "engine": f"{plan.engine}, {_compiler(job)}{_cuda_graphs(job)}{_recomputed(job)}",
@@ -30,15 +51,21 @@ def plan_lines(job: Job) -> list[str]:
         "sharding": f"ZeRO stage {plan.zero_stage}" if plan.zero_stage else unsharded,
         "model": job.base.name,
         "training": _trained(job),
+        "layers": _layers(job),
         "data": "; ".join(map(_data, job.corpus.subsets)),
         "size": ", ".join(map(str, job.corpus.shapes)),
         "cache": _cache(job),
         "batch": f"{plan.global_batch} = micro batch {plan.micro_batch} x ranks {plan.ranks} "
         f"x accumulation {plan.accumulation}",
         "steps": f"{plan.steps}, with {plan.warmup} of warm-up, at lr {lr:g}" + resumed,
+        "epochs": f"{epochs:g}, of {plan.samples} images each",
+        "optimizer": _optimizer(job),
+        "schedule": _schedule(job),
+        "samples": _samples(job),
+        "keeping": _kept(job),
         "output": short_path(job.folder.path),
     }
-    lines = [f"  {name:<10} {value}" for name, value in rows.items()]
+    lines = [f"  {name:<10} {value}" for name, value in rows.items() if value]
     return ["Plan", *lines, *_warnings(job)]
 
 
@@ -54,6 +81,52 @@ def _trained(job: Job) -> str:
     return job.method.describe(words) + (
         f", with an EMA of decay {ema.decay:g}" if ema.enabled else ""
     )
+
+
+def _layers(job: Job) -> str:
+    method, base = job.method, job.base
+    if not isinstance(method, AdapterMethod):
+        return ""
+    names = ", ".join(method.config.adapter_layers or list(base.adapter_groups)[:1])
+    # Counting them needs the weights, and a model on the hub may not be downloaded yet.
+    return names if base.revision else f"{names} ({len(method.layers(base))} layers)"
+
+
+def _optimizer(job: Job) -> str:
+    optim, name = job.settings.optim, "AdamW"
+    if isinstance(optim, ExternalOptimizerConfig):
+        name = optim.target.rpartition(".")[2]
+    settings = {
+        "weight decay": optim.weight_decay,
+        "clipping at": optim.params.clip_grad_max_norm,
+        "text encoder lr": optim.params.text_encoder_lr,
+        "second text encoder lr": optim.params.text_encoder_2_lr,
+        "LoRA+ ratio": optim.params.lora_plus_ratio,
+    }
+    return ", ".join([name, *(f"{k} {v:g}" for k, v in settings.items() if v is not None)])
+
+
+def _schedule(job: Job) -> str:
+    schedule, rates = job.settings.train.scheduler, job.learning_rates()
+    cycles = dataclasses.asdict(schedule).get("cycles")
+    shape = type(schedule).__name__ + (f" in {cycles} cycles" if cycles else "")
+    return f"{shape}, ending at lr {rates[-1]:.3g}"
+
+
+def _samples(job: Job) -> str:
+    samples, count = job.settings.train.samples, len(job.sample_prompts)
+    return f"{count} prompts x {samples.num} seeds, {job.timeline.describe(samples)}" * bool(count)
+
+
+def _kept(job: Job) -> str:
+    train = job.settings.train
+    most = train.checkpointer.max_to_keep
+    kept = [f"the final checkpoint and {f'the last {most}' if most else 'all'} before it"]
+    if train.keep_best.enabled:
+        kept.append(f"the best by {train.keep_best.metric.replace('_', ' ')}")
+    if train.adapter_files.enabled:
+        kept.append(f"an adapter file {job.timeline.describe(train.adapter_files)}")
+    return "; ".join(kept)
 
 
 def _compiler(job: Job) -> str:
@@ -91,6 +164,8 @@ def _data(subset: Subset) -> str:
     words = f"{count} images in {subset.images.source.kind}"
     if epoch > count:
         words += f", {epoch} with repeats"
+    if subset.dataset.trigger:
+        words += f", with the trigger {subset.dataset.trigger!r}"
     if subset.class_count:
         words += f", each paired with one of {subset.class_count} class images"
     if subset.missing_class_images:

@@ -15,7 +15,7 @@ from latentloom.model.boft import BoftLinear, Rotations
 from latentloom.model.components import fill, load_component, replace_layers
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.model.encoders import load_encoder
-from latentloom.model.lora import LoraLayer
+from latentloom.model.lora import LoraLayer, RankMasks
 from latentloom.model.tokens import add_copies
 from latentloom.runs.job import Job
 
@@ -30,8 +30,8 @@ def build_model(job: Job) -> LatentDiffusion:
     if "text_encoder" not in job.caching.components:
         components |= {component: load_encoder(base, component) for component in base.text_encoders}
     trained = {name: components[name] for name in method.components(base)}
-    rotations = _make_trainable(method, base, trained, seed)
-    model = LatentDiffusion(components, rotations, base, method.config.trains_text)
+    shared, loss = _make_trainable(method, base, trained, seed), job.settings.train.loss
+    model = LatentDiffusion(components, shared, base, method.config.trains_text, loss)
 
     if checkpoint := job.resume_from or job.first_weights:
         fill(model.trained(), checkpoint.weights, checkpoint.folder)
@@ -48,8 +48,8 @@ def build_model(job: Job) -> LatentDiffusion:
 @singledispatch
 def _make_trainable(
     method: Method, base: PretrainedModel, components: Components, seed: int
-) -> Rotations | None:
-    """BOFT returns a module that holds its parameters. Other methods put theirs in the layers."""
+) -> Rotations | RankMasks | None:
+    """Returns whatever must prepare all of the adapter's layers before each pass."""
     raise NotImplementedError(method.title)
 
 
@@ -71,9 +71,17 @@ def _add_token(
 
 
 @_make_trainable.register
-def _add_lora(method: Lora, base: PretrainedModel, components: Components, seed: int) -> None:
-    pairs = method.first_weights(base, seed)
-    replace_layers(base, components, pairs, lambda name, x: LoraLayer(x, *pairs[name], method.gain))
+def _add_lora(
+    method: Lora, base: PretrainedModel, components: Components, seed: int
+) -> RankMasks | None:
+    pairs, share = method.first_weights(base, seed), method.config.lora_dropout
+    masks = RankMasks({name: len(down) for name, (down, _) in pairs.items()}, share)
+
+    def adapted(name: str, layer: Any) -> LoraLayer:
+        return LoraLayer(layer, *pairs[name], method.gain, masks.slots[name])
+
+    replace_layers(base, components, pairs, adapted)
+    return masks if share else None
 
 
 @_make_trainable.register

@@ -6,10 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from latentloom.data.batches import BOFT_MASK, Batch
+from latentloom.config.settings import Loss
+from latentloom.data.batches import DROPOUT_MASK, HUBER_THRESHOLD, Batch
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.model.boft import Rotations
 from latentloom.model.families.interface import family_model
+from latentloom.model.lora import RankMasks
+from latentloom.model.losses import weighted_losses
 
 
 class LatentDiffusion(nn.Module):
@@ -20,14 +23,17 @@ class LatentDiffusion(nn.Module):
     def __init__(
         self,
         components: dict[str, Any],
-        rotations: Rotations | None,
+        shared: Rotations | RankMasks | None,
         base: PretrainedModel,
         trains_text: bool,
+        loss: Loss,
     ) -> None:
         super().__init__()
         for name in base.components:
             setattr(self, name, components.get(name))
-        self.rotations, self.family, self.trains_text = rotations, family_model(base), trains_text
+        self.rotations = shared if isinstance(shared, Rotations) else None
+        self.rank_masks = shared if isinstance(shared, RankMasks) else None
+        self.family, self.trains_text, self.loss = family_model(base), trains_text, loss
         self.denoiser_name = base.denoiser
         self.encoder_names = tuple(name for name in base.text_encoders if name in components)
         # Without blocks, compiling and activation checkpointing would do nothing.
@@ -38,9 +44,10 @@ class LatentDiffusion(nn.Module):
         """The mean loss over the rows of a `Batch`."""
         batch, family = Batch(*fields), self.family
         conditions = dict(batch.conditions)
-        if self.rotations is not None:
-            mask = conditions.pop(BOFT_MASK, None)
-            self.rotations(None if mask is None else mask.mean(0))
+        mask, threshold = conditions.pop(DROPOUT_MASK, None), conditions.pop(HUBER_THRESHOLD, None)
+        for prepare in (self.rotations, self.rank_masks):
+            if prepare is not None:
+                prepare(None if mask is None else mask.mean(0))
         posterior = batch.image if self.vae is None else family.encode_images(self.vae, batch.image)
         mean, std = posterior.chunk(2, dim=1)
         z = family.normalize(mean + std * batch.posterior_noise)
@@ -51,9 +58,10 @@ class LatentDiffusion(nn.Module):
         noisy = batch.alpha * z + batch.sigma * batch.noise
         denoiser = getattr(self, self.denoiser_name)
         prediction = family.predict(denoiser, noisy, batch.timestep, conditions)
-        error = prediction.float() - (batch.c_z * z + batch.c_noise * batch.noise)
-        loss: torch.Tensor = (batch.weight * error * error).mean()
-        return loss
+        target = batch.c_z * z + batch.c_noise * batch.noise
+        return weighted_losses(
+            self.loss, prediction.float(), target, batch.weight, threshold
+        ).mean()
 
     @property
     def denoiser(self) -> Any:

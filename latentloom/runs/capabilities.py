@@ -71,6 +71,17 @@ LIMITS = (
     ),
     Limit("an optimizer other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
     Limit("graph.backend=onnxruntime", ("torch",), lambda s: s.graph.backend == "onnxruntime"),
+    Limit("train.loss.function", ("torch",), lambda s: bool(s.train.loss.function)),
+    Limit(
+        "a dataset's source",
+        ("torch",),
+        lambda s: any(dataset.source for dataset in s.dataloader.train.dataset),
+    ),
+    Limit(
+        "train.keep_best.metric=scores",
+        tuple(name for name, traits in ENGINES.items() if traits.scores_images),
+        lambda s: s.train.keep_best.enabled and s.train.keep_best.metric == "scores",
+    ),
     Limit("train.deterministic=True", ("torch",), lambda s: s.train.deterministic),
     Limit(
         "train.amp.dtype=bf16",
@@ -83,6 +94,16 @@ LIMITS = (
         "optim.params.text_encoder_lr",
         ("torch",),
         lambda s: s.optim.params.text_encoder_lr is not None,
+    ),
+    Limit(
+        "optim.params.text_encoder_2_lr",
+        ("torch",),
+        lambda s: s.optim.params.text_encoder_2_lr is not None,
+    ),
+    Limit(
+        "optim.params.lora_plus_ratio",
+        ("torch",),
+        lambda s: s.optim.params.lora_plus_ratio is not None,
     ),
     Limit(
         "optim.params.weight_decay_norm other than 0 or optim.weight_decay",
@@ -132,6 +153,7 @@ def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
     obstacles = {
         f"on {hardware.name}: only on a CPU, with --device cpu": hardware.device != "cpu",
         f"model.adapter={settings.model.kind}": not method_for(settings.model).runs_on_onnx_runtime,
+        "with model.lora_dropout": bool(settings.model.lora_dropout),
         "with train.activation_checkpoint.enabled=True": (
             settings.train.activation_checkpoint.enabled is True
         ),

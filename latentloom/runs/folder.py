@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
+from latentloom.runs import best
 from latentloom.runs.checkpoint import STATE, Checkpoint, Damaged
-from latentloom.runs.outputs import CHECKPOINT
+from latentloom.runs.outputs import CHECKPOINT, EVALUATION_IMAGES, steps_of_adapter_file
 from latentloom.system.atomic import PARTIAL, remove_abandoned, sync, write_text
 from latentloom.system.errors import UserError, listing
-from latentloom.system.json_files import read_json
+from latentloom.system.json_files import read_json, read_records
 
 FINAL = "model_final"
 
@@ -22,6 +24,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunFolder:
+    ADAPTER_FILE: ClassVar = re.compile(r".+-(epoch\d{3,}|step\d{7,})\.safetensors")
+
     path: Path
 
     @property
@@ -43,6 +47,32 @@ class RunFolder:
     @property
     def scores(self) -> Path:
         return self.path / "scores.json"
+
+    @property
+    def evaluation_images(self) -> Path:
+        return self.path / "evaluation"
+
+    @property
+    def best_scores(self) -> Path:
+        return self.path / "keep_best.json"
+
+    @property
+    def adapters(self) -> Path:
+        return self.path / "adapters"
+
+    def adapter_files(self) -> dict[int, Path]:
+        """The files that the run wrote, by their step counts. A renamed one is the user's."""
+        named = (x for x in sorted(self.adapters.glob("*")) if self.ADAPTER_FILE.fullmatch(x.name))
+        found = {steps_of_adapter_file(file): file for file in named if not file.is_symlink()}
+        return dict(sorted((steps, file) for steps, file in found.items() if steps))
+
+    def best(self) -> Path | None:
+        """The checkpoint that `train.keep_best` has chosen, if there is one."""
+        if not (steps := best.best_steps(read_records(self.best_scores))):
+            return None
+        if (numbered := self.path / _name(steps)).exists():
+            return numbered
+        return self.path / FINAL if (self.path / FINAL).exists() else None
 
     @property
     def memory_plan(self) -> Path:
@@ -89,7 +119,8 @@ class RunFolder:
     def records(self) -> list[Path]:
         """The files that a new run deletes."""
         files = self.log, self.metrics, self.validation, self.scores, self.memory_plan
-        return [*files, *self.grids().values(), self._pointer]
+        results = *self.grids().values(), *self.adapter_files().values()
+        return [*files, self.best_scores, *results, self._pointer]
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -150,7 +181,8 @@ class RunFolder:
         sync(self.path)
         write_text(self._pointer, target.name)
         earlier = [folder for number, folder in self._periodic().items() if number < steps]
-        earlier = [folder for folder in earlier if not is_finished(folder)]
+        chosen = self.best()
+        earlier = [folder for folder in earlier if folder != chosen and not is_finished(folder)]
         for old in earlier[:-keep] if keep else ():
             if foreign_file := CHECKPOINT.foreign_file(old):
                 log.warning("Not pruning %s: latentloom did not make %s.", old.name, foreign_file)
@@ -170,6 +202,7 @@ class RunFolder:
         """Remove an earlier run's checkpoints. Its export stays until a new one replaces it."""
         for folder in self.checkpoints():
             CHECKPOINT.remove(folder)
+        EVALUATION_IMAGES.remove(self.evaluation_images)
         for file in self.records():
             file.unlink(missing_ok=True)
 

@@ -15,9 +15,11 @@ from latentloom.config.datasets import DreamBoothDataset, TrainLoader, TXTDatase
 from latentloom.config.model import StableDiffusion
 from latentloom.config.optimizer import AdamW, OptimizerParams
 from latentloom.config.python_files import get_config
+from latentloom.config.schedules import Schedule
 from latentloom.config.settings import Settings
 from latentloom.data.corpus import Corpus
 from latentloom.data.masks import is_a_folder
+from latentloom.data.vocabulary import tag_frequencies
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.registry import Family, family_named, find_model
 from latentloom.runs.checkpoint import STATE, Checkpoint
@@ -37,15 +39,18 @@ METHOD = tuple(
 OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
 FAMILY = "family"
 _SHOWN = {"updates": "steps"}  # stored keys that messages and --allow-change know by another name
+TAGS = "tags"  # how many images have each tag, for the metadata of an adapter's file
 TOKENIZER_SOURCE = "tokenizer_folder"  # The value is None if the model's own tokenizer is used.
-# These keys say where files are. Only the content is compared, so the files may move.
-_LOCATIONS = (
+# These keys say where files are, or what another entry covers. Only the content of files is
+# compared, so they may move.
+_UNCOMPARED = (
     *(
         f"model.{key}"
         for key in ("model_path", "revision", "base_config", "lora_weights", "vae_path")
     ),
     TOKENIZER_SOURCE,
     FAMILY,
+    TAGS,
 )
 # These keys do not change the loss beyond rounding, or are covered by another entry, like `data`.
 _HARMLESS = re.compile(
@@ -54,12 +59,12 @@ _HARMLESS = re.compile(
         output_dir | log_period | checkpointer | cache | load_weight | ema\.on_cpu
         | train_micro_batch_size | num_accumulation_steps | global_batch_size | train_iter
         | train_epoch | activation_checkpoint | zero_optimization | rdma_enabled | nccl_\w+
-        | evaluation | samples | writers | deterministic
+        | evaluation | samples | adapter_files | keep_best | writers | deterministic
         | dist | input_placement_device | test_micro_batch_size
     ) | dataloader\.train\.(
         num_workers | shard_cache_gb | max_bad_share | dataset\[\d+\]\.(
             folo?der_name | \w+_data_root | split | skip_bad | num_class_images | thres
-            | tokenizer\w*
+            | kohya_root | tokenizer\w*
         )
     ))(\.|$)""",
     re.VERBOSE,
@@ -78,6 +83,7 @@ def describe(
         "tokenizer": base.tokenizer_digest(base.folder_of("tokenizer")),
         TOKENIZER_SOURCE: base.tokenizer and str(base.tokenizer),
         "data": corpus.fingerprint(),
+        TAGS: tag_frequencies(corpus) if settings.model.has_adapter else {},
         "samples": plan.samples,
         "updates": plan.steps,
         "train.global_batch_size": plan.global_batch,
@@ -149,7 +155,7 @@ def check_resumable(
 def differences(then: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
     """A line for each key that has changed."""
     then = {**_defaults_for(then, [key for key in now if key not in then]), **then}
-    keys = [key for key in now if key in then and key not in _LOCATIONS]
+    keys = [key for key in now if key in then and key not in _UNCOMPARED]
     moved = [
         k for k in keys if k.endswith(".masks") and is_a_folder(then[k]) and is_a_folder(now[k])
     ]
@@ -170,6 +176,7 @@ def _defaults_for(then: Mapping[str, Any], keys: list[str]) -> dict[str, Any]:
             "optim": (AdamW,),
             "optim.params": (OptimizerParams,),
             "dataloader.train": (TrainLoader,),
+            "train.scheduler": (Schedule,),
         }.get(group, (TXTDataset, DreamBoothDataset) if f"{group}.size" in then else ())
         fields = (field for kind in kinds for field in dataclasses.fields(kind))
         if field := next((field for field in fields if field.name == name), None):
@@ -218,5 +225,7 @@ def _flat(value: Any, key: str) -> Iterator[tuple[str, Any]]:
     elif key == "dataloader.train.dataset":
         for number, dataset in enumerate(value):
             yield from _flat(dataset, f"{key}[{number}]")
+    elif isinstance(value, str):
+        yield key, str(value)  # An `Embedded` object is stored by its name alone.
     else:
         yield key, list(value) if isinstance(value, tuple) else value  # JSON has no tuples.

@@ -1,6 +1,7 @@
 """A run that has been checked and is ready to start: all that a rank needs to know."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,13 +17,16 @@ from latentloom.data.batches import Batches
 from latentloom.data.caching import Caching
 from latentloom.data.corpus import Corpus
 from latentloom.data.encodings import Encode, Encodings
+from latentloom.data.huber import HuberThreshold
 from latentloom.data.rows import Rows
+from latentloom.families.objective import Objective, TimestepRange
 from latentloom.families.pretrained import FastPath, PretrainedModel
 from latentloom.families.tokenizer import Tokenizer
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.folder import RunFolder
 from latentloom.runs.plan import Plan
 from latentloom.runs.state import TrainedState
+from latentloom.runs.timeline import Timeline
 from latentloom.system.devices import DEVICES
 
 VALIDATION_SEED = 0  # Fixed, so that runs with different seeds can be compared.
@@ -39,6 +43,7 @@ class Job:
     validation_corpus: Corpus | None = None
     resume_from: Checkpoint | None = None
     first_weights: Checkpoint | None = None  # train.load_weight
+    sample_prompts: tuple[str, ...] = ()
     saves: bool = True  # False in a benchmark
 
     @property
@@ -48,6 +53,11 @@ class Job:
     @property
     def folder(self) -> RunFolder:
         return RunFolder(Path(self.settings.train.output_dir))
+
+    @property
+    def adapter_name(self) -> str:
+        """What the names of the run's adapter files begin with."""
+        return self.settings.train.adapter_files.name or self.folder.path.name
 
     @property
     def first_step(self) -> int:
@@ -65,13 +75,23 @@ class Job:
     def saved_state(self) -> TrainedState | None:
         return self.resume_from.state() if self.resume_from else None
 
-    def learning_rates(self, for_text: bool = False) -> NDArray[np.float64]:
+    @property
+    def timeline(self) -> Timeline:
+        return Timeline(self.plan.steps, self.plan.samples, self.plan.global_batch)
+
+    def learning_rates(self, peak: float | None = None) -> NDArray[np.float64]:
         """The learning rate at each optimizer step. Skipped steps do not advance the schedule."""
-        optim, plan = self.settings.optim, self.plan
-        peak = (optim.params.text_encoder_lr or 0.0) if for_text else optim.lr
+        plan, peak = self.plan, self.settings.optim.lr if peak is None else peak
         return self.settings.train.scheduler.rates(
             peak * plan.lr_multiplier, plan.steps, plan.warmup
         )
+
+    def objective(self) -> Objective:
+        train = self.settings.train
+        objective = self.base.objective(train.min_snr_gamma)
+        if train.min_timestep is None and train.max_timestep is None:
+            return objective
+        return TimestepRange(objective, train.min_timestep or 0, train.max_timestep or math.inf)
 
     def tokenizer(self) -> Tokenizer:
         return self.base.load_tokenizer(self.settings.model.new_tokens)
@@ -82,12 +102,14 @@ class Job:
             Rows(self.corpus, self.plan.global_batch, train.seed),
             base,
             self.tokenizer(),
-            base.objective(train.min_snr_gamma),
+            self.objective(),
             base.latent_channels,
             base.vae_factor,
             Encodings(base, self.caching.components, train.cache.max_gb, load_encoder),
             is_masked=any(subset.images.masks for subset in self.corpus.subsets),
             noise_offset=train.noise_offset,
+            multires_noise=train.multires_noise if train.multires_noise.iterations else None,
+            huber=HuberThreshold(train.loss, base.timesteps) if train.loss.has_threshold else None,
             dropout=self.method.dropout(base, train.seed),
         )
 

@@ -1,9 +1,14 @@
 """How to recognize each thing that latentloom writes into a run's folder."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from latentloom.families.registry import families
+from latentloom.system.errors import UserError
 from latentloom.system.ownership import Output, starts_with
+from latentloom.weights.files import WeightFile
+
+STEPS_MARK = "latentloom_steps"  # in the metadata of a file that a run wrote by itself
 
 
 def _has_our_card(folder: Path) -> bool:
@@ -14,6 +19,13 @@ def _names_our_classes(file: Path) -> bool:
     return b"_target_: latentloom." in file.read_bytes()
 
 
+def steps_of_adapter_file(file: Path) -> int | None:
+    """The steps that a run had made when it wrote `file`. None for any other file."""
+    with suppress(UserError, KeyError, ValueError):
+        return int(WeightFile(file).metadata[STEPS_MARK])
+    return None
+
+
 # A checkpoint is recognized by its file names alone, because a damaged one is still ours.
 CHECKPOINT = Output(
     "a checkpoint",
@@ -22,6 +34,8 @@ CHECKPOINT = Output(
 )
 CONFIG = Output("a saved config", _names_our_classes)
 SCORES = Output("a list of scores", starts_with(rb'{\s+"best": .*"scores": '))
+ADAPTER_FILE = Output("an adapter's file", steps_of_adapter_file)
+EVALUATION_IMAGES = Output("a folder of scored images", members=r"[^/]+/prompt\d+-seed\d+\.png")
 
 
 def export() -> Output:

@@ -1,11 +1,11 @@
 """Refuse a run that would delete or replace something that it must not."""
 
+import glob
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from latentloom.config.datasets import DreamBoothDataset
 from latentloom.data.sources.storage import before_pattern
 from latentloom.runs import outputs
 from latentloom.runs.checkpoint import Checkpoint
@@ -53,11 +53,17 @@ def check_nothing_is_lost(job: Job, resume: bool, overwrite: bool) -> None:
         outputs.CHECKPOINT.require_own(checkpoint, _REMEDY)
     if not start:
         outputs.SCORES.require_own(folder.scores, _REMEDY)
+        outputs.EVALUATION_IMAGES.require_own(folder.evaluation_images, _REMEDY)
+    if job.settings.train.adapter_files.enabled:
+        for file in folder.adapters.glob(f"{glob.escape(job.adapter_name)}-*.safetensors"):
+            if folder.ADAPTER_FILE.fullmatch(file.name):
+                outputs.ADAPTER_FILE.require_own(file, _REMEDY)
 
     samples = {grid.parent for grid in folder.grids().values()}
+    adapters = folder.adapter_files().values()
     # A symlink counts both at its own location and at its target.
     inputs = [(key, (x.resolve(), x.parent.resolve() / x.name)) for key, x in _inputs(job)]
-    for replaced in (folder.export, *checkpoints, *samples):
+    for replaced in (folder.export, folder.evaluation_images, *checkpoints, *samples, *adapters):
         real = replaced.resolve()
         for key, places in inputs:
             if any(place.is_relative_to(real) for place in places):
@@ -94,8 +100,7 @@ def _inputs(job: Job) -> Iterator[tuple[str, Path]]:
     ]
     for dataset in settings.dataloader.train.dataset:
         named += [("The data", before_pattern(dataset.path)[0]), ("masks", dataset.masks)]
-        if isinstance(dataset, DreamBoothDataset):
-            named.append(("class_data_root", dataset.class_data_root))
+        named.append(("class_data_root", dataset.class_path))
     yield from ((key, Path(path)) for key, path in named if path)
     if settings.model.lora_weights:  # A run's folder stands for its export.
         yield "model.lora_weights", RunFolder(Path(settings.model.lora_weights)).export

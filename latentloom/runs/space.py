@@ -15,13 +15,15 @@ def check_space(job: Job) -> None:
     train, plan, base = job.settings.train, job.plan, job.base
     trained = _FP32 * job.method.parameter_count(base)
     checkpoint = trained * (4 if train.ema.enabled else 3)
-    periodic = (plan.steps - 1) // plan.save_period
+    files = job.timeline.most_times(train.adapter_files) if train.adapter_files.enabled else 0
+    periodic = (plan.steps - 1) // plan.save_period + max(0, files - 1)
     # One extra, because the newest checkpoint is written before the oldest is pruned.
     held = min(periodic, train.checkpointer.max_to_keep or periodic) + 1
-    export = 2 * trained
+    held += train.keep_best.enabled
+    export = 2 * trained + files * trained // (2 if train.adapter_files.dtype == "fp16" else 1)
     if job.method.is_full:
-        files = {x for name in filter(base.has, base.weighted()) for x in base.weight_files(name)}
-        export = max(trained, sum(file.stat().st_size for file in files))
+        stored = {x for name in filter(base.has, base.weighted()) for x in base.weight_files(name)}
+        export = max(trained, sum(file.stat().st_size for file in stored))
 
     needed = held * checkpoint + export
     is_longer = 0 < job.first_step < plan.steps

@@ -3,11 +3,10 @@
 import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from latentloom.adapters.patch import WeightPatch
-from latentloom.adapters.reading import read_adapter
 from latentloom.families.pretrained import PretrainedModel
+from latentloom.runs.results import read_patch
 
 BASE = "base"  # the name of the model without an adapter
 
@@ -37,11 +36,8 @@ class ServerConfig:
         return [BASE, *self.adapters]
 
     def patches(self) -> dict[str, WeightPatch]:
-        read: dict[str, Any] = {
-            name: [read_adapter(path, self.base, scale)]
-            for name, (path, scale) in self.adapters.items()
-        }
-        return {name: WeightPatch(adapters=read.get(name, ())) for name in self.models}
+        read = {name: read_patch(x, self.base, scale) for name, (x, scale) in self.adapters.items()}
+        return {BASE: WeightPatch(), **read}
 
 
 def is_loopback(host: str) -> bool:

@@ -38,6 +38,22 @@ def show_log(stream: TextIO) -> None:
     log.propagate = False
 
 
+@contextmanager
+def showing_log(stream: TextIO) -> Iterator[None]:
+    """Show the log for a while, unless the program has given it a handler of its own."""
+    if log.handlers:
+        yield
+        return
+    level, propagates = log.level, log.propagate
+    show_log(stream)
+    try:
+        yield
+    finally:
+        log.handlers.clear()
+        log.setLevel(level)
+        log.propagate = propagates
+
+
 def screen() -> TextIO:
     """The stream to which `show_log` sends the log."""
     handler = next(iter(log.handlers), None)

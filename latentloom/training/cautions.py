@@ -4,6 +4,9 @@ from collections.abc import Iterator
 from fractions import Fraction
 from pathlib import Path
 
+from latentloom.config.datasets import TXTDataset, kohya_folders
+from latentloom.config.optimizer import ExternalOptimizerConfig
+from latentloom.config.presets import PRODIGY
 from latentloom.data.corpus import Subset
 from latentloom.data.masks import MASKLABEL
 from latentloom.runs.job import Job
@@ -11,12 +14,16 @@ from latentloom.runs.plan import steps_by_epochs
 from latentloom.system import shipped
 from latentloom.system.errors import listing
 
+FAR_SIZE = 1.5  # Stable Diffusion 1.x is commonly trained at 768 px, and SDXL is not at 512.
+LEAST_ADAPTER_LR, LEAST_PRODIGY_LR = 1e-5, 0.1
+
 
 def cautions(job: Job) -> Iterator[str]:
     yield from _about_the_schedule(job)
     yield from _about_the_model(job)
     for number, subset in enumerate(job.corpus.subsets):
         yield from _about_captions(subset, f"dataloader.train.dataset[{number}]")
+        yield from _about_kohya_folders(subset)
     if files := job.corpus.passed_over:
         yield f"Passing over {len(files)} of the data's files:{listing(files, most=5)}"
         if any(file.lower().endswith(f"-{MASKLABEL}.png") for file in files):
@@ -34,6 +41,15 @@ def _about_the_schedule(job: Job) -> Iterator[str]:
         )
     elif not (peak or job.settings.optim.params.text_encoder_lr):
         yield "optim.lr is 0, so nothing will be learned."
+    optim = job.settings.optim
+    if job.settings.model.has_adapter and 0 < peak < LEAST_ADAPTER_LR:
+        yield (
+            f"A learning rate of {peak:g} suits full fine-tuning, and an adapter will learn very "
+            "little from it. 1e-4 is usual: pass --lr 1e-4."
+        )
+    is_prodigy = isinstance(optim, ExternalOptimizerConfig) and optim.target == PRODIGY
+    if is_prodigy and peak < LEAST_PRODIGY_LR:
+        yield f"Prodigy multiplies its own estimate by the learning rate, {peak:g}. Pass --lr 1."
     by_epochs = steps_by_epochs(train, Fraction(plan.samples, plan.global_batch))
     if train.train_epoch and train.train_iter > by_epochs:
         yield (
@@ -44,7 +60,13 @@ def _about_the_schedule(job: Job) -> Iterator[str]:
 
 
 def _about_the_model(job: Job) -> Iterator[str]:
-    base = job.base
+    base, size = job.base, job.corpus.loader.size
+    ratio = max(size / base.native_size, base.native_size / size)
+    if ratio > FAR_SIZE and not job.settings.model.from_scratch:
+        yield (
+            f"The run trains at {size} px, and the model was made for {base.native_size} px. "
+            f"Results are usually better with --size {base.native_size}."
+        )
     if base.tokenizer and not job.method.is_full:
         yield (
             f"The run uses the tokenizer in {base.tokenizer}, and an adapter's file cannot hold "
@@ -54,9 +76,7 @@ def _about_the_model(job: Job) -> Iterator[str]:
 
 def _about_captions(subset: Subset, key: str) -> Iterator[str]:
     source, path = subset.images.source, subset.dataset.path
-    remedy = (
-        "To train on them, use the text_to_image recipe; model.train_with_lora=True for a LoRA."
-    )
+    remedy = "To train on them, leave --prompt out, or use the character recipe with --trigger."
     if source.has_unread_captions and Path(path) != shipped.DEMO_SUBJECT:
         yield f"{path} has captions, and --prompt replaces them. {remedy}"
     elif source.has_unread_captions is None and subset.dataset.prompts[0]:
@@ -65,4 +85,18 @@ def _about_captions(subset: Subset, key: str) -> Iterator[str]:
         yield (
             f"{len(several)} of the captions have several lines, which are joined. To take one "
             f"line at a time, set {key}.caption_per_line=True:{listing(several, most=3)}"
+        )
+
+
+def _about_kohya_folders(subset: Subset) -> Iterator[str]:
+    dataset = subset.dataset
+    if isinstance(dataset, TXTDataset) and (folders := dataset.kohya_folders):
+        root, used = Path(folders["img"]).parent, {dataset.path, dataset.class_path}
+        others = sorted(x.name for x in root.glob("[!.]*") if str(x) not in used)
+        if others := [name for name in others if name not in ("log", "model")]:
+            yield f"{root} is laid out as by kohya, so this passes over:{listing(others, most=5)}"
+    elif "reg" in kohya_folders(dataset.path):
+        yield (
+            f"{dataset.path} has kohya's img and reg folders, and both are trained as the subject. "
+            "Pass its img to --data and its reg to --class-data, or use the character recipe."
         )

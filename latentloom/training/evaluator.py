@@ -1,4 +1,4 @@
-"""Compute the validation loss and generate the sample grid, whenever they are due."""
+"""Write the adapter's file, the validation loss, the sample grid and the score when due."""
 
 import logging
 import math
@@ -11,8 +11,9 @@ from latentloom.runs.job import Job
 from latentloom.system.atomic import written_aside
 from latentloom.system.errors import is_out_of_memory
 from latentloom.system.json_files import add_record, keep_records, read_records
+from latentloom.training import adapter_files, keeping_best
 from latentloom.training.data_loader import DataLoader
-from latentloom.training.samples import generate_grid
+from latentloom.training.samples import as_grid, generate_samples
 from latentloom.training.writers import Writer
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,8 @@ class Evaluator:
             data_loader,
             writers,
         )
+        keep_best = job.settings.train.keep_best
+        self._metric, self._keeper = keep_best.enabled and keep_best.metric, None
         # Drop the results from the checkpoint onward, because they will be computed again.
         if data_loader.rank == 0:
             if job.folder.validation.exists():
@@ -38,28 +41,46 @@ class Evaluator:
             for steps, file in job.folder.grids().items():
                 if steps > job.first_step:
                     file.unlink()
+            self._keeper = keeping_best.BestKeeper(job) if keep_best.enabled else None
 
     def is_due(self, steps: int) -> bool:
-        return self._validates(steps) or self._generates(steps)
+        return self._validates(steps) or self._generates(steps) or self.needs_checkpoint(steps)
 
-    def evaluate(self, steps: int) -> None:
-        job = self._job
+    def needs_checkpoint(self, steps: int) -> bool:
+        return self._scores(steps) or adapter_files.is_due(self._job, steps)
+
+    def evaluate(self, steps: int) -> bool:
+        """Do what is due. Returns whether to stop early, which is the same on every rank."""
+        job, is_first = self._job, self._data_loader.rank == 0
+        if adapter_files.is_due(job, steps):
+            weights = self._engine.weights()
+            if is_first:
+                adapter_files.write(job, weights, steps)
         if job.validation_corpus and self._validates(steps):
             loss = validation_loss(self._engine, self._data_loader, job.validation_corpus)
-            if self._data_loader.rank == 0:
+            if is_first:
                 self._record(steps, loss)
         if self._generates(steps):
             self._generate(steps)
-            # The other ranks wait here on the CPU, so that no GPU collective times out.
-            self._engine.gather(0)
+        if not self.is_due(steps):
+            return False
+        is_over = is_first and self._scores(steps) and keeping_best.has_stopped_improving(job)
+        # The other ranks wait here on the CPU, so that no GPU collective times out.
+        return any(self._engine.gather(is_over)[0])
 
     def _validates(self, steps: int) -> bool:
         evaluation = self._job.settings.train.evaluation
         return evaluation.enabled and self._falls_on(steps, evaluation.eval_period)
 
     def _generates(self, steps: int) -> bool:
-        samples = self._job.settings.train.samples
-        return bool(samples.prompts) and self._falls_on(steps, samples.period)
+        job = self._job
+        is_due = steps == 0 or job.timeline.is_due(job.settings.train.samples, steps)
+        return bool(job.sample_prompts) and is_due
+
+    def _scores(self, steps: int) -> bool:
+        if self._metric == "scores":
+            return self._generates(steps)
+        return self._metric == "validation_loss" and self._validates(steps)
 
     def _falls_on(self, steps: int, period: int) -> bool:
         return steps in (0, self._job.plan.steps) or (period > 0 and steps % period == 0)
@@ -73,6 +94,8 @@ class Evaluator:
         )
         for writer in self._writers:
             writer.numbers(steps, {"validation_loss": loss})
+        if self._keeper and self._metric == "validation_loss":
+            self._keeper.score_loss(steps, loss)
 
     def _generate(self, steps: int) -> None:
         self._engine.release_memory()
@@ -80,12 +103,15 @@ class Evaluator:
         if self._data_loader.rank != 0:
             return
         try:
-            grid = generate_grid(self._job, weights)
+            rows = generate_samples(self._job, weights)
         except (MemoryError, RuntimeError) as error:
             if not is_out_of_memory(repr(error)):
                 raise
             log.warning("No samples after %d steps: generating them ran out of memory.", steps)
             return
+        if self._keeper and self._metric == "scores":
+            self._keeper.score_samples(steps, rows)
+        grid = as_grid(rows)
         with written_aside(file) as draft:
             grid.save(draft)
         log.info("Samples after %d steps: %s", steps, file)
@@ -94,14 +120,18 @@ class Evaluator:
 
 
 def lacks_last_evaluation(job: Job) -> bool:
-    """Whether the final samples or validation loss are missing.
+    """Whether the final samples, validation loss, score or adapter file are missing.
 
     They are computed after the last checkpoint is saved, so a killed run can lack them.
     """
     train, folder, steps = job.settings.train, job.folder, job.plan.steps
     is_validated = any(x.get("updates") == steps for x in read_records(folder.validation))
-    lacks_grid = bool(train.samples.prompts) and not folder.grid(steps).exists()
-    return lacks_grid or (train.evaluation.enabled and not is_validated)
+    lacks_grid = bool(job.sample_prompts) and not folder.grid(steps).exists()
+    lacks_file = train.adapter_files.enabled and steps not in folder.adapter_files()
+    lacks_score = train.keep_best.enabled and not keeping_best.is_scored(job, steps)
+    return (
+        lacks_grid or lacks_file or lacks_score or (train.evaluation.enabled and not is_validated)
+    )
 
 
 def validation_loss(engine: Engine, data_loader: DataLoader, corpus: Corpus) -> float:

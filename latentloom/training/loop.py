@@ -22,7 +22,8 @@ def train(
 ) -> None:
     plan, save_is_due = job.plan, False
     batches = data_loader.batches(engine)
-    evaluator.evaluate(job.first_step)
+    if evaluator.evaluate(job.first_step):
+        return
     tracker.restart_clock()
 
     for step in range(job.first_step, plan.steps):
@@ -35,16 +36,16 @@ def train(
 
         is_stopping = any(engine.gather(stop.number)[0])
         is_last = done == plan.steps or is_stopping
+        must_save = is_last or evaluator.needs_checkpoint(done)
         save_is_due |= done % plan.save_period == 0
-        if is_last or save_is_due or evaluator.is_due(done):
+        if must_save or save_is_due or evaluator.is_due(done):
             applied = tracker.flush()
             # After a skipped step, delay the save, so that bad weights cannot displace a good
             # checkpoint.
-            if job.saves and (is_last or (save_is_due and applied)):
+            if job.saves and (must_save or (save_is_due and applied)):
                 save(job, engine, data_loader.rank, done)
                 saved()
                 save_is_due = False
-            if is_stopping:
+            if is_stopping or evaluator.evaluate(done):
                 return
-            evaluator.evaluate(done)
             tracker.restart_clock()

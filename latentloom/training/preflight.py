@@ -1,19 +1,23 @@
 """Turn a config into a Job. Every user error that can be found without weights is found here."""
 
 import dataclasses
+import itertools
 import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from latentloom.config.datasets import DreamBoothDataset, TrainLoader, held_out
+from latentloom.config.datasets import TrainLoader, held_out
+from latentloom.config.embedded import Embedded
 from latentloom.config.optimizer import ExternalOptimizerConfig
-from latentloom.config.settings import Settings, check
+from latentloom.config.settings import Dataloader, Settings, check
 from latentloom.data.caching import choose
 from latentloom.data.corpus import Corpus
 from latentloom.data.masks import is_a_folder
 from latentloom.data.sources import is_on_disk
 from latentloom.data.sources.storage import is_remote
+from latentloom.data.vocabulary import example_captions
+from latentloom.evaluation.saved_run import sampling_of
 from latentloom.families import hub
 from latentloom.families.pretrained import FastPath, PretrainedModel
 from latentloom.families.registry import find_model
@@ -24,8 +28,8 @@ from latentloom.runs.job import Job
 from latentloom.runs.plan import make_plan
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError, blaming
+from latentloom.training import adapter_files, keeping_best
 from latentloom.training.cautions import cautions
-from latentloom.training.samples import sampling_of
 from latentloom.training.writers import check_installed
 
 _DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "data")
@@ -52,7 +56,7 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
 
 
 def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: int) -> Job:
-    settings = check(resolved)
+    settings = _with_size(check(resolved))
     loader, train = settings.dataloader.train, settings.train
     _check_folders(loader, Path(train.output_dir))
     corpus = Corpus.open(loader)
@@ -70,8 +74,12 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     with blaming(f"A config in {base.folder}"):
         caching = choose(settings, corpus, base, rows)
     run = identity.describe(settings, plan, base, corpus)
-    job = Job(settings, plan, base, corpus, caching, run, _validation(settings, corpus))
+    shown = tuple(train.samples.prompts or example_captions(corpus, train.samples.captions))
+    validation = _validation(settings, corpus)
+    job = Job(settings, plan, base, corpus, caching, run, validation, sample_prompts=shown)
     _check_method(job)
+    _check_optimizer(job)
+    _check_loss(job)
     _check_extras(job)
     return job.replanned(warnings=(*plan.warnings, *model_warnings, *cautions(job)))
 
@@ -96,6 +104,14 @@ def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
     return job
 
 
+def _with_size(settings: Settings) -> Settings:
+    loader, method = settings.dataloader.train, settings.model
+    if loader.dataset[0].size:
+        return settings
+    size = find_model(method.model_path, method.revision, method.usage, weights=False).native_size
+    return dataclasses.replace(settings, dataloader=Dataloader(loader.at_native_size(size)))
+
+
 def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
     evaluation, loader = settings.train.evaluation, corpus.loader
     if not evaluation.enabled:
@@ -111,22 +127,18 @@ def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
 
 
 def _check_method(job: Job) -> None:
-    method, optim = job.settings.model, job.settings.optim
-    tokenizer = job.tokenizer()
+    method, tokenizer = job.settings.model, job.tokenizer()
     # Checking layer shapes needs the weights, and a model on the hub may not be downloaded yet.
     if job.base.revision is None or not method.has_adapter:
         job.method.check(job.base)
-    if optim.params.text_encoder_lr is not None and not method.train_text_encoder:
-        raise UserError("optim.params.text_encoder_lr needs model.train_text_encoder=True.")
-    if isinstance(optim, ExternalOptimizerConfig):
-        optim.locate()
     if method.placeholder_token:
         new = tokenizer.ids(method.placeholder_token)[0]
         for subset in job.corpus.subsets:
             source, prompt = subset.images.source, subset.dataset.prompts[0]
             if prompt or source.is_listed:  # This check does not read through shards.
                 own = (text for index in range(len(source)) for text in source.captions(index))
-                texts = [prompt] if prompt else own
+                others = filter(None, (subset.dataset.trigger, subset.dataset.default_caption))
+                texts = itertools.chain(others, [prompt] if prompt else own)
                 if not any(new in tokenizer.ids(text) for text in texts):
                     raise UserError(
                         f"No prompt for {subset.dataset.path} has {method.placeholder_token}, so "
@@ -134,10 +146,44 @@ def _check_method(job: Job) -> None:
                     )
 
 
+def _check_optimizer(job: Job) -> None:
+    optim, method = job.settings.optim, job.settings.model
+    for key in ("text_encoder_lr", "text_encoder_2_lr"):
+        if getattr(optim.params, key) is not None and not method.train_text_encoder:
+            raise UserError(f"optim.params.{key} needs model.train_text_encoder=True.")
+    if optim.params.text_encoder_2_lr is not None and not job.base.text_encoders[1:]:
+        raise UserError(
+            f"{job.base.title} has one text encoder. Leave optim.params.text_encoder_2_lr out."
+        )
+    if optim.params.lora_plus_ratio and not job.method.has_up_matrices:
+        raise UserError("optim.params.lora_plus_ratio needs a LoRA or a DoRA.")
+    if isinstance(optim, ExternalOptimizerConfig):
+        optim.locate()
+
+
+def _check_loss(job: Job) -> None:
+    train, timesteps = job.settings.train, job.base.timesteps
+    if not (train.min_timestep or 0) < (train.max_timestep or timesteps) <= timesteps:
+        raise UserError(
+            "train.min_timestep must be below train.max_timestep, which can be at most the "
+            f"model's {timesteps} timesteps."
+        )
+    if (function := train.loss.function) and not isinstance(function, Embedded):
+        raise UserError(
+            f"The loss was a Python function, {function}, which a saved config cannot hold. Train "
+            "from the script or .py config that defines it."
+        )
+    if function and not callable(function.value):
+        raise UserError("train.loss.function must be a function of (prediction, target).")
+
+
 def _check_extras(job: Job) -> None:
     check_installed(job.settings.train.writers)
-    if job.settings.train.samples.prompts:
-        sampling_of(job).check(job.base)
+    if job.sample_prompts:
+        sampling_of(job.settings).check(job.base.with_sampler(job.settings.train.samples.sampler))
+    if job.settings.train.adapter_files.enabled:
+        adapter_files.check(job)
+    keeping_best.check(job)
     if any(subset.missing_class_images for subset in job.corpus.subsets):
         check_scheduler(job.base)
 
@@ -150,8 +196,8 @@ def _check_folders(loader: TrainLoader, run: Path) -> None:
                 f"The run's folder, {run}, is inside the data, and its images would be trained "
                 "on. Pass --out a folder outside --data."
             )
-        if isinstance(dataset, DreamBoothDataset) and dataset.class_data_root:
-            folder = Path(dataset.class_data_root)
+        if dataset.class_path:
+            folder = Path(dataset.class_path)
             can_exist = folder.parent.is_dir() or folder.is_relative_to(run)
             if dataset.num_class_images and (folder.is_file() or not can_exist):
                 raise UserError(

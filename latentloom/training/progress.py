@@ -13,7 +13,16 @@ from latentloom.system.json_files import add_record, keep_records
 from latentloom.training.writers import Writer
 
 WINDOW = 20
-PLOTTED = ("loss", "lr", "step_time", "images_per_second")
+PLOTTED = (
+    "loss",
+    "lr",
+    "step_time",
+    "images_per_second",
+    "grad_norm",
+    "effective_lr",
+    "epoch",
+    "peak_memory_gib",
+)
 
 
 class StepMetrics(NamedTuple):
@@ -24,6 +33,9 @@ class StepMetrics(NamedTuple):
     data_time: float
     bad_samples: int
     skipped_updates: int
+    grad_norm: float | None = None
+    peak_memory_gib: float | None = None
+    effective_lr: float | None = None
 
 
 class Progress:
@@ -47,6 +59,8 @@ class Progress:
         record = {
             **step._asdict(),
             "loss": step.loss if finite else None,
+            "grad_norm": step.grad_norm if math.isfinite(step.grad_norm or 0) else None,
+            "epoch": self._job.timeline.epochs_after(done),
             "total_loss": statistics.median(self._losses) if self._losses else None,
             "time": pace,
             "eta_seconds": pace * (total - done),
@@ -56,8 +70,9 @@ class Progress:
         for writer in self._writers:
             writer.numbers(done, {key: record[key] for key in PLOTTED if record[key] is not None})
 
+        lr = step.lr if step.effective_lr is None else step.effective_lr
         status = (
-            f"loss {step.loss:.4f}  lr {step.lr:.2e}  {self._images / pace:.3g} images/s  "
+            f"loss {step.loss:.4f}  lr {lr:.2e}  {self._images / pace:.3g} images/s  "
             f"{tqdm.format_interval(pace * (total - done))} left"
         )
         if self._screen.isatty():

@@ -43,7 +43,7 @@ def run_rank(job: Job, stop: StopRequest, host: Host | None = None) -> None:
                 progress = stack.enter_context(closing(Progress(job, console.screen(), writers)))
             evaluator = Evaluator(job, engine, data_loader, writers)
             tracker, saved = (
-                StepTracker(job, data_loader, progress),
+                StepTracker(job, engine, data_loader, progress),
                 host.saved if host else lambda: None,
             )
             train(job, engine, data_loader, tracker, evaluator, stop, saved)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from latentloom.engines.interface import Pending
+from latentloom.engines.interface import Engine, Pending
 from latentloom.runs.job import Job
 from latentloom.system.errors import UserError, listing
 from latentloom.training.data_loader import DataLoader
@@ -27,7 +27,10 @@ class _Entry(NamedTuple):
 class StepTracker:
     """On a GPU, results are read one step late, so that the GPU always has the next step queued."""
 
-    def __init__(self, job: Job, data_loader: DataLoader, progress: Progress | None) -> None:
+    def __init__(
+        self, job: Job, engine: Engine, data_loader: DataLoader, progress: Progress | None
+    ) -> None:
+        self._engine = engine
         self._data_loader, self._progress, self._rates = data_loader, progress, job.learning_rates()
         self._lag = int(job.plan.traits.runs_ahead and job.plan.hardware.device == "cuda")
         self._optimizer_steps = job.resume_from.optimizer_steps if job.resume_from else 0
@@ -73,7 +76,11 @@ class StepTracker:
         self._optimizer_steps += outcome.applied
         if self._progress:
             counts = self._data_loader.bad_samples, done - self._optimizer_steps
-            self._progress.record(StepMetrics(entry.step, outcome.loss, lr, *times, *counts))
+            effective_lr = None if outcome.lr_factor is None else outcome.lr_factor * lr
+            others = outcome.gradient_norm, self._engine.peak_bytes() / 2**30, effective_lr
+            self._progress.record(
+                StepMetrics(entry.step, outcome.loss, lr, *times, *counts, *others)
+            )
         if self._skips.record(entry.step, outcome):
             if self._progress:
                 log.warning("Skipped step %d: its loss or gradient is not finite.", done)

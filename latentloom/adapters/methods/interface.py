@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from latentloom.adapters.changes import Adapter
-from latentloom.adapters.dropout import BlockDropout
+from latentloom.adapters.dropout import Dropout
 from latentloom.adapters.layers import matching_layers
 from latentloom.adapters.patch import WeightPatch
 from latentloom.adapters.reading import changes_in
@@ -24,6 +24,7 @@ class Method(ABC):
     # PEFT's layers run only on PyTorch, and torch.compile cannot trace all of their code.
     uses_peft: ClassVar[bool] = False
     runs_on_onnx_runtime: ClassVar[bool] = True
+    has_up_matrices: ClassVar[bool] = False  # named `lora_B`, which LoRA+ trains faster
 
     config: StableDiffusion
 
@@ -39,7 +40,7 @@ class Method(ABC):
         """The config's keys that the trained tensors depend on, with their defaults filled in."""
         return {}
 
-    def dropout(self, base: PretrainedModel, seed: int) -> BlockDropout | None:
+    def dropout(self, base: PretrainedModel, seed: int) -> Dropout | None:
         return None
 
     @abstractmethod

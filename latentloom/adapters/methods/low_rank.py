@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from latentloom.adapters.dropout import RankDropout
 from latentloom.adapters.layers import running_layers
 from latentloom.adapters.methods.interface import AdapterMethod
 from latentloom.adapters.start import LoraPairs, earlier_lora, random_lora
@@ -31,12 +32,18 @@ class _LowRank(AdapterMethod):
 
 
 class Lora(_LowRank):
-    title, hub_tag = "LoRA", "lora"
+    title, hub_tag, has_up_matrices = "LoRA", "lora", True
     diffusers_loads, kohya_module = True, "networks.lora"
 
     def first_weights(self, base: PretrainedModel, seed: int) -> LoraPairs:
         pairs = random_lora(self.layers(base), self.config.rank, seed)
         return pairs | self._earlier(base)
+
+    def dropout(self, base: PretrainedModel, seed: int) -> RankDropout | None:
+        if not self.config.lora_dropout:
+            return None
+        components = sum(len(down) for down, _ in self.first_weights(base, seed).values())
+        return RankDropout(components, self.config.lora_dropout, seed)
 
     def check(self, base: PretrainedModel) -> None:
         super().check(base)
@@ -52,7 +59,7 @@ class Lora(_LowRank):
 
 
 class Dora(_LowRank):
-    title, hub_tag = "DoRA", "dora"
+    title, hub_tag, has_up_matrices = "DoRA", "dora", True
     uses_peft, runs_on_onnx_runtime, diffusers_loads = True, False, True
 
     def peft_config(self) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from latentloom.config import embedded
 from latentloom.data.sources import hub, mds, synthetic, tar
 from latentloom.data.sources.folder import read_folder
 from latentloom.data.sources.interface import Reading, Source
@@ -19,7 +20,8 @@ _DESCRIBES_SHARDS = re.compile(r"(_stats|/index|/state|/dataset_(info|dict))\.js
 
 def is_on_disk(path: str) -> bool:
     """Whether `path` is a place on this machine, as opposed to a name or a URL."""
-    return not (is_remote(path) or path.startswith(synthetic.PREFIX) or hub.is_hub_name(path))
+    is_named = path.startswith((synthetic.PREFIX, embedded.PREFIX))
+    return not (is_remote(path) or is_named or hub.is_hub_name(path))
 
 
 def is_index(file: Path) -> bool:
@@ -28,6 +30,11 @@ def is_index(file: Path) -> bool:
 
 
 def open_source(path: str, reading: Reading) -> Source:
+    if path.startswith(embedded.PREFIX):
+        raise UserError(
+            f"The data was a Python object, {path}, which a saved config cannot hold. Train from "
+            "the script or .py config that made it. To evaluate, pass --data."
+        )
     if match := re.fullmatch(rf"{synthetic.PREFIX}(:([1-9]\d*))?", path):
         return synthetic.Synthetic(int(match[2] or synthetic.DEFAULT_SAMPLES))
     local = Path(path).expanduser().absolute()

@@ -86,7 +86,7 @@ def read_folder(
     captions = Captions(root, names, images, reading, metadata)
     entries, of_several_lines, has_unread = [], [], False
     for image in counted(images, len(images), "Reading captions"):
-        repeats, fallback = _kohya(root, image)
+        repeats, fallback = (reading.repeats, ()) if reading.repeats else _kohya(root, image)
         if not reading.captioned:
             has_unread |= captions.exist_for(image)
             entries.append(Entry(image, fallback, repeats))

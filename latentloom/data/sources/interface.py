@@ -22,6 +22,7 @@ class Reading:
     image_column: str | None = None
     caption_column: str | None = None
     caption_per_line: bool = False
+    repeats: int | None = None  # If set, folder names give neither repeats nor captions.
     shuffle_shards: int = 8
     shard_cache_gb: float = 50.0
 

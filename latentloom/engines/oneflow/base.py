@@ -71,6 +71,11 @@ class OneFlowEngine(ABC):
             self._loss_scale(),
         )
 
+    def peak_bytes(self) -> int:
+        from latentloom.engines.oneflow import meter  # Importing it enables the mock.
+
+        return int(meter.peak_bytes(self._job.plan.hardware.device))
+
     def release_memory(self) -> None:  # noqa: B027
         """Do nothing, because a graph keeps its memory for as long as it exists."""
 

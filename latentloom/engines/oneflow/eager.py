@@ -47,14 +47,15 @@ class EagerEngine(OneFlowEngine):
         norm = flow.nn.utils.clip_grad_norm_(
             self._trained.values(), limit, self._clip.clip_grad_norm_type
         )
-        applied = math.isfinite(total + float(self._placement.gathered(norm)))
+        norm = float(self._placement.gathered(norm))
+        applied = math.isfinite(total + norm)
         if applied:
             for group in self._optimizer.param_groups:
                 group["lr"] = float(self._rates[self._optimizer_steps])
             self._optimizer.step()
             self._optimizer_steps += 1
         self._optimizer.zero_grad(set_to_none=True)
-        return Outcome(total, applied)
+        return Outcome(total, applied, norm)
 
     def _moment(self, name: str, moment: str) -> Any:
         return self._optimizer._state[self._trained[name]][moment]

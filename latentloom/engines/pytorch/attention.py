@@ -81,5 +81,8 @@ def _project(attn: Any, layers: list[Any], x: torch.Tensor) -> tuple[torch.Tenso
     if isinstance(layers[0], LoraLayer):
         down = torch.cat([layer.lora_A.weight for layer in layers])
         up = torch.block_diag(*(layer.lora_B.weight for layer in layers))
-        y = y + functional.linear(functional.linear(x, down) * layers[0].scale, up)
+        low_rank = functional.linear(x, down) * layers[0].scale
+        if layers[0].slot.factors is not None:
+            low_rank = low_rank * torch.cat([layer.slot.factors for layer in layers])
+        y = y + functional.linear(low_rank, up)
     return y.chunk(len(layers), dim=-1)

@@ -24,7 +24,8 @@ class Embedder:
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Cannot load the scoring model {name}: {str(error).splitlines()[0]}\n"
-                "Pass --dino or --clip another name or a folder, or none to go without."
+                "Give --dino or --clip (train.keep_best.dino or clip while training) another name "
+                "or a folder, or none to go without."
             ) from None
 
     @torch.no_grad()

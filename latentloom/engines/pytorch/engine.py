@@ -9,7 +9,7 @@ import torch
 
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import Outcome, Pending
-from latentloom.engines.pytorch import compiling, ranks, sharding, tuning
+from latentloom.engines.pytorch import compiling, meter, ranks, sharding, tuning
 from latentloom.engines.pytorch.checkpointing import checkpoint_blocks
 from latentloom.engines.pytorch.cuda_graphs import CudaGraphRunner
 from latentloom.engines.pytorch.hardware import DTYPES
@@ -49,7 +49,7 @@ class TorchEngine:
         self._stepper = Stepper(job, self._trained, device)
 
         self._total = torch.zeros((), device=device)  # the loss of the micro batches so far
-        self._report = torch.zeros(2, device=device)  # the loss, and 1 if the step was applied
+        self._report = torch.zeros(3, device=device)  # the loss, 1 if applied, the gradient norm
         self._has_loose_buckets = plan.ranks > 2 and not plan.zero_stage
         self._tunes_memory = job.settings.graph.tuned and plan.hardware.device == "cpu"
         self._graph_runner = None
@@ -73,18 +73,22 @@ class TorchEngine:
         if self._tunes_memory:
             tuning.keep_freed_memory()
             self._tunes_memory = False
-        report = self._runtime.fetch(self._report)
+        report, lr_factor = self._runtime.fetch(self._report), self._stepper.optimizer.lr_factor
 
         def outcome() -> Outcome:
-            loss, applied = report()
-            return Outcome(loss, bool(applied))
+            loss, applied, norm = report()
+            return Outcome(loss, bool(applied), norm, lr_factor)
 
         return outcome
 
     def loss(self, batch: Batch) -> float:
         self.release_memory()
         # Compiling every block again for no-grad mode would take more time than it saves.
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"), self._autocast():
+        eager, averaged = (
+            torch.compiler.set_stance("force_eager"),
+            self._stepper.optimizer.for_use(),
+        )
+        with torch.no_grad(), eager, averaged, self._autocast():
             losses = [self.model(*self._sent(piece)) for piece in self._staged(batch)]
         sharding.reshard(self.model)
         return float(self._ranks.mean(torch.stack(losses).mean()))
@@ -93,13 +97,19 @@ class TorchEngine:
         return self._ranks.gather(*numbers)
 
     def weights(self) -> Mapping[str, Array]:
-        return self._arrays(self._trained, whole=True)
+        return self._arrays(self._stepper.optimizer.weights(), whole=True)
 
     def state(self, whole: bool = True) -> TrainedState:
         stepper, trained = self._stepper, self._trained
         ema = self._arrays(stepper.ema.tensors, whole, trained) if stepper.ema else None
-        weights, moments = (self._arrays(x, whole) for x in (trained, stepper.optimizer.state()))
+        optimizer = stepper.optimizer
+        weights, moments = (
+            self._arrays(x, whole) for x in (optimizer.weights(), optimizer.state())
+        )
         return TrainedState(weights, moments, ema, int(stepper.steps), stepper.loss_scale())
+
+    def peak_bytes(self) -> int:
+        return meter.peak_bytes(self._runtime.device.type)
 
     def release_memory(self) -> None:
         if self._graph_runner:
@@ -127,7 +137,7 @@ class TorchEngine:
 
     def _apply(self) -> None:
         loss = self._ranks.mean(self._total)
-        self._report.copy_(torch.stack([loss, self._stepper.step(loss)]))
+        self._report.copy_(torch.stack([loss, *self._stepper.step(loss)]))
         self._total.zero_()
         # Recorded micro batches add to gradients at fixed addresses.
         self._stepper.forget_gradients(

@@ -10,7 +10,8 @@ import torch
 from latentloom.config.optimizer import AdamW
 from latentloom.engines.pytorch import sharding
 from latentloom.engines.pytorch.ema import EMA
-from latentloom.engines.pytorch.optimizers import ExternalOptimizer, FusedAdamW
+from latentloom.engines.pytorch.external_optimizers import external_optimizer
+from latentloom.engines.pytorch.optimizers import FusedAdamW, Optimizer
 from latentloom.runs.job import Job
 
 FIRST_SCALE, GROWTH_PERIOD = 2.0**16, 2000  # as in torch.GradScaler
@@ -21,16 +22,17 @@ class Stepper:
         optim, ema, saved = job.settings.optim, job.settings.train.ema, job.saved_state()
         self._parameters, self._clip = list(trained.values()), optim.params
         kind = job.plan.hardware.device
-        self.optimizer = (
+        self.optimizer: Optimizer = (
             FusedAdamW(optim, trained, saved, kind)
             if isinstance(optim, AdamW)
-            else ExternalOptimizer(optim, trained, saved)
+            else external_optimizer(optim, trained, saved)
         )
         averages = saved.ema if saved else None
         self.ema = EMA(trained, ema.on_cpu, averages, kind) if ema.enabled else None
 
         shares = [1 - ema.decay_at(steps) for steps in range(job.plan.steps)]
-        table = np.stack([job.learning_rates(), job.learning_rates(for_text=True), shares], axis=1)
+        rates = [job.learning_rates(group.lr) for group in optim.groups(trained)]
+        table = np.stack([*rates, shares], axis=1)
         self._by_step = torch.tensor(table, dtype=torch.float32, device=device)
         self.steps = torch.tensor([saved.optimizer_steps if saved else 0], device=device)
 
@@ -40,8 +42,8 @@ class Stepper:
         self._good_steps = torch.tensor(float(state["good_steps"]), device=device)
 
     @torch.no_grad()
-    def step(self, loss: torch.Tensor) -> torch.Tensor:
-        """Take a step. Returns 1 if it was applied, and 0 if it was skipped.
+    def step(self, loss: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Take a step. Returns 1 if it was applied or 0 if it was skipped, and the gradient norm.
 
         The loss and the gradient norm are global, so all ranks skip the same steps.
         """
@@ -53,8 +55,8 @@ class Stepper:
         divisor = self.scale
         if limit := self._clip.clip_grad_max_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
-        lr, text_lr, share = self._by_step.index_select(0, self.steps)[0]
-        self.optimizer.step((lr, text_lr), divisor, 1 - applied)
+        *rates, share = self._by_step.index_select(0, self.steps)[0]
+        self.optimizer.step(rates, divisor, 1 - applied)
         if self.ema:
             self.ema.update(share, 1 - applied)
         self.steps += applied.long()
@@ -63,7 +65,7 @@ class Stepper:
             grows = (self._good_steps >= GROWTH_PERIOD).float()
             self.scale.mul_(2 ** (grows + applied - 1))
             self._good_steps.mul_(1 - grows)
-        return applied
+        return applied, norm
 
     def forget_gradients(self, in_place: bool = False) -> None:
         if in_place:

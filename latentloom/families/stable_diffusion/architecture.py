@@ -13,6 +13,7 @@ from latentloom.families.overrides import ModelOverrides
 from latentloom.families.pretrained import Config, FastPath, PretrainedModel
 from latentloom.families.stable_diffusion import marks, single_file, variants
 from latentloom.families.stable_diffusion.names import published_name
+from latentloom.families.stable_diffusion.samplers import SAMPLERS, config_for
 from latentloom.system.cache_store import key_of
 from latentloom.system.errors import UserError
 from latentloom.system.json_files import read_object
@@ -43,7 +44,7 @@ class StableDiffusionArchitecture(PretrainedModel):
         "transformer": (*_ATTENTION, "proj_in", "proj_out", "ff.net.*", "fc1", "fc2"),
         "resnet": ("conv1", "conv2", "conv_shortcut", "time_emb_proj", "*samplers.0.conv"),
     }
-    sampling_steps, guidance = 50, 7.5
+    sampling_steps, guidance, samplers = 50, 7.5, SAMPLERS
     is_xl: ClassVar[bool] = False
 
     @classmethod
@@ -72,6 +73,11 @@ class StableDiffusionArchitecture(PretrainedModel):
                 "trained on epsilon. Set model.prediction_type to v_prediction or epsilon."
             )
         return warnings
+
+    def with_sampler(self, name: str | None) -> PretrainedModel:
+        if name:
+            self.objective()  # The samplers assume DDPM's noise, and this refuses any other.
+        return super().with_sampler(name)
 
     @property
     def native_size(self) -> int:
@@ -146,7 +152,7 @@ class StableDiffusionArchitecture(PretrainedModel):
     @property
     def index(self) -> Config:
         index = super().index
-        if self.overrides.zero_terminal_snr:
+        if self.overrides.zero_terminal_snr or self.sampler:
             index["scheduler"] = ["diffusers", self.config("scheduler")["_class_name"]]
         if self.file:
             index |= {name: [None, None] for name in _SAFETY_CHECKER if name in index}
@@ -154,7 +160,10 @@ class StableDiffusionArchitecture(PretrainedModel):
 
     def config(self, component: str) -> Config:
         config = super().config(component)
-        return self.overrides.scheduler(config) if component == "scheduler" else config
+        if component != "scheduler":
+            return config
+        config = self.overrides.scheduler(config)
+        return config_for(self.sampler, config) if self.sampler else config
 
     def weights(self, component: str) -> StoredWeights:
         file, is_other_vae = self.weight_file(component), component == "vae" and self.vae

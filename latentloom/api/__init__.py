@@ -1,0 +1,1 @@
+"""Training from Python, and the run that it returns."""

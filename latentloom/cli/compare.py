@@ -1,0 +1,122 @@
+"""Make one labeled grid of the checkpoints of some runs, by strength and by prompt."""
+
+import argparse
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from functools import partial
+
+from latentloom.cli import device_flag
+from latentloom.evaluation.comparison import Candidate, Comparison
+from latentloom.evaluation.labeled_grid import GRID
+from latentloom.evaluation.saved_run import SavedRun, sampling_of
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.inference.generator import Sampling, require_at_least, sides_of
+from latentloom.launch.processes import run_alone
+from latentloom.runs.folder import RunFolder
+from latentloom.runs.identity import base_of, method_of
+from latentloom.runs.results import Result, results_of
+from latentloom.runs.timeline import Timeline
+from latentloom.system import limits
+from latentloom.system.errors import UserError
+from latentloom.system.ownership import expanded
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("runs", type=expanded, nargs="+", metavar="RUN_DIR")
+    add("--prompt", action="append", help="repeatable (default: the samples', or the subject's)")
+    add("--scale", type=float, action="append", help="a strength; repeatable (default 0.7 and 1)")
+    add("--checkpoints", type=int, default=10, help="the most rows for each run (default 10)")
+    add("--num", type=int, default=1, help="seeds for each prompt and strength (default 1)")
+    add("--seed", type=int, help="the first seed (default here and below: the samples')")
+    add("--negative-prompt")
+    add("--steps", type=int, help="denoising steps")
+    add("--guidance", type=float, help="classifier-free guidance")
+    add("--size", help="a side in pixels, or WIDTHxHEIGHT")
+    add("--sampler", help="such as euler or dpmpp_2m_karras")
+    add("--model", help="the base model, in place of the one that each run was trained on")
+    add("--out", type=expanded, help="default: comparison.png in the first run's folder")
+    add("--trust-config", action="store_true", help="let the runs' configs run any Python code")
+    device_flag.configure(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    for name, least in (("checkpoints", 1), ("num", 1), ("seed", 0)):
+        require_at_least(f"--{name}", getattr(arguments, name), least)
+    runs = [SavedRun.open(RunFolder(path), arguments.trust_config) for path in arguments.runs]
+    out = arguments.out or runs[0].folder.path / "comparison.png"
+    if out.suffix.lower() != ".png":
+        raise UserError(f"The comparison is one image. End --out in .png, unlike {out}.")
+    GRID.require_own(out, "Pass --out another name")
+
+    samples = runs[0].settings.train.samples
+    first = samples.seed if arguments.seed is None else arguments.seed
+    comparison = Comparison(
+        list(_candidates(runs, arguments, arguments.sampler or samples.sampler)),
+        arguments.prompt or runs[0].prompts(),
+        _scales(runs, arguments.scale),
+        range(first, first + arguments.num),
+        _sampling(runs[0], arguments),
+    )
+    sizes = set()
+    for base in dict.fromkeys(candidate.base for candidate in comparison.candidates):
+        comparison.sampling.check(base)
+        sizes.add(comparison.sampling.sides(base))
+    if len(sizes) > 1:
+        raise UserError("These runs' models have different sizes. Pass --size.")
+    rows, columns = len(comparison.candidates), len(comparison.prompts) * len(comparison.scales)
+    if rows * columns * arguments.num * math.prod(sizes.pop()) > limits.GRID_PIXELS:
+        raise UserError(
+            f"A comparison can have {limits.GRID_PIXELS:,} pixels at most. Lower --checkpoints or "
+            "--num, or give fewer prompts or strengths."
+        )
+    log.info("Generating %d rows of %d images.", rows, columns * arguments.num)
+    run_alone(partial(comparison.write, out, arguments.device))
+
+
+def _scales(runs: list[SavedRun], given: list[float] | None) -> list[float]:
+    fixed = [run for run in runs if not method_of(run.latest).config.has_adapter]
+    if given and not all(map(math.isfinite, given)):
+        raise UserError(f"--scale must be finite, not {given}.")
+    if fixed and given not in (None, [1]):
+        raise UserError(f"{fixed[0].folder.path} trained no adapter. Leave --scale out.")
+    return given or ([1.0] if fixed else [0.7, 1.0])
+
+
+def _sampling(run: SavedRun, arguments: argparse.Namespace) -> Sampling:
+    given = {name: getattr(arguments, name) for name in ("steps", "guidance", "negative_prompt")}
+    if arguments.size is not None:
+        given["size"], given["height"] = sides_of(arguments.size)
+    changes = {name: value for name, value in given.items() if value is not None}
+    return dataclasses.replace(sampling_of(run.settings), **changes)
+
+
+def _candidates(
+    runs: list[SavedRun], arguments: argparse.Namespace, sampler: str | None
+) -> Iterator[Candidate]:
+    previous: PretrainedModel | None = None
+    for run in runs:
+        base = base_of(run.latest, arguments.model).with_sampler(sampler)
+        if base != previous:
+            yield Candidate("base model", previous := base, None)
+        results = results_of(run.folder)
+        # Count back from the last result, which must be shown.
+        stride, best = math.ceil(len(results) / arguments.checkpoints), run.folder.best()
+        chosen = results[::-stride]
+        for result in (x for x in results if x in chosen or x.path == best):
+            label = _label(run, result) + "\nbest score" * (result.path == best)
+            yield Candidate(label, base, result.path)
+
+
+def _label(run: SavedRun, result: Result) -> str:
+    stored = run.latest.run
+    timeline = Timeline(stored["updates"], stored["samples"], stored["train.global_batch_size"])
+    epoch, name = timeline.whole_epochs_after(result.steps), result.name
+    if result.adapter_file:
+        return f"{result.adapter_file.stem}\nstep {result.steps}"
+    when = f"step {result.steps}" + f", epoch {epoch}" * timeline.ends_epoch(result.steps)
+    return f"{run.folder.path.resolve().name}/{name}\n{when}"

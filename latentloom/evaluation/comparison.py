@@ -1,0 +1,67 @@
+"""One labeled grid of the results of some runs, by strength and by prompt, at fixed seeds."""
+
+import itertools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from PIL.Image import Image
+
+from latentloom import engines
+from latentloom.adapters.patch import WeightPatch
+from latentloom.evaluation.labeled_grid import Column, write_grid
+from latentloom.families.pretrained import PretrainedModel
+from latentloom.inference.generator import ImageGenerator, Sampling
+from latentloom.runs.results import read_patch
+
+log = logging.getLogger(__name__)
+
+
+class Candidate(NamedTuple):
+    label: str
+    base: PretrainedModel
+    path: Path | None  # None for the base model alone
+
+
+@dataclass(frozen=True)
+class Comparison:
+    candidates: Sequence[Candidate]  # a row for each
+    prompts: Sequence[str]
+    scales: Sequence[float]
+    seeds: Sequence[int]
+    sampling: Sampling
+
+    @property
+    def columns(self) -> list[Column]:
+        return [
+            Column(prompt, f"strength {scale:g}" + f", seed {seed}" * (len(self.seeds) > 1))
+            for prompt, scale, seed in itertools.product(self.prompts, self.scales, self.seeds)
+        ]
+
+    def write(self, out: Path, wanted_device: str) -> None:
+        device, rows = engines.device_for_inference(wanted_device), list[list[Image]]()
+        for base, candidates in itertools.groupby(self.candidates, lambda x: x.base):
+            generator = ImageGenerator(base, WeightPatch(), None, False, eager=True, device=device)
+            for candidate in candidates:
+                rows.append(self._row(generator, candidate))
+                label = candidate.label.replace("\n", ", ")
+                log.info("%d of %d: %s", len(rows), len(self.candidates), label)
+            del generator  # Free this model before the next one is loaded.
+        write_grid(out, [candidate.label for candidate in self.candidates], self.columns, rows)
+        log.info("Wrote %s", out)
+
+    def _row(self, generator: ImageGenerator, candidate: Candidate) -> list[Image]:
+        def by_prompt() -> list[list[Image]]:
+            return [[*generator.generate(x, self.seeds, self.sampling)] for x in self.prompts]
+
+        def at(scale: float, path: Path) -> list[list[Image]]:
+            with generator.patched(read_patch(path, candidate.base, scale)):
+                return by_prompt()
+
+        if candidate.path:
+            by_scale = [at(scale, candidate.path) for scale in self.scales]
+        else:
+            by_scale = [by_prompt()] * len(self.scales)
+        return [x for prompt in zip(*by_scale, strict=True) for images in prompt for x in images]

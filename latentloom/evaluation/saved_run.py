@@ -1,0 +1,44 @@
+"""A run as its folder describes it, with what is needed to generate images as it did."""
+
+from dataclasses import dataclass
+
+from latentloom.config.files import load_config, resolve
+from latentloom.config.settings import Settings, check
+from latentloom.data.sources import open_source
+from latentloom.data.sources.interface import Reading, Source
+from latentloom.inference.generator import Sampling
+from latentloom.runs.checkpoint import Checkpoint
+from latentloom.runs.folder import RunFolder
+from latentloom.system.errors import UserError
+
+
+@dataclass(frozen=True)
+class SavedRun:
+    folder: RunFolder
+    latest: Checkpoint
+    settings: Settings
+
+    @classmethod
+    def open(cls, folder: RunFolder, trust: bool = False) -> "SavedRun":
+        latest = folder.require_latest()
+        return cls(folder, latest, check(resolve(load_config(folder.config, trust=trust))))
+
+    def prompts(self) -> list[str]:
+        """The samples' prompts, or else the subject's."""
+        dataset = self.settings.dataloader.train.dataset[0]
+        subject = dataset.prompts[0] or dataset.trigger
+        if not (prompts := self.settings.train.samples.prompts or [subject] * bool(subject)):
+            raise UserError("This run has no prompt of its own. Pass --prompt.")
+        return [str(prompt) for prompt in prompts]
+
+    def images(self) -> Source:
+        dataset = self.settings.dataloader.train.dataset[0]
+        reading = Reading(captioned=False, split=dataset.split, image_column=dataset.image_column)
+        return open_source(dataset.path, reading)
+
+
+def sampling_of(settings: Settings) -> Sampling:
+    """How a run generates its samples."""
+    samples, side = settings.train.samples, settings.dataloader.train.dataset[0].size
+    width, height = samples.size or (side, None)
+    return Sampling(samples.steps, width, samples.guidance, samples.negative_prompt, height=height)
