@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from latentloom.config.embedded import Opaque, embedded_only, is_embeddable
+from latentloom.config.importing import documents, kohya
 from latentloom.config.lazy import TARGET, as_config, importable_name
 from latentloom.config.overrides import apply_override, assign, escaped
 from latentloom.config.presets import OPTIMIZERS
@@ -20,6 +21,7 @@ from latentloom.config.python_files import get_config, load_python
 from latentloom.config.secrets import refuse_secrets
 from latentloom.config.targets import TARGETS
 from latentloom.system import shipped
+from latentloom.system.console import log
 from latentloom.system.errors import UserError, unknown_key
 from latentloom.system.nesting import check_yaml
 
@@ -33,6 +35,7 @@ def load_config(
 ) -> DictConfig:
     """Load a recipe by name, a .py file or a run's config.yaml, and apply `key=value` overrides.
 
+    A .toml or .json file is read as kohya's, with a warning for each setting that is not converted.
     YAML may name only latentloom's classes and well-known optimizers as targets,
     unless you `trust` it to run code.
     """
@@ -40,13 +43,18 @@ def load_config(
     if not file.is_file():
         file = shipped.RECIPE_FILES.get(str(source), file)
     suffix = file.suffix.lower()
-    if not file.is_file() or suffix not in (".py", ".yaml", ".yml"):
+    if not file.is_file() or suffix not in (".py", ".yaml", ".yml", *documents.SUFFIXES):
         raise UserError(
             f"{source} is not a config. Give a .py file, a run's config.yaml, "
-            f"or a recipe: {', '.join(shipped.RECIPE_FILES)}."
+            f"kohya's .toml or .json, or a recipe: {', '.join(shipped.RECIPE_FILES)}."
         )
     with _config_errors():
-        config = load_python(file) if suffix == ".py" else _load_yaml(file)
+        if suffix in documents.SUFFIXES:
+            config = (draft := kohya.from_file(file)).as_config()
+            for note in draft.notes:
+                log.warning("%s: %s", file.name, note)
+        else:
+            config = load_python(file) if suffix == ".py" else _load_yaml(file)
         if suffix != ".py" and not trust:
             # Check the resolved config, because an interpolation can build a target's name.
             _refuse_external_targets(OmegaConf.to_container(config, resolve=True), file)

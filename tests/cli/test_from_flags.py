@@ -5,7 +5,17 @@ import shlex
 
 import numpy as np
 import pytest
-from harness import DATASET, EAGER, ENGINE, ROOT, job_for, latentloom, metrics, slow_on_oneflow
+from harness import (
+    DATASET,
+    EAGER,
+    ENGINE,
+    ROOT,
+    job_for,
+    latentloom,
+    metrics,
+    run_steps,
+    slow_on_oneflow,
+)
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -42,7 +52,7 @@ def settings_of(file):
 
 def example_case(example):
     name = re.sub(r"\W+", "_", f"{EXAMPLES.index(example)} {example.split()[0]}")
-    if re.search("--ort|8bit|sdxl", example):
+    if re.search("--ort|8bit|sdxl|image_lora", example):
         marks = [pytest.mark.engine("torch")] + [pytest.mark.slow] * ("--ort" in example)
     else:
         marks = [slow_on_oneflow]
@@ -60,6 +70,10 @@ def test_a_documented_example_trains(example, convert, tiny, tmp_path, request):
     )
     if ENGINE == "oneflow":
         small += ["train.amp.dtype=auto"]
+    if re.search("lora_sdxl|image_lora", example):  # The other examples cover the command.
+        job = job_for(file, *small[1:], size=16, out=tmp_path / "run")
+        assert np.isfinite(run_steps(job)[1]).sum() == 2
+        return
     said = latentloom("train", file, *small, "--out=run", cwd=tmp_path).stdout
     assert np.isfinite(metrics(tmp_path / "run")).sum() == 2
     assert ("ONNX Runtime" in said) == ("--ort" in example)
@@ -86,6 +100,31 @@ def test_the_defaults_are_the_script_s(convert):
     assert found.dataloader.train.dataset[0].path == "s3://bucket/laion"
 
 
+def test_the_sdxl_script_s_own_flags(convert):
+    script, words = r"examples\dreambooth\train_dreambooth_lora_sdxl.py", ["--train_text_encoder"]
+    found = settings_of(convert(script, *SUBJECT, *words, "--use_dora")[0])
+    assert (found.model.kind, found.dataloader.train.size) == ("dora", 1024)
+    assert (found.optim.params.text_encoder_lr, found.optim.weight_decay) == (5e-6, 1e-4)
+
+    words += ["--optimizer=prodigy", "--text_encoder_lr=2", "--lora_dropout=0.1"]
+    words += ["--dataset_name=a/b", "--caption_column=text", SUBJECT[0], SUBJECT[2]]
+    file, warnings = convert(script, *words)
+    found = settings_of(file)
+    assert found.optim.target == "prodigyopt.Prodigy" and found.optim.has_one_rate
+    assert found.model.lora_dropout == 0.1 and "drops whole ranks" in warnings
+    dataset = found.dataloader.train.dataset[0]
+    assert (dataset.path, dataset.prompts, dataset.caption_column) == ("a/b", (None,), "text")
+
+
+def test_samples_follow_validation_epochs(convert):
+    for words, epochs in (([], 50), (["--validation_epochs=3"], 3)):
+        words = [*SUBJECT, "--validation_prompt=x", "--report_to=none", *words]
+        file, warnings = convert("train_dreambooth_lora.py", *words)
+        samples = settings_of(file).train.samples
+        assert (samples.every_n_epochs, samples.period) == (epochs, None)
+        assert "--validation_epochs" not in warnings
+
+
 def test_habana_s_adapters_take_their_own_flags(convert):
     words = "--train_text_encoder", "lora", "--unet_r", "16", "--unet_alpha=4", "--te_alpha=4"
     file, warnings = convert("train_dreambooth.py", *SUBJECT, *words)
@@ -105,6 +144,7 @@ def test_habana_s_adapters_take_their_own_flags(convert):
     [
         *(("constant", 3), ("constant_with_warmup", 3), ("constant_with_warmup", 30)),
         *(("linear", 0), ("cosine", 0), ("cosine_with_restarts", 0), ("polynomial", 0)),
+        *(("linear", 3), ("cosine", 3), ("cosine_with_restarts", 3), ("polynomial", 3)),
     ],
 )
 def test_the_rates_are_those_of_diffusers(convert, name, warmup):
@@ -112,9 +152,12 @@ def test_the_rates_are_those_of_diffusers(convert, name, warmup):
     from diffusers.optimization import get_scheduler
 
     words = f"--lr_scheduler={name}", f"--lr_warmup_steps={warmup}", "--lr_power=2"
+    words += ("--lr_num_cycles=2",)
     file, _ = convert("train_dreambooth.py", *SUBJECT, *words, "--max_train_steps=10")
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=5e-6)
-    theirs = get_scheduler(name, optimizer, num_warmup_steps=warmup, num_training_steps=10, power=2)
+    theirs = get_scheduler(
+        name, optimizer, num_warmup_steps=warmup, num_training_steps=10, num_cycles=2, power=2
+    )
     np.testing.assert_allclose(
         job_for(file).learning_rates(), [5e-6 * theirs.lr_lambdas[0](t) for t in range(10)]
     )
@@ -125,9 +168,12 @@ def test_each_flag_changes_the_config_or_is_named(name, convert):
     script = SCRIPTS[name]
     flags = {x: flag for x, flag in FLAGS.items() if script.letter in flag.scripts}
     usual = [f"--{x}=x" for x, flag in flags.items() if flag.default_in(script) is REQUIRED]
-    usual += ["--train_data_dir=x"] * (script.letter in "tT")
+    usual += ["--train_data_dir=x"] * (script.letter in "toT")
+    usual += ["--instance_data_dir=x"] * (script.letter == "x")
     choices = {"lr_scheduler": "linear", "mixed_precision": "bf16"}
     cases = [([], x, flag) for x, flag in flags.items() if x != "with_prior_preservation"]
+    if script.letter == "x":  # It refuses a dataset beside a folder.
+        cases = [case for case in cases if case[1] != "dataset_name"]
     if script.letter == "D":
         cases += [([kind], x, flag) for kind, own in ADAPTERS.items() for x, flag in own.items()]
     for before, flag_name, flag in cases:

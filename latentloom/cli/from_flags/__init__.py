@@ -4,19 +4,22 @@ import argparse
 import sys
 
 from latentloom.cli.from_flags import parsing, rules
-from latentloom.cli.from_flags.table import SCRIPTS
+from latentloom.config.importing import kohya
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", metavar="SCRIPT", help=f"one of {', '.join(SCRIPTS)}")
+    parser.add_argument("script", metavar="SCRIPT", help=f"one of {parsing.CONVERTIBLE}")
     parser.add_argument("words", nargs=argparse.REMAINDER, metavar="FLAGS", help="its own flags")
 
 
 def run(arguments: argparse.Namespace) -> None:
     name = parsing.identify(arguments.script, arguments.words)
-    given = parsing.parse(name, arguments.words)
-    # diffusers keeps the ONNX Runtime versions of its scripts in a folder named "onnxruntime".
-    draft = rules.convert(given, on_onnx_runtime="onnxruntime" in arguments.script)
+    if name in kohya.SCRIPTS:
+        draft = kohya.from_flags(name, arguments.words)
+    else:
+        given = parsing.parse(name, arguments.words)
+        # diffusers keeps the ONNX Runtime versions of its scripts in a folder named "onnxruntime".
+        draft = rules.convert(given, on_onnx_runtime="onnxruntime" in arguments.script)
     sys.stdout.buffer.write(draft.as_python(name).encode())  # UTF-8, whatever the locale
     for note in draft.notes:
         print(f"warning: {note}", file=sys.stderr)

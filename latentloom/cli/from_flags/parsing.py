@@ -1,12 +1,15 @@
 """Read a script's command line as the script itself would."""
 
 import argparse
-from pathlib import PurePath
-from typing import Any, NoReturn
+from pathlib import PureWindowsPath
+from typing import Any
 
 from latentloom.cli.from_flags.table import ADAPTERS, FLAGS, REQUIRED, SCRIPTS, Flag, Script
+from latentloom.config.importing import kohya
+from latentloom.config.importing.kohya.command_line import StrictParser
 from latentloom.system.errors import UserError
 
+CONVERTIBLE = ", ".join([*kohya.SCRIPTS, *SCRIPTS])
 _HABANA = "optimum-habana/"
 
 
@@ -30,14 +33,11 @@ class Arguments:
         return [name for name in self._given if name not in self._read and name in self.flags]
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{self.prog}: {message}.")
-
-
 def identify(path: str, words: list[str]) -> str:
     """Identify the script. Two in optimum-habana have diffusers' names, but different flags."""
-    name = PurePath(path).name
+    name = PureWindowsPath(path).name  # It splits at both kinds of slash.
+    if name in kohya.SCRIPTS:
+        return name
     own = {f"--{x}" for x, flag in FLAGS.items() if set(flag.scripts) <= set("TDI")}
     has_own_flag = any(word.partition("=")[0] in own for word in words)
     # An adapter's name is only a flag's value if it directly follows a flag that takes one.
@@ -49,14 +49,14 @@ def identify(path: str, words: list[str]) -> str:
     if is_habana and _HABANA + name in SCRIPTS:
         return _HABANA + name
     if name not in SCRIPTS:
-        raise UserError(f"{path} is not a script that can be converted: {', '.join(SCRIPTS)}.")
+        raise UserError(f"{path} is not a script that can be converted: {CONVERTIBLE}.")
     return name
 
 
 def parse(name: str, words: list[str]) -> Arguments:
     script = SCRIPTS[name]
     flags = {x: flag for x, flag in FLAGS.items() if script.letter in flag.scripts}
-    _add(parser := _Parser(name, add_help=False), flags, script)
+    _add(parser := StrictParser(name, add_help=False), flags, script)
     if script.letter == "D":
         commands = parser.add_subparsers(dest="adapter")
         for adapter, own in ADAPTERS.items():

@@ -1,11 +1,10 @@
 """Convert a script's arguments to a draft: first the table's keys, then flags that interact."""
 
-import importlib.util
-
-from latentloom.cli.from_flags.draft import Call, Draft, Reference
 from latentloom.cli.from_flags.parsing import Arguments
 from latentloom.cli.from_flags.table import SHARED, Lacking
+from latentloom.config.importing.draft import Draft
 from latentloom.config.model import ORTHOGONAL
+from latentloom.config.presets import PRODIGY, SCHEDULES
 from latentloom.families import hub
 from latentloom.system.errors import UserError
 
@@ -32,6 +31,7 @@ def convert(arguments: Arguments, on_onnx_runtime: bool) -> Draft:
         _data,
         _prior,
         _adapter,
+        _dropout,
         _length,
         _schedule,
         _optimizer,
@@ -62,7 +62,7 @@ def _data(arguments: Arguments, draft: Draft) -> None:
     if letter == "m":
         synthetic = arguments["use_synth_data"] and "@synthetic:100000"
         keys["dataset.folder_name"] = synthetic or arguments["remote"] or arguments["local"]
-    elif letter in "tT":
+    elif letter in "toT":
         keys["dataset.folder_name"] = arguments["dataset_name"] or arguments["train_data_dir"]
         if not keys["dataset.folder_name"]:
             raise UserError("The script needs --dataset_name or --train_data_dir.")
@@ -71,6 +71,8 @@ def _data(arguments: Arguments, draft: Draft) -> None:
             # such columns.
             if (name := arguments[column]) != arguments.flags[column].default:
                 keys[f"dataset.{column}"] = name
+    elif letter == "x":
+        _subject_or_dataset(arguments, draft)
     elif folder := arguments["train_data_dir"]:
         keys["dataset.instance_data_root"] = folder
     if name := arguments["tokenizer_name"]:
@@ -79,6 +81,19 @@ def _data(arguments: Arguments, draft: Draft) -> None:
         keys["dataloader.train.num_workers"] = workers
     if arguments["offset_noise"]:
         keys["train.noise_offset"] = 0.1
+
+
+def _subject_or_dataset(arguments: Arguments, draft: Draft) -> None:
+    keys, name = draft.keys, arguments["dataset_name"]
+    if bool(name) == bool(arguments["instance_data_dir"]):
+        raise UserError("The script needs either --dataset_name or --instance_data_dir.")
+    if not name:
+        return
+    keys["dataset.instance_data_root"] = name
+    if (column := arguments["image_column"]) != arguments.flags["image_column"].default:
+        keys["dataset.image_column"] = column
+    if column := arguments["caption_column"]:  # The captions then replace the instance prompt.
+        keys |= {"dataset.caption_column": column, "dataset.instance_prompt": None}
 
 
 def _prior(arguments: Arguments, draft: Draft) -> None:
@@ -91,6 +106,8 @@ def _prior(arguments: Arguments, draft: Draft) -> None:
 
 
 def _adapter(arguments: Arguments, draft: Draft) -> None:
+    if arguments["use_dora"]:
+        draft.keys["model.adapter"] = "dora"
     if (kind := arguments["adapter"]) in (None, "full"):
         return
     layers = ["transformer", "resnet"]
@@ -110,6 +127,16 @@ def _adapter(arguments: Arguments, draft: Draft) -> None:
             del draft.keys[key]
 
 
+def _dropout(arguments: Arguments, draft: Draft) -> None:
+    name = "unet_dropout" if arguments["adapter"] == "lora" else "lora_dropout"
+    if not (rate := arguments[name]):
+        return
+    if arguments["use_dora"]:
+        draft.notes.append(f"--{name} has no equivalent: only a plain LoRA has dropout.")
+    else:
+        draft.use_dropout(rate, f"--{name}")
+
+
 def _length(arguments: Arguments, draft: Draft) -> None:
     if arguments.script.letter == "m":
         micro = arguments["device_train_microbatch_size"] or "auto"
@@ -123,40 +150,39 @@ def _length(arguments: Arguments, draft: Draft) -> None:
 
 def _schedule(arguments: Arguments, draft: Draft) -> None:
     name = arguments["lr_scheduler"] or "constant"
-    if name == "polynomial":
-        # Only DreamBooth's scripts pass the power on, and the others have no such flag.
-        shape = (
-            "WarmupPolynomialLR",
-            {"end_learning_rate": 1e-7, "power": arguments["lr_power"] or 1},
-        )
-    elif name == "linear":
-        shape = "WarmupPolynomialLR", {"end_learning_rate": 0.0}
-    elif name in ("cosine", "cosine_with_restarts"):
-        shape = "WarmupCosineLR", {}
-    elif name in ("constant", "constant_with_warmup"):
-        shape = "WarmupConstantLR", {}
-    else:
+    if name not in SCHEDULES:
         raise UserError(f"--lr_scheduler {name} is no schedule that the script can run.")
+    # A script that has neither of these flags gets diffusers' default of 1.
+    if name == "polynomial":
+        draft.use_schedule(name, power=arguments["lr_power"] or 1)
+    elif name == "cosine_with_restarts":
+        draft.use_schedule(name, cycles=arguments["lr_num_cycles"] or 1)
+    else:
+        draft.use_schedule(name)
     # diffusers' "constant" has no warm-up, whatever --lr_warmup_steps says.
     if (warmup := arguments["lr_warmup_steps"] or 0) and name == "constant":
         if arguments.is_given("lr_warmup_steps"):
             draft.notes.append("--lr_warmup_steps has no effect with --lr_scheduler constant.")
         warmup = 0
-    draft.keys["train.scheduler"] = Call(shape[0], {**shape[1], "warmup_factor": 0.0})
     draft.keys["train.warmup_iter"] = warmup
-    if warmup and not name.startswith("constant"):
-        draft.notes.append(
-            f"--lr_scheduler {name} starts to decay after the warm-up. Here it starts at step 0."
-        )
 
 
 def _optimizer(arguments: Arguments, draft: Draft) -> None:
     if arguments["adam_beta1"] is not None:
         draft.keys["optim.betas"] = arguments["adam_beta1"], arguments["adam_beta2"]
+    name = (arguments["optimizer"] or "adamw").lower()
+    if name == "prodigy":
+        # The script parses these with `bool`, for which any word is true, even "False".
+        switches = ("decouple", "use_bias_correction", "safeguard_warmup")
+        own = {switch: bool(arguments[f"prodigy_{switch}"]) for switch in switches}
+        draft.use_optimizer(PRODIGY, own | {"beta3": arguments["prodigy_beta3"]})
+        return
+    if name != "adamw":
+        draft.notes.append("--optimizer has no such choice. The script then uses AdamW too.")
     if arguments["use_8bit_adam"]:
-        draft.keys["optim"] = Call(
-            "bitsandbytes.optim.AdamW8bit", {"params": Reference("optim.params")}
-        )
+        draft.use_optimizer("bitsandbytes.optim.AdamW8bit", {})
+    if arguments["train_text_encoder"] and (lr := arguments["text_encoder_lr"]):
+        draft.keys["optim.params.text_encoder_lr"] = lr
 
 
 def _precision(arguments: Arguments, draft: Draft) -> None:
@@ -171,18 +197,12 @@ def _reports(arguments: Arguments, draft: Draft) -> None:
     one = arguments["validation_prompt"]
     if prompts := arguments["validation_prompts"] or ([one] if one else None):
         draft.keys["train.samples.prompts"] = prompts
-        if arguments["validation_epochs"]:
-            draft.notes.append("--validation_epochs has no equivalent: see train.samples.period.")
+        if epochs := arguments["validation_epochs"]:
+            draft.keys["train.samples.every_n_epochs"] = epochs * (arguments["repeats"] or 1)
+            draft.keys["train.samples.period"] = None
     wanted = arguments["report_to"]
     if arguments["wandb_name"] or arguments["wandb_project"]:
         wanted = "wandb"
-    for writer, package in (("tensorboard", "tensorboardX"), ("wandb", "wandb")):
-        if wanted not in (writer, "all"):
-            continue
-        # The scripts also continue without a tracker if it is not installed.
-        if importlib.util.find_spec(package):
-            draft.keys[f"train.writers.{writer}"] = True
-        else:
-            draft.notes.append(f"train.writers.{writer} stays off: {package} is not installed.")
+    draft.use_writers(wanted)
     if wanted not in (None, "tensorboard", "wandb", "all"):
         draft.notes.append("--report_to has no equivalent, except for tensorboard and wandb.")

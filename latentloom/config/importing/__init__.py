@@ -1,0 +1,1 @@
+"""Other trainers' settings as configs. Nothing in an imported file is ever run as code."""

@@ -1,0 +1,213 @@
+"""Every setting of kohya's LoRA scripts, with its default and what becomes of it."""
+
+from typing import Any, NamedTuple
+
+
+class PathText(str):
+    """The kind of a setting that names a file or a folder."""
+
+
+class Option(NamedTuple):
+    kind: type  # bool for a switch, list for any number of words, object for any one value
+    default: Any = None
+    fate: str | None = None  # what to say if no rule reads the setting; empty to say nothing
+
+
+def _all(kind: type, names: str) -> dict[str, Option]:
+    return dict.fromkeys(names.split(), Option(kind))
+
+
+def _unused(fate: str, switches: str = "", values: str = "", **defaults: Any) -> dict[str, Option]:
+    options = dict.fromkeys(switches.split(), Option(bool, None, fate))
+    options |= dict.fromkeys(values.split(), Option(object, None, fate))
+    return options | {name: Option(type(x), x, fate) for name, x in defaults.items()}
+
+
+def _lacking(reason: str, switches: str = "", values: str = "", **rest: Any) -> dict[str, Option]:
+    return _unused(f"no equivalent: {reason}", switches, values, **rest)
+
+
+_NONE = "latentloom has nothing like it"
+
+# The settings that the scripts take as flags.
+FLAGS: dict[str, Option] = {
+    # The model and the network
+    **_all(PathText, "pretrained_model_name_or_path vae network_weights config_file"),
+    **_all(bool, "v_parameterization zero_terminal_snr dim_from_weights"),
+    **_all(bool, "network_train_unet_only network_train_text_encoder_only"),
+    **_all(list, "network_args base_weights base_weights_multiplier"),
+    "clip_skip": Option(int, 1),
+    "network_module": Option(str),
+    "network_dim": Option(int, 4),
+    "network_alpha": Option(float, 1.0),
+    "network_dropout": Option(float),
+    # The data
+    **_all(PathText, "dataset_config train_data_dir reg_data_dir in_json conditioning_data_dir"),
+    **_all(bool, "shuffle_caption flip_aug random_crop enable_bucket enable_wildcard"),
+    **_all(bool, "alpha_mask masked_loss"),
+    **_all(str, "caption_extension caption_extention caption_prefix dataset_class"),
+    "resolution": Option(object),
+    "dataset_repeats": Option(int, 1),
+    "keep_tokens": Option(int, 0),
+    "caption_dropout_rate": Option(float, 0.0),
+    "prior_loss_weight": Option(float, 1.0),
+    "max_data_loader_n_workers": Option(int),
+    # The length and the batch
+    **_all(int, "max_train_epochs seed"),
+    "max_train_steps": Option(int, 1600),
+    "train_batch_size": Option(int, 1),
+    "gradient_accumulation_steps": Option(int, 1),
+    # The optimizer and the schedule
+    **_all(str, "optimizer_type lr_scheduler_type"),
+    **_all(bool, "use_8bit_adam use_lion_optimizer"),
+    **_all(list, "optimizer_args lr_scheduler_args text_encoder_lr"),
+    **_all(float, "unet_lr lr_scheduler_min_lr_ratio"),
+    **_all(float, "text_encoder_lr1 text_encoder_lr2"),  # as kohya's guide to SDXL spells them
+    "learning_rate": Option(float, 2e-6),
+    "max_grad_norm": Option(float, 1.0),
+    "lr_scheduler": Option(str, "constant"),
+    "lr_warmup_steps": Option(str, "0"),  # a count, a share or a percentage
+    "lr_scheduler_num_cycles": Option(int, 1),
+    "lr_scheduler_power": Option(float, 1.0),
+    # The loss
+    **_all(float, "min_snr_gamma noise_offset"),
+    **_all(int, "multires_noise_iterations min_timestep"),
+    "max_timestep": Option(int, 1000),
+    "multires_noise_discount": Option(float, 0.3),
+    "loss_type": Option(str, "l2"),
+    "huber_schedule": Option(str, "snr"),
+    "huber_c": Option(float, 0.1),
+    # Speed and memory
+    **_all(bool, "gradient_checkpointing torch_compile"),
+    "mixed_precision": Option(str, "no"),
+    # What is written
+    "output_dir": Option(PathText),
+    "sample_prompts": Option(object),  # a file, or from the GUI a list of lines
+    **_all(str, "output_name save_precision log_with log_tracker_name"),
+    **_all(int, "save_every_n_epochs save_every_n_steps save_n_epoch_ratio"),
+    **_all(int, "sample_every_n_epochs sample_every_n_steps"),
+    "sample_sampler": Option(str, "ddim"),
+    "wandb_run_name": Option(str),
+    **_unused(
+        "not needed: latentloom handles that itself",
+        "v2 xformers sdpa mem_eff_attn cache_latents cache_latents_to_disk cache_info "
+        "cache_text_encoder_outputs cache_text_encoder_outputs_to_disk skip_cache_check "
+        "no_half_vae lowram highvram persistent_data_loader_workers save_state "
+        "save_state_on_train_end disable_mmap_load_safetensors use_safetensors "
+        "ddp_gradient_as_bucket_view ddp_static_graph",
+        "tokenizer_cache_dir ddp_timeout",
+        vae_batch_size=1,
+        max_token_length=75,
+        dynamo_backend="inductor",
+    ),
+    **_lacking(
+        "dataloader.train.buckets sets how many shapes there are, and all have one area",
+        "bucket_no_upscale",
+        min_bucket_reso=256,
+        max_bucket_reso=1024,
+        bucket_reso_steps=64,
+    ),
+    **_lacking(
+        _NONE,
+        "color_aug weighted_captions noise_offset_random_strength ip_noise_gamma_random_strength "
+        "scale_v_pred_loss_like_noise_pred debiased_estimation_loss fused_backward_pass "
+        "cpu_offload_checkpointing fp8_base fp8_base_unet sample_at_first",
+        "face_crop_aug_range caption_suffix keep_tokens_separator secondary_separator "
+        "caption_tag_dropout_rate caption_dropout_every_n_epochs token_warmup_step "
+        "adaptive_noise_scale ip_noise_gamma v_pred_like_loss scale_weight_norms "
+        "lr_decay_steps lr_scheduler_timescale",
+        caption_separator=",",
+        token_warmup_min=1,
+        huber_scale=1.0,
+    ),
+    **_lacking("the trained weights stay in fp32", "full_fp16 full_bf16"),
+    **_lacking("resizing is bilinear", values="resize_interpolation"),
+    **_lacking("files are safetensors", save_model_as="safetensors"),
+    **_lacking("`latentloom inspect` shows the data", "debug_dataset"),
+    **_lacking(
+        "adapter files are all kept, and train.checkpointer.max_to_keep limits checkpoints",
+        values="save_last_n_epochs save_last_n_epochs_state save_last_n_steps "
+        "save_last_n_steps_state",
+    ),
+    **_lacking(
+        "--resume reads only latentloom's own checkpoints",
+        "resume_from_huggingface skip_until_initial_step",
+        "resume initial_epoch initial_step",
+    ),
+    **_lacking(
+        "train.evaluation computes a validation loss on a folder of its own",
+        values="validation_split validation_seed validate_every_n_steps validate_every_n_epochs "
+        "max_validation_steps",
+    ),
+    **_lacking(
+        "train.zero_optimization shards a run",
+        "deepspeed zero3_init_flag zero3_save_16bit_model fp16_master_weights_and_gradients",
+        "offload_optimizer_device offload_optimizer_nvme_path offload_param_device "
+        "offload_param_nvme_path",
+        zero_stage=2,
+    ),
+    **_lacking(
+        "logs and the config go into the run's folder",
+        "log_config console_log_simple output_config",
+        "logging_dir log_prefix log_tracker_config console_log_level console_log_file",
+    ),
+    **_lacking(
+        "latentloom writes its own metadata",
+        "no_metadata",
+        "training_comment metadata_title metadata_author metadata_description metadata_license "
+        "metadata_tags metadata_usage_hint metadata_thumbnail metadata_merged_from "
+        "metadata_trigger_phrase metadata_preprocessor metadata_is_negative_embedding",
+    ),
+    **_lacking(
+        "upload with `latentloom export --push-to-hub`",
+        "save_state_to_huggingface async_upload",
+        "huggingface_repo_id huggingface_repo_type huggingface_path_in_repo "
+        "huggingface_repo_visibility",
+    ),
+    **_lacking("set HF_TOKEN", values="huggingface_token"),
+    **_lacking("set WANDB_API_KEY", values="wandb_api_key"),
+}
+
+# The files of other model families name these components.
+OTHER_FAMILIES = ("ae", "t5xxl", "clip_l", "clip_g", "gemma2", "qwen3", "byt5")
+
+OPTIONS: dict[str, Option] = {
+    **FLAGS,
+    **_all(object, " ".join(OTHER_FAMILIES)),
+    # Only a dataset config has these.
+    **_all(PathText, "image_dir metadata_file"),
+    **_all(int, "batch_size num_repeats"),
+    "class_tokens": Option(str),
+    "is_reg": Option(bool),
+    **_lacking(_NONE, values="custom_attributes", network_multiplier=1.0),
+    # The GUI writes these into its TOML files too.
+    **_all(bool, "sdxl train_inpainting"),
+    "epoch": Option(int, 1),
+    **_unused("", values="noise_offset_type"),
+    **_lacking(_NONE, values="stop_text_encoder_training"),
+    **_lacking("pass --nproc", "multi_gpu", num_processes=1, num_machines=1),
+    **_lacking("set CUDA_VISIBLE_DEVICES", values="gpu_ids"),
+    **_lacking("accelerate is not used", values="extra_accelerate_launch_args"),
+    "token_string": Option(str),  # textual inversion
+}
+
+# What `network_args` may hold, for kohya's own networks and for LyCORIS.
+NETWORK_ARGS: dict[str, Option] = {
+    **_all(str, "algo preset"),
+    **_all(float, "conv_alpha dropout rank_dropout"),
+    **_all(float, "loraplus_lr_ratio loraplus_unet_lr_ratio loraplus_text_encoder_lr_ratio"),
+    "conv_dim": Option(int),
+    "dora_wd": Option(bool),
+    **_lacking(
+        "all blocks share one rank and one learning rate",
+        values="block_dims block_alphas conv_block_dims conv_block_alphas down_lr_weight "
+        "mid_lr_weight up_lr_weight block_lr_zero_threshold",
+    ),
+    **_lacking(
+        _NONE,
+        "use_tucker use_cp use_scalar decompose_both train_norm rank_dropout_scale bypass_mode "
+        "full_matrix rs_lora",
+        "module_dropout",
+        factor=-1,
+    ),
+}
