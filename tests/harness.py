@@ -178,7 +178,9 @@ def made_by(script):
 def job_for(recipe, *overrides, hardware=CPU, ranks=1, engine=ENGINE, **flags):
     """Uncached unless an override says otherwise, so that its batches hold pixels and tokens."""
     config = load_config(recipe)
-    Shorthand(**{k: v if isinstance(v, int) else str(v) for k, v in flags.items()}).apply(config)
+    Shorthand(**{k: v if isinstance(v, int | float) else str(v) for k, v in flags.items()}).apply(
+        config
+    )
     edit(config, ["train.cache.enabled=False", *overrides])
     return prepare(resolve(config), engine, hardware, ranks)
 

@@ -141,7 +141,7 @@ def test_every_flag_is_documented(command):
 
 
 def test_every_public_name_is_documented():
-    names = listed(section(page("commands.md"), "Python"), "Name")
+    names = listed(page("python.md"), "Name")
     assert sorted(names) == sorted(latentloom.__all__)
 
 

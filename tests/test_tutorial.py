@@ -3,7 +3,6 @@
 import json
 import re
 import shlex
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,40 +25,36 @@ from safetensors.numpy import load_file
 pytestmark = slow_on_oneflow
 PAGE = (ROOT / "docs/tutorial.md").read_text().replace("\\\n", "")
 COMMANDS = re.findall(r"^    ((?:latentloom|cp) .*)", PAGE, re.M)
-# Every count of steps on the page is divided by this, so its numbers must agree with each other.
-SHORTER = 100
+# Every count of epochs or steps on the page is divided by this, so they must agree with each other.
+SHORTER = 20
 SMALL = {
     "inspect": ["--size=32"],
     "train": [
-        *("--size=32", EAGER, "train.evaluation.samples=2"),
-        *("train.samples.steps=2", "train.samples.num=1"),
+        *(EAGER, "train.evaluation.samples=2", "train.checkpointer.max_to_keep=None"),
+        *("train.samples.steps=2", "train.samples.num=1", "--lr=0.002"),
     ],
-    "generate": ["--steps=2"],
+    "generate": ["--steps=2", "--size=32x48"],
 }
-LORA = "ComfyUI/models/loras/sks_dog.safetensors"
+LORA = "ComfyUI/models/loras/ohwx_dog.safetensors"
 
 
 def shortened(text):
-    def fewer(steps):
-        assert int(steps) % SHORTER == 0
-        return int(steps) // SHORTER
+    def fewer(match):
+        assert int(match[2]) % SHORTER == 0
+        return f"{match[1]}{int(match[2]) // SHORTER:0{3 * (match[1] == '-epoch')}}"
 
-    text = re.sub(r"(train_iter=|period=)(\d+)", lambda x: f"{x[1]}{fewer(x[2])}", text)
-    text = re.sub(r"update_(\d{7})", lambda x: f"update_{fewer(x[1]):07}", text)
-    return re.sub(r"model_(\d{7})", lambda x: f"model_{fewer(int(x[1]) + 1) - 1:07}", text)
+    return re.sub(r"(--epochs |period=|-epoch)(\d+)", fewer, text)
 
 
 def words_of(command):
     command = shortened(command).replace("$MODEL", "@demo").replace("$COMFYUI", "ComfyUI")
     program, *words = shlex.split(command)
-    if words[0] == "train" and "train_iter" not in command:
-        words.append("train.train_iter=2")
     return [program, *words, *SMALL.get(words[0], ())]
 
 
 def write_photos(folder, count, size, seed):
     for image in write_noise_images(folder, count, size, seed).glob("*.png"):
-        image.with_suffix(".txt").write_text(f"a photo of sks dog, {folder.name} {image.stem}")
+        image.with_suffix(".txt").write_text(f"a dog, {folder.name} {image.stem}")
 
 
 @pytest.fixture(scope="module")
@@ -93,33 +88,27 @@ def test_inspect_finds_the_photos_and_their_shapes(followed):
     assert np.asarray(Image.open(followed.home / "contact_sheet.png")).std() > 0
 
 
-def test_one_recipe_reads_the_captions_and_the_other_says_that_it_does_not(followed):
-    with_prompt, with_captions = map(followed.printed, ("train lora", "train text_to_image"))
-    assert "--prompt replaces them" in with_prompt and "--prompt replaces" not in with_captions
-    assert re.search(r"New in the cache: .*captions 1\b", with_prompt)
-    assert re.search(r"New in the cache: .*captions 5\b", with_captions)
-    assert len(metrics(followed.home / "output/one_prompt")) == 2
+def test_it_trains_on_each_caption_and_the_trigger(followed):
+    printed = followed.printed("train")
+    assert "with the trigger 'ohwx'" in printed and "--prompt replaces" not in printed
+    assert re.search(r"New in the cache: .*captions 5\b", printed)
 
 
-def test_each_checkpoint_has_its_grid_and_its_validation_loss(followed):
-    assert len(losses := metrics(followed.run)) == 10 and np.isfinite(losses).all()
-    rows = re.findall(r"^\| (\d+) \| `(samples/\S+)` \| `(model_\w+)` \|$", shortened(PAGE), re.M)
-    assert len(rows) == 3
-    grids = set()
-    for steps, grid, checkpoint in rows:
-        state = json.loads((followed.run / checkpoint / "state.json").read_text())
-        assert state["updates"] * SHORTER == int(steps)
-        assert grid.endswith(f"_{state['updates']:07}.png")
-        grids.add(Image.open(followed.run / grid).tobytes())
-    assert len(grids) == 3
-    assert len(list(followed.run.glob("model_*/state.json"))) == 5  # None was pruned.
+def test_each_epoch_has_its_file_its_grid_and_its_row_in_the_comparison(followed):
+    assert len(losses := metrics(followed.run)) == 20 and np.isfinite(losses).all()
+    names = [file.stem for file in sorted(followed.run.glob("adapters/*"))]
+    assert names == [f"dog-epoch00{epoch}" for epoch in (1, 2, 3, 4)]
+    assert len({Image.open(file).tobytes() for file in followed.run.glob("samples/*")}) == 5
+    comparison = Image.open(followed.run / "comparison.png").info
+    assert [row.partition(",")[0] for row in comparison["Rows"].splitlines()[1:]] == names
+    assert len(comparison["Columns"].splitlines()) == 4
 
     records = list(map(json.loads, (followed.run / "validation.json").read_text().splitlines()))
-    assert [record["updates"] for record in records] == [0, 2, 4, 6, 8, 10]
-    assert len({record["loss"] for record in records}) == 6
+    assert [record["updates"] for record in records] == [0, 5, 10, 15, 20]
+    assert len({record["loss"] for record in records}) == 5
     config = yaml.safe_load((followed.run / "config.yaml").read_text())
     assert config["train"]["evaluation"]["data"] == str(followed.home / "held_out")
-    assert (followed.run / "report.html").read_text().count("data:image/") >= 6
+    assert (followed.run / "report.html").read_text().count("data:image/") >= 5
 
 
 def test_comfyui_gets_the_chosen_checkpoint_under_kohya_s_names(followed):
@@ -132,7 +121,7 @@ def test_comfyui_gets_the_chosen_checkpoint_under_kohya_s_names(followed):
         return named
 
     exported = load_file(followed.home / LORA)
-    chosen, last = as_kohya(shortened("model_0000599")), as_kohya("model_final")
+    chosen, last = as_kohya("model_0000009"), as_kohya("model_final")
     alphas = {f"{name.partition('.')[0]}.alpha" for name in chosen}
     assert set(exported) == {*chosen, *alphas}
     assert {float(exported[name]) for name in alphas} == {16}
@@ -141,12 +130,12 @@ def test_comfyui_gets_the_chosen_checkpoint_under_kohya_s_names(followed):
         assert 16 in tensor.shape and tensor.any()
     assert not all(np.array_equal(exported[name], last[name]) for name in last)
     with safe_open(followed.home / LORA, "np") as file:
-        assert file.metadata().items() >= {"ss_network_dim": "16", "ss_steps": "6"}.items()
+        assert file.metadata().items() >= {"ss_network_dim": "16", "ss_steps": "10"}.items()
 
 
 def test_the_exported_file_changes_what_the_model_generates(followed, tmp_path):
-    shutil.copy(followed.home / LORA, tmp_path)
+    (tmp_path / "output").symlink_to(followed.home / "output")
     latentloom(*words_of(command_that("generate"))[1:], "--scale=0", cwd=tmp_path)
     adapted, plain = (read_images(folder / "generated") for folder in (followed.home, tmp_path))
-    assert adapted.shape == plain.shape == (4, 32, 32, 3)
+    assert adapted.shape == plain.shape == (4, 48, 32, 3)
     assert all((ours != theirs).any() for ours, theirs in zip(adapted, plain, strict=True))

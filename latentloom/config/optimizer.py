@@ -66,7 +66,8 @@ class Optimizer:
         groups = []
         for (decay, key, is_boosted), group in members.items():
             lr = getattr(params, key) if key else self.lr
-            groups.append(Group(group, decay, lr * params.lora_plus_ratio if is_boosted else lr))
+            ratio = (params.lora_plus_ratio if is_boosted else None) or 1
+            groups.append(Group(group, decay, lr * ratio))
         return groups
 
     @property

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from latentloom.data.survey import Survey, survey
 from latentloom.system.errors import BadSample, UserError, listing
 
 _TRIAL = 32  # A shard set must have a usable sample among this many first samples.
+# These settings do not apply to class images.
+_OF_THE_SUBJECT = ("split", "image_column", "caption_column", "repeats")
 _NO_CAPTION = (
     "\nThe caption of a.jpg goes in a.txt or in metadata.csv. With --trigger, an image without one "
     "is trained on that word alone. To train on one prompt, use the dreambooth or lora recipe.",
@@ -170,7 +173,7 @@ class _Opener:
                     f"Cannot generate class images into {folder}: set num_class_images=None."
                 )
             if not dataset.num_class_images or list_images(Path(folder)):
-                own = dict.fromkeys(("split", "image_column", "caption_column", "repeats"))
+                own: dict[str, Any] = dict.fromkeys(_OF_THE_SUBJECT)
                 reading = dataclasses.replace(reading, captioned=not dataset.prompts[1], **own)
                 classes = self._check(open_source(folder, reading), folder, dataset, 1, False)
         return Subset(dataset, images, classes)

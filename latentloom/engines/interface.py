@@ -1,6 +1,7 @@
 """The interface between the core and an engine: one optimizer step, or one batch of images."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
 
 from PIL.Image import Image
@@ -62,6 +63,16 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+class Switcher(Protocol):
+    """Changes the weights of a loaded pipeline in place."""
+
+    def set_adapter(self, name: str) -> None:
+        """Apply one of the patches that the switcher was given, which it holds ready."""
+
+    def patched(self, patch: WeightPatch) -> AbstractContextManager[None]:
+        """Apply any patch for a while."""
+
+
 class Pipeline(Protocol):
     """The framework's own pipeline, built on a base model with a weight patch merged in.
 
@@ -84,11 +95,8 @@ class Pipeline(Protocol):
     ) -> tuple[list[Image], list[bool] | None]:
         """Generate an image for each latent, and report which ones the safety checker blanked."""
 
-    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
-        """Return a function that applies one of `patches` by name.
-
-        The pipeline must have been built without a patch.
-        """
+    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Switcher:
+        """The pipeline must have been built without a patch."""
 
 
 class Meter(Protocol):

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from latentloom.config.files import load_config, resolve
 from latentloom.config.settings import Settings, check
+from latentloom.data.prompts import with_trigger
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading, Source
 from latentloom.inference.generator import Sampling
@@ -26,10 +27,11 @@ class SavedRun:
     def prompts(self) -> list[str]:
         """The samples' prompts, or else the subject's."""
         dataset = self.settings.dataloader.train.dataset[0]
-        subject = dataset.prompts[0] or dataset.trigger
-        if not (prompts := self.settings.train.samples.prompts or [subject] * bool(subject)):
+        if prompts := self.settings.train.samples.prompts:
+            return prompts
+        if not (subject := dataset.prompts[0] or dataset.trigger):
             raise UserError("This run has no prompt of its own. Pass --prompt.")
-        return [str(prompt) for prompt in prompts]
+        return [with_trigger(dataset.trigger, subject)]
 
     def images(self) -> Source:
         dataset = self.settings.dataloader.train.dataset[0]

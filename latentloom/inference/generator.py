@@ -145,16 +145,11 @@ class ImageGenerator:
 
         The generator must be eager, and have no patch of its own.
         """
-        switch, plain = (
-            self._pipeline.adapter_switcher({"on": patch, "off": WeightPatch()}),
-            self._tokenizer,
-        )
-        self._tokenizer = _tokenizer_for(self._base, patch)
-        switch("on")
+        plain, self._tokenizer = self._tokenizer, _tokenizer_for(self._base, patch)
         try:
-            yield
+            with self._pipeline.adapter_switcher({}).patched(patch):
+                yield
         finally:
-            switch("off")
             self._tokenizer = plain
 
     def _prompts(self, batch: Sequence[GenerationRequest]) -> list[Prompt]:
@@ -183,10 +178,10 @@ class MultiAdapterGenerator(ImageGenerator):
     ) -> None:
         self._tokenizers = {name: _tokenizer_for(base, x) for name, x in patches.items()}
         super().__init__(base, WeightPatch(), precision, eager=len(patches) > 1, device=device)
-        self._set_adapter = self._pipeline.adapter_switcher(patches)
+        self._switcher = self._pipeline.adapter_switcher(patches)
 
     def set_adapter(self, name: str) -> None:
-        self._set_adapter(name)
+        self._switcher.set_adapter(name)
         self._tokenizer = self._tokenizers[name]
 
 

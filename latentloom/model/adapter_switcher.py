@@ -1,6 +1,7 @@
 """Change a loaded model from one adapter to another, in place."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ class AdapterSwitcher:
         self._parameters = {
             name: parameters_of(type(base), name, module) for name, module in components.items()
         }
+        self._base = base
         self._encoders = {name: components[name] for name in base.text_encoders}
         self._tables = {name: x.get_input_embeddings() for name, x in self._encoders.items()}
         self._weights = {name: self._merged(base, patch) for name, patch in patches.items()}
@@ -43,6 +45,28 @@ class AdapterSwitcher:
                     parameter.copy_(weight.to(parameter.device))
                     self._active[key] = weight
         for component, table in (self._tables | self._extended[name]).items():
+            self._encoders[component].set_input_embeddings(table)
+
+    @contextmanager
+    def patched(self, patch: WeightPatch) -> Iterator[None]:
+        """Apply one more patch to the plain model for a while. It holds no copy of any weight."""
+        try:
+            self._write(patch, patch)
+            yield
+        finally:
+            self._write(patch, WeightPatch())
+
+    def _write(self, touching: WeightPatch, patch: WeightPatch) -> None:
+        """Give every weight that `touching` changes its value under `patch`."""
+        for component, parameters in self._parameters.items():
+            names = PatchedWeights(self._base, component, touching).changed
+            weights = PatchedWeights(self._base, component, patch)
+            with torch.no_grad():
+                for name in filter(parameters.__contains__, names):
+                    parameter = parameters[name]
+                    weight = torch.tensor(weights[name].astype(np.float32, copy=False))
+                    parameter.copy_(weight.to(parameter.device))
+        for component, table in (self._tables | self._with_tokens(patch)).items():
             self._encoders[component].set_input_embeddings(table)
 
     def _merged(self, base: PretrainedModel, patch: WeightPatch) -> dict[tuple[str, str], Any]:

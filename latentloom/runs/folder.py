@@ -70,9 +70,11 @@ class RunFolder:
         """The checkpoint that `train.keep_best` has chosen, if there is one."""
         if not (steps := best.best_steps(read_records(self.best_scores))):
             return None
-        if (numbered := self.path / _name(steps)).exists():
-            return numbered
-        return self.path / FINAL if (self.path / FINAL).exists() else None
+        for folder in (self.path / _name(steps), self.path / FINAL):
+            with suppress(UserError, KeyError, TypeError):
+                if read_json(folder / STATE)["updates"] == steps:
+                    return folder
+        return None
 
     @property
     def memory_plan(self) -> Path:

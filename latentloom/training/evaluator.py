@@ -66,7 +66,7 @@ class Evaluator:
             return False
         is_over = is_first and self._scores(steps) and keeping_best.has_stopped_improving(job)
         # The other ranks wait here on the CPU, so that no GPU collective times out.
-        return any(self._engine.gather(is_over)[0])
+        return any(self._engine.gather(int(is_over))[0])
 
     def _validates(self, steps: int) -> bool:
         evaluation = self._job.settings.train.evaluation

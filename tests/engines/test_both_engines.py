@@ -21,10 +21,12 @@ pytestmark = pytest.mark.engine("oneflow")
 TEXT = "model.train_text_encoder=True"
 USUAL = ("train.train_iter=4", "train.amp.enabled=False", "optim.lr=0.003", "optim.eps=1e-5")
 USUAL += ("train.cache.enabled=True", "train.min_snr_gamma=5", "train.noise_offset=0.1")
-# The first two are compiled on OneFlow.
+OPTIONS = ("model.lora_dropout=0.3", "train.loss.kind=huber", "train.multires_noise.iterations=3")
+# The first three are compiled on OneFlow.
 CASES = {
     "boft": ("boft", TEXT, "model.boft_dropout=0.5", "train.num_accumulation_steps=2"),
     "tokens": ("textual_inversion", "model.initializer_token=circle", "model.num_vectors=2"),
+    "options": ("lora", *OPTIONS, "train.max_timestep=500", "model.adapter_layers=[to_k,conv1]"),
     "wide-lora": ("lora", "model.adapter_layers=[transformer,resnet]", "model.clip_skip=2"),
     "pretraining": ("dreambooth", "model.from_scratch=True", f"{DATASET}.masks=alpha"),
 }
@@ -42,7 +44,7 @@ def results(tiny, families, photos, tmp_path_factory):
         run(python, ROOT / "tests/scripts/train_in_process.py", file, file)
         return pickle.loads(file.read_bytes())
 
-    return on(sys.executable, list(CASES)[:2]), on(STOCK_PYTHON, [])
+    return on(sys.executable, list(CASES)[:3]), on(STOCK_PYTHON, [])
 
 
 @pytest.mark.parametrize("case", CASES)

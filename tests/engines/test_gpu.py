@@ -39,7 +39,12 @@ CHECKPOINTED = "train.activation_checkpoint.enabled=True"
 # What each method is also tried with.
 BESIDES = {
     "full": ("train.num_accumulation_steps=2",),
-    "lora": ("optim.params.text_encoder_lr=1e-4",),
+    "lora": (
+        "optim.params.text_encoder_lr=1e-4",
+        "model.lora_dropout=0.3",
+        "train.loss.kind=huber",
+    ),
+    "wide-lora": ("optim.params.lora_plus_ratio=4",),
     "boft": (CHECKPOINTED,),
 }
 

@@ -7,8 +7,10 @@ import pytest
 from harness import EAGER, PROMPT, latentloom, read_images, write_noise_images
 from PIL import Image
 
+from latentloom import Run
 from latentloom.evaluation.scores import Scorer, overall_score
 from latentloom.system import shipped
+from latentloom.system.json_files import read_records
 
 pytestmark = pytest.mark.engine("torch")
 
@@ -55,9 +57,12 @@ def test_the_best_checkpoint_balances_likeness_and_the_prompt():
 @pytest.mark.slow
 def test_with_real_dino_weights_a_trained_model_scores_above_its_base(tmp_path):
     short = ("train.checkpointer.period=140", "--out", tmp_path)
-    latentloom("train", "dreambooth", "--demo", EAGER, *short)
+    best = "train.keep_best.enabled=True", "train.keep_best.dino=facebook/dinov2-small"
+    best += "train.keep_best.clip=None", f"--sample-prompt={PROMPT}", "train.samples.period=140"
     dino = ("--dino=facebook/dinov2-small", "--clip=none", "--num=8")
     try:
+        words = "train", "dreambooth", "--demo", EAGER, "train.samples.num=8", *best, *short
+        latentloom(*words, HF_HUB_OFFLINE=0)
         said = latentloom("evaluate", tmp_path, *dino, HF_HUB_OFFLINE=0).stdout
     except AssertionError as error:
         if "Cannot load the scoring model" in str(error):
@@ -68,5 +73,11 @@ def test_with_real_dino_weights_a_trained_model_scores_above_its_base(tmp_path):
     assert [row["updates"] for row in trained] == [140, 150]
     assert min(row["dino"] for row in trained) > base["dino"]
     assert f"Best: {result['best']}" in said and result["settings"]["prompts"] == [PROMPT]
+    during = read_records(tmp_path / "keep_best.json")
+    assert [x["dino"] for x in during] == pytest.approx([x["dino"] for x in (base, *trained)], 1e-4)
+    assert Run(tmp_path).best.name == result["best"]
+    kept = {(x.parent.name, x.name) for x in tmp_path.glob("evaluation/*/*")}
+    names = [row["checkpoint"] for row in result["scores"]]
+    assert kept == {(name, f"prompt1-seed{seed}.png") for name in names for seed in range(8)}
     latentloom("report", tmp_path)
     assert f"{result['best']} (best)" in (tmp_path / "report.html").read_text()

@@ -21,7 +21,6 @@ from harness import (
 import latentloom
 from latentloom import UserError, engines
 from latentloom.cli import main
-from latentloom.config.shorthand import Shorthand
 from latentloom.families.registry import families, find_model
 
 pytestmark = pytest.mark.engine("torch")
@@ -57,9 +56,8 @@ def test_it_trains_resumes_exports_and_generates(toy, tmp_path, refusal):
     def train(out, **options):
         words = "model.train_with_lora=True", "optim.lr=0.05", "train.train_iter=6", EAGER
         words += "train.train_epoch=0", "train.checkpointer.period=3", "train.samples.steps=2"
-        config = latentloom.load_config("text_to_image", words)
-        Shorthand(**toy, out=str(out), sample_prompt=["a dog"]).apply(config)
-        return latentloom.run_training(config, **options)
+        flags = dict(toy, out=out, sample_prompt="a dog", **options)
+        return latentloom.train("text_to_image", words, **flags).path / "model_sd_for_inference"
 
     export = train(whole := tmp_path / "whole")
     assert "LoRA of Toy" in (export / "README.md").read_text()

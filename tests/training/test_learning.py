@@ -6,12 +6,23 @@ from functools import partial
 
 import numpy as np
 import pytest
-from harness import EAGER, ENGINE, PROMPT, ROOT, latentloom, read_images, slow, slow_on_oneflow
+from harness import (
+    DATASET,
+    EAGER,
+    ENGINE,
+    PROMPT,
+    ROOT,
+    latentloom,
+    read_images,
+    slow,
+    slow_on_oneflow,
+)
 from judge import CAPTIONED_COLORS, SHAPES, describe, is_subject, resembles_subject
 
-from latentloom import demo, generate
+from latentloom import Run, demo, generate
 from latentloom.launch.processes import run_alone
 from latentloom.system import shipped
+from latentloom.system.json_files import read_records
 
 
 @pytest.fixture(scope="module")
@@ -115,3 +126,19 @@ def test_prior_preservation_keeps_the_class_closer_to_the_base(trained, draw):
     drift = [np.abs(images.astype(float) - base).mean() for images in (kept, forgotten)]
     assert drift[0] < 0.8 * drift[1]
     assert sum(map(is_subject, kept)) <= 2 < 8 <= sum(map(is_subject, forgotten))
+
+
+@pytest.mark.engine("torch")
+@pytest.mark.slow
+def test_character_learns_the_subject_keeps_the_class_and_picks_a_trained_checkpoint(trained, draw):
+    classes = f"--class-prompt={demo.CLASS_PROMPT}", f"{DATASET}.num_class_images=32"
+    best = "train.keep_best.enabled=True", "train.keep_best.metric=validation_loss"
+    best += "train.evaluation.enabled=True", "train.evaluation.eval_period=100"
+    quick = "--batch=2", "train.samples.captions=0"
+    run = Run(trained("character", *classes, *best, *quick).parent)
+    base, *others = (record["score"] for record in read_records(run.path / "keep_best.json"))
+    assert max(others) > base
+    subjects, members = draw("@demo", [f"sks, {PROMPT}", demo.CLASS_PROMPT], 16, run.best)
+    assert np.mean(list(map(is_subject, subjects))) >= 0.75
+    assert sum(map(is_subject, members)) <= 2
+    assert sum(str(describe(image)).endswith("circle") for image in members) >= 12

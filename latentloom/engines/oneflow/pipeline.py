@@ -1,7 +1,7 @@
 """Generate images with onediff's pipeline, which is for Stable Diffusion 1.x and 2.x."""
 
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import oneflow as flow
 
 from latentloom.adapters.patch import WeightPatch
+from latentloom.engines.interface import Switcher
 from latentloom.engines.oneflow import mock
 from latentloom.families.clip_tokenizer import TokenizerFiles
 from latentloom.families.stable_diffusion.architecture import (
@@ -95,10 +96,10 @@ class Pipeline:
             **options,
         )
 
-    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
+    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Switcher:
         from latentloom.model.adapter_switcher import AdapterSwitcher
 
-        return AdapterSwitcher(self._components, self._base, patches).set_adapter
+        return AdapterSwitcher(self._components, self._base, patches)
 
 
 def _scheduler(base: StableDiffusionArchitecture) -> Any:

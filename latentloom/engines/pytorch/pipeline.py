@@ -1,11 +1,12 @@
 """Generate images with the pipeline of the model's family."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from latentloom.adapters.patch import WeightPatch
+from latentloom.engines.interface import Switcher
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import keep_to_vram
 from latentloom.families.pretrained import PretrainedModel
@@ -42,5 +43,5 @@ class Pipeline:
         noise = torch.from_numpy(latents).to(self._dtype)
         return self._pipeline(prompts, noise, generators, **options)
 
-    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Callable[[str], None]:
-        return AdapterSwitcher(self._components, self._base, patches).set_adapter
+    def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Switcher:
+        return AdapterSwitcher(self._components, self._base, patches)
