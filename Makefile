@@ -15,7 +15,7 @@ test: install .venvs/torch/installed .venvs/rclone
 
 # The rehearsal of the GPU's paths, on the oldest versions that pyproject.toml admits.
 test-lowest: .venvs/lowest/installed
-	.venvs/lowest/bin/pytest --numprocesses 2 tests/engines/test_gpu.py tests/engines/test_vram.py $(ARGS)
+	.venvs/lowest/bin/pytest --numprocesses 2 tests/engines/test_gpu.py $(ARGS)
 
 lint: .venvs/torch/installed
 	.venvs/torch/bin/ruff check .

@@ -1,5 +1,7 @@
 """Count the VRAM that real-size models would take, on tensors that have shapes and no numbers."""
 
+import math
+import mmap
 import weakref
 from contextlib import contextmanager
 from unittest import mock
@@ -55,7 +57,9 @@ class Zeros(StoredWeights):
         return self._shapes
 
     def __getitem__(self, name):
-        return np.zeros(self._shapes[name], np.float32)
+        # Its pages are never touched. `np.zeros` may fill them, depending on malloc's settings.
+        pages = mmap.mmap(-1, 4 * math.prod(self._shapes[name]), mmap.MAP_PRIVATE)
+        return np.frombuffer(pages, np.float32).reshape(self._shapes[name])
 
 
 class _LikeRealTensors(TorchFunctionMode):

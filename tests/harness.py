@@ -6,6 +6,7 @@ import io
 import json
 import os
 import pickle
+import runpy
 import signal
 import subprocess
 import sys
@@ -157,7 +158,13 @@ def resident_bytes(pid):
 
 def stock(script, *arguments):
     """Run one of tests/scripts/ on current diffusers, transformers and PEFT."""
-    return run(STOCK_PYTHON, ROOT / "tests/scripts" / script, *arguments)
+    words = [str(ROOT / "tests/scripts" / script), *map(str, arguments)]
+    warm.call(_run_script, words) if ENGINE == "torch" else run(STOCK_PYTHON, *words)
+
+
+def _run_script(words):
+    sys.argv = words
+    runpy.run_path(words[0], run_name="__main__")
 
 
 def made_by(script):
@@ -233,7 +240,8 @@ def numbered_tar(numbers, broken=()):
 def on_two_ranks(function, argument, folder):
     """Rank 0's `function(argument)`. The function must be at the top level of a test file."""
     environments = Cluster(2).environments(free_port())
-    run_together(partial(_store, function, argument, folder), environments, folder.joinpath)
+    task = partial(_store, function, argument, folder), environments, folder.joinpath
+    warm.call(run_together, *task) if ENGINE == "torch" else run_together(*task)
     return pickle.loads((folder / "0.pickle").read_bytes())
 
 

@@ -11,6 +11,7 @@ from latentloom import cli
 from latentloom.config.files import resolve
 
 RECIPES = "text_to_image dreambooth prior_preservation lora boft textual_inversion pretrain"
+RECIPES += " character style"
 
 
 def python_names():

@@ -46,17 +46,35 @@ class Command:
         return self._process.exitcode
 
 
-def _launch(arguments, cwd, environment, stdout, stderr, network):
+def call(function, *arguments):
+    """Run `function` in a fork, whose own child processes are forks too."""
+    process = CONTEXT.Process(target=_call, args=(function, arguments, dict(os.environ)))
+    process.start()
+    process.join(900)
+    assert process.exitcode == 0
+
+
+def _call(function, arguments, environment):
+    _settle_in(environment)
+    function(*arguments)
+
+
+def _settle_in(environment):
     assert set(PRELOADED) <= set(sys.modules)  # The fork server hides a failed import.
     gc.freeze()  # A collection would copy every page that holds an inherited object.
+    gc.set_threshold(100_000)
+    os.environ.clear()
+    os.environ.update(environment)
+    processes.subprocess = types.SimpleNamespace(Popen=_Fork, PIPE=None)
+
+
+def _launch(arguments, cwd, environment, stdout, stderr, network):
+    _settle_in(environment)
     if network:
         network.enter()
     os.chdir(cwd)
-    os.environ.clear()
-    os.environ.update(environment)
     for descriptor, file in ((1, stdout), (2, stderr)):
         os.dup2(os.open(file, os.O_WRONLY | os.O_APPEND), descriptor)
-    processes.subprocess = types.SimpleNamespace(Popen=_Fork, PIPE=None)
     sys.exit(cli.main(arguments))
 
 

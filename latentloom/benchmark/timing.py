@@ -75,8 +75,8 @@ def _figures(timing: Timing) -> dict[str, Any]:
         "images_per_second": images,
         "step_seconds": timing.step,
         "peak_memory_gib": device["peak_bytes"] / 2**30,
-        "matrix_tflops": device["matrix_rate"] / 1e12,
-        "share_of_matrix_rate": flops and flops / device["matrix_rate"],
+        "matrix_tflops": device["matmul_flops"] / 1e12,
+        "share_of_matrix_rate": flops and flops / device["matmul_flops"],
     }
 
 
@@ -100,6 +100,6 @@ def _train_and_measure(file: Path, measures_mfu: bool, job: Job, stop: StopReque
         meter, plan = engines.meter(job.plan.engine), job.plan
         facts: dict[str, Any] = {"peak_bytes": meter.peak_bytes(plan.hardware.device)}
         if measures_mfu:
-            facts["matrix_rate"] = meter.matmul_flops(plan.hardware.device, plan.precision)
+            facts["matmul_flops"] = meter.matmul_flops(plan.hardware.device, plan.precision)
             facts["flops_per_image"] = meter.flops_per_image(job)
         write_json(file, facts)

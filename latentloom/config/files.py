@@ -1,8 +1,8 @@
 """Read a config from a recipe's name, a Python file or YAML, and write it as YAML."""
 
+import functools
 import io
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +16,7 @@ from latentloom.config.embedded import Opaque, embedded_only, is_embeddable
 from latentloom.config.importing import documents, kohya
 from latentloom.config.lazy import TARGET, as_config, importable_name
 from latentloom.config.overrides import apply_override, assign, escaped
-from latentloom.config.presets import OPTIMIZERS
+from latentloom.config.presets import is_trusted_optimizer
 from latentloom.config.python_files import get_config, load_python
 from latentloom.config.secrets import refuse_secrets
 from latentloom.config.targets import TARGETS
@@ -27,7 +27,6 @@ from latentloom.system.nesting import check_yaml
 
 SECTIONS = ("model", "dataloader", "optim", "graph", "train")
 Overrides = Sequence[str] | Mapping[str, Any]
-_OPTIMIZERS = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*")
 
 
 def load_config(
@@ -66,16 +65,14 @@ def load_config(
 
 def edit(config: DictConfig, overrides: Overrides) -> None:
     """Apply `key=value` strings, or a mapping from keys to values."""
-    train, graph = get_config("common/train.py").train, get_config("common/models/graph.py").graph
-    defaults = as_config({"train": train, "graph": graph})
     with _config_errors():
-        _refill(config, defaults)
+        _refill(config, _defaults())
         for override in overrides:
             if isinstance(overrides, Mapping):
                 assign(config, override, _as_given(override, overrides[override]))
             else:
                 apply_override(config, override)
-            _refill(config, defaults)
+            _refill(config, _defaults())
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
@@ -126,9 +123,8 @@ def _load_yaml(file: Path) -> DictConfig:
 def _refuse_external_targets(node: Any, file: Path) -> None:
     if isinstance(node, dict):
         own = {f"latentloom.{kind.__name__}" for kind in TARGETS}
-        own |= {preset[TARGET] for preset in OPTIMIZERS.values()}
         target = str(node.get(TARGET))
-        is_known = target in own or _OPTIMIZERS.fullmatch(target)
+        is_known = target in own or is_trusted_optimizer(target)
         if TARGET in node and not is_known:
             raise UserError(
                 f"{file} would run {node[TARGET]}. If you trust it, pass --trust-config."
@@ -138,7 +134,13 @@ def _refuse_external_targets(node: Any, file: Path) -> None:
         _refuse_external_targets(item, file)
 
 
-def _refill(node: Any, defaults: DictConfig) -> None:
+@functools.cache
+def _defaults() -> Any:
+    train, graph = get_config("common/train.py").train, get_config("common/models/graph.py").graph
+    return {"train": OmegaConf.to_container(train), "graph": OmegaConf.to_container(graph)}
+
+
+def _refill(node: Any, defaults: dict[str, Any]) -> None:
     """Restore the defaults that are lost when `train.update(dict(...))` replaces a nested dict."""
     if not isinstance(node, DictConfig) or TARGET in defaults:
         return
@@ -146,7 +148,7 @@ def _refill(node: Any, defaults: DictConfig) -> None:
     for name, default in defaults.items():
         if name not in present:
             node[name] = default
-        elif isinstance(default, DictConfig):
+        elif isinstance(default, dict):
             _refill(node[name], default)
 
 

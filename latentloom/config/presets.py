@@ -1,5 +1,6 @@
 """Optimizers and learning rate schedules by the names that other trainers give them."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,6 +41,14 @@ SCHEDULES: dict[str, dict[str, Any]] = {
     )
 }
 _SHARED = ("params", "lr", "weight_decay")
+
+
+def is_trusted_optimizer(target: str) -> bool:
+    """Whether a file that must not run code may name this class."""
+    is_named = any(preset[TARGET] == target for preset in OPTIMIZERS.values())
+    return is_named or bool(
+        re.fullmatch(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*", target, re.ASCII)
+    )
 
 
 def use_optimizer(config: DictConfig, name: str) -> None:

@@ -55,7 +55,7 @@ def _locate(name: str, revision: str | None, weighted: Sequence[str], *marks: st
         # Do not resolve a link to a file: in the hub's cache, the target has no file extension.
         return path.resolve() if path.is_dir() else Path(os.path.abspath(path))
     if not _REPOSITORY.fullmatch(name):
-        raise UserError(f"There is no model {name!r}. Give a folder, a file or a hub name.")
+        raise UserError(f"There is no model {name!r}. Pass --model a folder, a file or a hub name.")
     try:
         if not is_offline():
             return _download(Repository(name, revision), weighted)

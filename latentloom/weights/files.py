@@ -6,6 +6,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,12 @@ Array = NDArray[Any]
 Weights = dict[str, Array]
 Shape = tuple[int, ...]
 _DTYPES = {"fp32": np.float32, "fp16": np.float16}
-_FP8 = {"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
+_NUMPY_TYPES = {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}"
+    for kind in ("float", "int", "uint")
+    for bits in (8, 16, 32, 64)
+} | {"BOOL": "bool"}
+_OTHER_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
 class StoredWeights(Mapping[str, Array]):
@@ -58,7 +64,7 @@ class WeightFile(StoredWeights):
             raise UserError(f"{path} is a quantized GGUF file. Use the model's .safetensors file.")
         with self._reading():
             if path.suffix.lower() == ".safetensors":
-                self._zip = None
+                self._zip, self._stamp = None, _stamp(path)
                 with safetensors.safe_open(path, "np") as file:
                     self._names = dict.fromkeys(file.keys())
                     self.metadata = file.metadata() or {}
@@ -72,19 +78,37 @@ class WeightFile(StoredWeights):
         with self._reading():
             if self._zip:
                 return self._zip.read(name)
-            # Reopen the file each time: pages of an open memory map count as this process's memory.
-            with safetensors.safe_open(self.path, "np") as file:
-                if (dtype := file.get_slice(name).get_dtype()) in _FP8:
-                    return _read_fp8(self.path, name)
-                if dtype == "BF16":
-                    teach_numpy_bfloat16()
-                return np.asarray(file.get_tensor(name))
+            return self._read_safetensor(name)
 
     def shapes(self) -> dict[str, Shape]:
         if self._zip:
             return {name: tensor.shape for name, tensor in self._zip.tensors.items()}
-        with safetensors.safe_open(self.path, "np") as file:
-            return {name: tuple(file.get_slice(name).get_shape()) for name in self}
+        with self._reading():
+            return {name: tuple(self._header[1][name]["shape"]) for name in self}
+
+    @cached_property
+    def _header(self) -> tuple[int, dict[str, Any]]:
+        """Where the data begins, and each tensor's entry. `safe_open` has checked them."""
+        with self.path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            return 8 + length, json.loads(file.read(length))
+
+    def _read_safetensor(self, name: str) -> Array:
+        """Read without the library, whose memory map would count as this process's memory.
+
+        Opening a new map for each tensor would parse the whole header each time.
+        """
+        if _stamp(self.path) != self._stamp:
+            raise ValueError("it has changed since it was opened")
+        start, entry = self._header[0], self._header[1][name]
+        first, end = entry["data_offsets"]
+        stored = np.fromfile(self.path, np.uint8, end - first, offset=start + first)
+        if entry["dtype"] not in _NUMPY_TYPES:
+            teach_numpy_bfloat16()  # This brings the fp8 types too.
+        array = stored.view((_NUMPY_TYPES | _OTHER_TYPES)[entry["dtype"]]).reshape(entry["shape"])
+        return (
+            array.astype(np.float16) if entry["dtype"].startswith("F8") else array
+        )  # It is exact.
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -126,17 +150,8 @@ def open_weights(path: Path) -> StoredWeights:
     return ShardedWeights(path) if path.suffix == ".json" else WeightFile(path)
 
 
-def _read_fp8(path: Path, name: str) -> Array:
-    """Read an fp8 tensor as fp16, which is exact. safetensors cannot load fp8 into NumPy."""
-    import ml_dtypes
-
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        start, end = entry["data_offsets"]
-        stored = np.fromfile(
-            file, getattr(ml_dtypes, _FP8[entry["dtype"]]), end - start, offset=start
-        )
-    return stored.astype(np.float16).reshape(entry["shape"])
+def _stamp(path: Path) -> tuple[int, int]:
+    return (status := path.stat()).st_size, status.st_mtime_ns
 
 
 def write_weights(

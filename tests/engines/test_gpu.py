@@ -103,9 +103,14 @@ def test_compiled_and_replayed_steps_match_plain_ones(method, job):
 
 
 @pytest.mark.parametrize("method", [slow("boft")])
-def test_inductor_s_code_for_whole_blocks_keeps_the_maths(method, job, rehearsal):
+def test_inductor_s_code_for_whole_blocks_keeps_the_maths(method, job, rehearsal, monkeypatch):
+    from torch._inductor import config
+
     if rehearsal:
         rehearsal.compiler = None
+        # Nearly all of this test is the C++ compiler, which these make several times quicker.
+        monkeypatch.setattr(config, "cpp_cache_precompile_headers", True)
+        monkeypatch.setattr(config.cpp, "simdlen", 1)
     words = (*METHODS[method], CHECKPOINTED, "graph.cuda_graphs=False", FP32)
     ours = run_steps(job("cuda", *words))[0].state()
     theirs = run_steps(job("cpu", *words, *PLAIN))[0].state()

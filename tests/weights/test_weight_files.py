@@ -107,3 +107,22 @@ def test_streaming_holds_one_tensor_at_a_time(tmp_path):
     lazy = LazyArrays(dict.fromkeys("abc", (np.dtype(np.float32), (3,))), read)
     stream_safetensors(tmp_path / "a.safetensors", lazy)
     assert len(earlier) == 3
+
+
+@pytest.mark.parametrize(
+    "dtype", ["float64", "float32", "float16", "int64", "int8", "uint8", "bool"]
+)
+@pytest.mark.parametrize("shape", [(), (0, 3), (2, 3)])
+def test_every_type_and_shape_reads_as_the_library_wrote_it(dtype, shape, tmp_path):
+    arrays = {"first": np.ones(3, np.int8), "x": np.random.default_rng(0).uniform(0, 9, shape)}
+    arrays["x"] = np.array(arrays["x"], dtype)
+    write_weights(file := tmp_path / "a.safetensors", arrays)
+    np.testing.assert_array_equal(WeightFile(file)["x"], arrays["x"], strict=True)
+
+
+def test_a_file_that_is_replaced_while_it_is_read_is_refused(tmp_path):
+    write_weights(file := tmp_path / "a.safetensors", {"x": np.ones(3)})
+    opened = WeightFile(file)
+    write_weights(file, {"w": np.zeros(9), "x": np.ones(3)})
+    with pytest.raises(UserError, match="has changed since it was opened"):
+        opened["x"]

@@ -217,7 +217,7 @@ class StableDiffusionArchitecture(PretrainedModel):
             raise single_file.edm_refusal(self.file)
 
     def _check_overrides(self) -> None:
-        if self.overrides.clip_skip and self.is_xl:
+        if self.is_xl and self.overrides.clip_skip not in (None, 2):
             raise UserError("SDXL always reads the layer before the last. Leave clip_skip out.")
         if self.text_layers("text_encoder") < 1:
             raise UserError(f"clip_skip={self.overrides.clip_skip} skips the whole text encoder.")

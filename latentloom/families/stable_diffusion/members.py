@@ -48,7 +48,7 @@ class _StableDiffusion(StableDiffusionArchitecture):
                 "pipe.text_encoder_2.text_model.eos_token_id = pipe.tokenizer_2.eos_token_id",
             ]
         # The pipeline's own `clip_skip` fails under transformers 5.
-        if skipped := (overrides.clip_skip or 1) - 1:
+        if not cls.is_xl and (skipped := (overrides.clip_skip or 1) - 1):
             lines.append(f"del pipe.text_encoder.encoder.layers[-{skipped}:]  # clip skip")
         return lines
 

@@ -8,7 +8,14 @@ from typing import Any
 from latentloom.config.importing.draft import Call, Draft
 from latentloom.config.importing.kohya.options import Options, pairs, typed
 from latentloom.config.lazy import TARGET
-from latentloom.config.presets import OPTIMIZERS, PRODIGY, SCHEDULE_FREE, SCHEDULES, USUAL_LR
+from latentloom.config.presets import (
+    OPTIMIZERS,
+    PRODIGY,
+    SCHEDULE_FREE,
+    SCHEDULES,
+    USUAL_LR,
+    is_trusted_optimizer,
+)
 from latentloom.system.errors import UserError
 
 _ADAMW, _ADAFACTOR = "torch.optim.AdamW", OPTIMIZERS["adafactor"][TARGET]
@@ -25,7 +32,6 @@ _TARGETS: dict[str, str] = {
     **{x.lower(): f"bitsandbytes.optim.{x}" for x in (*_BITSANDBYTES, "PagedLion8bit")},
 }
 _IN_TORCH = ("Adadelta", "Adagrad", "Adam", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "SGD")
-_TRUSTED = re.compile(r"(torch|bitsandbytes)\.optim\.[A-Z]\w*", re.ASCII)
 _IN_PRODIGY = (
     "betas",
     "eps",
@@ -82,7 +88,7 @@ def _target(name: str) -> str:
         return target
     if name in _IN_TORCH:
         return f"torch.optim.{name}"
-    if name in _TARGETS.values() or _TRUSTED.fullmatch(name):
+    if name in _TARGETS.values() or is_trusted_optimizer(name):
         return name
     raise UserError(
         f"The optimizer_type {name[:80]!r} cannot be imported. Use AdamW, AdamW8bit, Adafactor, "
