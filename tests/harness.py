@@ -89,7 +89,7 @@ class Started:
         arguments, cwd = list(map(str, arguments)), cwd or os.getcwd()
         environment = os.environ | {k: str(v) for k, v in dict(late, **variables).items()}
         with self._outputs[0].open("a") as out, self._outputs[1].open("a") as err:
-            if cold or variables or ENGINE != "torch" or module != "latentloom":
+            if cold or variables or module != "latentloom":
                 command = [
                     *(network.prefix if network else ()),
                     sys.executable,

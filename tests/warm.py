@@ -1,4 +1,4 @@
-"""Run commands in forks of a process that has imported PyTorch, which saves over ten seconds each.
+"""Run commands in forks of a process that has done their imports, which saves seconds each.
 
 Only the start differs: launcher and ranks are real processes, running the product's own code.
 """
@@ -10,13 +10,13 @@ import signal
 import sys
 import types
 
-from latentloom import cli
+from latentloom import cli, engines
 from latentloom.launch import child, processes
 
 # What a command imports sooner or later.
-PRELOADED = [
-    "latentloom.cli",
-    "latentloom.launch.child",
+PRELOADED = ["latentloom.cli", "latentloom.launch.child"]
+# OneFlow cannot be among them: importing it starts threads, and connects the ranks.
+FOR_PYTORCH = [
     "latentloom.engines.pytorch.engine",
     "latentloom.engines.pytorch.pipeline",
     "latentloom.model.families.stable_diffusion",
@@ -26,6 +26,7 @@ PRELOADED = [
     "sympy.tensor.tensor",
     "torch._inductor.compile_fx",
 ]
+PRELOADED += FOR_PYTORCH * (engines.choose() == "torch")
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(PRELOADED)
 

@@ -30,12 +30,16 @@ def has_kernels(capability: tuple[int, int], architectures: Sequence[str]) -> bo
     return False
 
 
+def are_hidden() -> bool:
+    return os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
 def why_unused(framework: str, cuda: str | None) -> str:
     """Explain why a framework built for this CUDA version finds no GPU.
 
     Returns "" if no GPU is present, or if the GPUs are hidden on purpose.
     """
-    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):  # The GPUs are hidden on purpose.
+    if are_hidden():
         return ""
     try:
         answer = subprocess.run(_QUERY, capture_output=True, text=True, timeout=30, check=False)

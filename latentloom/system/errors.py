@@ -79,7 +79,7 @@ def is_out_of_memory(message: str) -> bool:
 def nearest(word: str, valid: Iterable[str]) -> str | None:
     """The one of `valid` that `word` is probably a misspelling or a short form of."""
     valid = list(valid)
-    close = difflib.get_close_matches(word, valid, n=1, cutoff=0.7)
+    close = difflib.get_close_matches(word, valid, n=1, cutoff=0.65)
     containing = [name for name in valid if f"_{word}_" in f"_{name}_"]
     return next(iter(close or containing * (len(containing) == 1)), None)
 

@@ -19,7 +19,7 @@ DEMO, BOFT, TOKENS = (("train", r, "--demo") for r in ("dreambooth", "boft", "te
         (["train", "dreamboot"], "text_to_image, dreambooth"),
         (["train", "dreambooth"], "Pass --data"),
         (["train", "text_to_image"], "Pass --data"),
-        (["train", "dreambooth", "--data", DEMO_MODEL.parent / "subject"], "Pass --prompt"),
+        (["train", "dreambooth", "--data", ROOT / "docs"], "Pass --prompt"),
         (
             ["train", ROOT / "tests/libai_style/instance_config.py"],
             "/nowhere, which is not a folder",

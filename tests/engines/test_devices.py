@@ -98,6 +98,7 @@ def cards(monkeypatch):
     cuda = __import__(ENGINE).cuda
 
     def of(*capabilities):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "99")  # Not hidden on purpose, yet not real.
         monkeypatch.setattr(cuda, "is_available", lambda: True)
         monkeypatch.setattr(cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(cuda, "get_device_capability", capabilities.__getitem__)

@@ -42,13 +42,14 @@ def finished(tmp_path_factory, tiny_flags):
 def test_the_screen_has_the_plan_progress_and_nothing_else(finished):
     lines = finished[1].stdout.splitlines()
     assert not finished[1].stderr
-    assert [line.split()[0] for line in lines[:13]] == [
+    assert [line.split()[0] for line in lines[:17]] == [
         *("Plan", "engine", "devices", "precision", "sharding", "model"),
-        *("training", "data", "size", "cache", "batch", "steps", "output"),
+        *("training", "data", "size", "cache", "batch", "steps", "epochs"),
+        *("optimizer", "schedule", "keeping", "output"),
     ]
     rest = [
         line.split()[0]
-        for line in lines[13:-1]
+        for line in lines[17:-1]
         if not line.startswith(("warning: AMP", "New in the cache"))
     ]
     assert rest == ["Loading", *["step"] * 6, "Done."]
@@ -72,6 +73,7 @@ def test_the_run_s_folder(finished):
     assert set(json.loads((out / "metrics.json").read_text().splitlines()[0])) == {
         *("iteration", "total_loss", "lr", "time", "data_time", "eta_seconds"),
         *("loss", "step_time", "images_per_second", "bad_samples", "skipped_updates"),
+        *("epoch", "grad_norm", "peak_memory_gib", "effective_lr"),
     }
 
 

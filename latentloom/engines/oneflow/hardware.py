@@ -1,7 +1,5 @@
 """Detect the hardware that OneFlow can use on this machine."""
 
-import oneflow as flow
-
 from latentloom.engines import nvidia
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError
@@ -14,8 +12,10 @@ _CUDA, _ARCHITECTURES = "11.7", ("sm_60", "sm_61", "sm_70", "sm_75", "sm_80", "s
 def probe(wanted: str, gpus: range) -> Hardware:
     if wanted not in ("auto", "cuda", "cpu"):
         raise UserError(f"The oneflow engine does not run on {wanted}. Use --engine torch.")
-    if wanted == "cpu":
+    if wanted == "cpu" or nvidia.are_hidden():
         return Hardware("cpu", "CPU")
+    import oneflow as flow  # This takes seconds, and a launcher needs it for nothing else.
+
     if not flow.cuda.is_available():
         return Hardware("cpu", "CPU", unused_gpu=nvidia.why_unused("OneFlow", _CUDA))
     count = flow.cuda.device_count()
