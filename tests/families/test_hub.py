@@ -192,9 +192,9 @@ def test_a_hub_that_cannot_be_reached_is_explained(hub):
 def find(hub, arguments="'org/model'", status=0):
     """In a new process, since the client reads its variables when it is imported."""
     script = f"""
-from latentloom.pretrained import base_model, transfers, usage
+from latentloom.families import overrides, registry, transfers
 transfers.RETRY_SECONDS = 0, 0
-base = base_model.BaseModel.find({arguments})
+base = registry.find_model({arguments})
 print(len(base.weights("unet")), base.weight_file("vae"))"""
     return run(sys.executable, "-c", script, status=status, **hub.variables)
 
@@ -223,5 +223,5 @@ def test_a_failed_download_keeps_its_reason(hub):
 
 def test_a_vae_from_the_hub(hub):
     hub.files = {name[4:]: x for name, x in hub.files.items() if name.startswith("vae/")}
-    found = find(hub, "'@demo', usage=usage.Usage(vae_path='org/model')").stdout
+    found = find(hub, "'@demo', overrides=overrides.ModelOverrides(vae_path='org/model')").stdout
     assert found.endswith(f"{COMMIT}/diffusion_pytorch_model.safetensors\n")

@@ -108,7 +108,8 @@ def test_the_image_has_the_engine_s_packages_and_the_code_is_whole(submit, tmp_p
     assert {"torch", "diffusers", "omegaconf", "s3fs"} <= packages and "oneflow" not in packages
     assert "requirements.txt" in (folder / "image/Dockerfile").read_text()
     script = (
-        "from latentloom import load_config, shipped; load_config('lora'); print(shipped.RECIPES)"
+        "from latentloom import load_config; from latentloom.system import shipped; "
+        "load_config('lora'); print(shipped.RECIPES)"
     )
     assert run(sys.executable, "-c", script, cwd=folder / "code").stdout.startswith(str(folder))
 
