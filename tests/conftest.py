@@ -21,7 +21,13 @@ os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.
 os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
 # These start first, so that the workers end together.
-SLOWEST = {f"test_{x}" for x in ("same_losses", "ray", "resume", "runs", "learning", "failures")}
+SLOWEST = {
+    f"test_{name}"
+    for name in (
+        *("same_losses", "ray", "resume", "runs", "learning", "failures", "gpu", "vram"),
+        *("export", "oneflow_engine", "both_engines", "machines", "speed", "formats"),
+    )
+}
 
 
 def pytest_addoption(parser):

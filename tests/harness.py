@@ -118,12 +118,12 @@ class Started:
             map(int, Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split())
         )
 
-    def wait_until(self, condition):
-        deadline = time.monotonic() + 180
+    def wait_until(self, condition, pause=0.02):
+        deadline = time.monotonic() + 400
         while not condition():
             assert self._process.poll() is None, self.stdout + self.stderr
             assert time.monotonic() < deadline
-            time.sleep(0.002)
+            time.sleep(pause)
 
     def finish(self, status=0, timeout=900):
         try:

@@ -15,7 +15,9 @@ def test_the_wheel_trains_and_generates_outside_the_checkout(tmp_path):
     home.mkdir()
 
     command, elsewhere = site / "bin/latentloom", dict(cwd=home, PYTHONPATH=site)
-    shipped = "from latentloom.system.shipped import *; print(CONFIGS, RECIPES, DEMO_MODEL, sep='\\n')"
+    shipped = (
+        "from latentloom.system.shipped import *; print(CONFIGS, RECIPES, DEMO_MODEL, sep='\\n')"
+    )
     folders = run(sys.executable, "-c", shipped, **elsewhere).stdout.splitlines()
     assert [folder.startswith(str(site)) for folder in folders] == [True] * 3
     short = ("train.train_iter=2", "graph.enabled=False", "--out=run")

@@ -63,7 +63,7 @@ def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
         moments = [lambda job: job.ranks, *moments, lambda job: steps_logged(out) >= 29]
     for moment in moments:
         job = Started(*words, "--out", out)
-        job.wait_until(lambda: moment(job))  # noqa: B023
+        job.wait_until(lambda: moment(job), pause=0.002)  # noqa: B023
         for pid in (victims := [job.pid, *job.ranks]):
             os.kill(pid, signal.SIGKILL)
         assert job.finish(-signal.SIGKILL) and have_ended(victims)
