@@ -12,6 +12,8 @@ TRIGGER, PROMPT = "sks", "a photo of sks circle"
 CLASS_PROMPT = "a photo of a circle"
 # The learning rate, number of steps and batch size for each method.
 _TRAINING = {"lora": (1.5e-2, 500, 4), "boft": (1.5e-2, 500, 4), "tokens": (0.3, 600, 4)}
+# `character` and `style` adapt more layers at a higher rank, and their rate never decays.
+_CONSTANT_LR = 3e-3
 
 
 def apply(config: DictConfig) -> None:
@@ -38,7 +40,7 @@ def apply(config: DictConfig) -> None:
         model.update(initializer_token="circle", num_vectors=19)
         config.optim.weight_decay, config.train.min_snr_gamma = 0.0, 0.3
     lr, steps, batch = _TRAINING.get(kind, _TRAINING["lora"]) if kind else full
-    config.optim.lr = lr
+    config.optim.lr = _CONSTANT_LR if writes_epochs else lr
     config.train.update(train_iter=steps, train_epoch=0, train_micro_batch_size=batch)
     config.train.log_period = 25
     config.train.samples.update(sampling_for(shipped.DEMO_MODEL_NAME))
