@@ -212,7 +212,7 @@ def test_textual_inversion_changes_no_other_row(family, trained):
         stock = getattr(pipeline(run.base), component).get_input_embeddings().weight
         ours = text_model(getattr(run.engine.model, component)).embeddings.token_embedding
         assert ours.base.weight.equal(stock) and ours.added.shape == (2, stock.shape[1])
-        assert (ours.added != stock[run.job.initial_tokens()]).all()
+        assert (ours.added != stock[run.job.method.initial_tokens(run.job.base)]).all()
 
 
 @pytest.mark.parametrize("family", ["sd1", "sd2"])
