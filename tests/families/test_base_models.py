@@ -159,7 +159,7 @@ def adding(name, shape=(1,)):
         ("sd1", without(VAE), {}, "has no VAE"),
         ("sd1", without("cond_stage"), {}, "has no text encoder"),
         ("sd1", without(("cond_stage", UNET)), {}, "only a VAE"),
-        ("sd1", adding(f"{UNET}out.2.scale_weight"), {}, "quantised"),
+        ("sd1", adding(f"{UNET}out.2.scale_weight"), {}, "quantized"),
         ("sd1", adding("double_blocks.0.img_mod.lin.weight"), {}, "FLUX"),
         ("sd1", dict, {"modelspec.prediction_type": "x0"}, "predicts 'x0'"),
         ("sd2", adding(f"{UNET}label_emb.0.0.weight"), {}, "refiner"),
@@ -183,7 +183,7 @@ def test_a_single_file_is_refused_by_name(family, change, header, words, origina
         ("vae/config.json", dict(shift_factor=0.1), "shifted latents"),
         ("unet/config.json", dict(time_cond_proj_dim=8), "LCM"),
         ("unet/config.json", dict(in_channels=9), "an inpainting model"),
-        ("unet/config.json", dict(quantization_config={"load_in_4bit": True}), "quantised"),
+        ("unet/config.json", dict(quantization_config={"load_in_4bit": True}), "quantized"),
         ("model_index.json", dict(vae=["diffusers", "AutoencoderTiny"]), "Only text-to-image"),
     ],
 )
@@ -191,6 +191,13 @@ def test_a_folder_is_refused_by_name(file, changes, words, model, photos):
     edit(model / file, **changes)
     with pytest.raises(UserError, match=words):
         job_for("lora", model=model, data=photos, prompt="x", size=16)
+
+
+@pytest.mark.parametrize(("sample_size", "latent"), [(12, 12), ([8, 12], 12), (None, 64)])
+def test_the_native_size_is_the_longer_side_of_the_unet_s_sample(sample_size, latent, model):
+    edit(model / "unet/config.json", sample_size=sample_size)
+    base = find_model(str(model))
+    assert base.native_size == latent * base.vae_factor
 
 
 def test_every_accepted_scheduler_has_our_noise():

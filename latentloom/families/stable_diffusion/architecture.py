@@ -81,7 +81,11 @@ class StableDiffusionArchitecture(PretrainedModel):
 
     @property
     def native_size(self) -> int:
-        return int(self.config("unet").get("sample_size") or 64) * self.vae_factor
+        size = self.config("unet").get("sample_size") or 64
+        sides = size if isinstance(size, list) else [size]  # diffusers allows [height, width].
+        if not all(isinstance(side, int | float) and side >= 1 for side in sides):
+            raise UserError(f"The UNet of {self.name} has sample_size={size!r}, which is no size.")
+        return int(max(sides)) * self.vae_factor
 
     @property
     def vae_factor(self) -> int:
