@@ -174,8 +174,10 @@ def test_only_these_modules_delete_or_replace_a_path():
         if calls.search(file.read_text()):
             found.add(file.relative_to(ROOT / "latentloom").with_suffix("").as_posix())
     assert found == {
-        *("atomic", "ownership", "json_files", "cache/store", "cli/cache", "data/tokenizer"),
-        *("export/v_prediction", "inference/saving", "observing/observer", "observing/writers"),
+        *("system/atomic", "system/cache_store", "system/json_files", "system/ownership"),
+        *("families/clip_tokenizer", "families/stable_diffusion/a1111_config"),
+        *("training/evaluator", "training/saving", "training/writers"),
         *("launch/child", "launch/launcher", "launch/peers", "launch/processes"),
-        *("launch/ray/driver", "launch/ray/mailbox", "runs/fitted", "runs/folder", "runs/saving"),
+        *("launch/ray/driver", "launch/ray/mailbox", "runs/folder", "runs/memory_plan"),
+        *("cli/cache", "inference/saving"),
     }

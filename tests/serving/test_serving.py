@@ -132,7 +132,7 @@ def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_image_alone(family, fam
     for name in ("token", "red"):
         generator.set_adapter(name)
         for (image, _), x in zip(
-            generator.generate_batch(batch, Sampling(2, 16)), batch, strict=True
+            generator.generate_batch(batch, Sampling(2, 16, 7.5)), batch, strict=True
         ):
             (alone,) = generate(
                 model,
@@ -212,7 +212,7 @@ def test_a_client_that_leaves_gives_up_its_place(server):
     connections[1].close()
     assert connections[0].getresponse().status == 200
     assert health(server) | {"batches": 0} == dict(
-        status="ok", waiting=0, batches=0, images=before + 2
+        status="ok", waiting=0, batches=0, pictures=before + 2
     )
 
 

@@ -118,7 +118,7 @@ class Page(HTMLParser):
     def __init__(self, source):
         super().__init__()
         self.tags, self.text = [], ""
-        self.data_loader(source)
+        self.feed(source)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
@@ -136,7 +136,9 @@ def test_the_report_stands_alone_and_keeps_text_as_text(watched, tmp_path):
     page = Page((tmp_path / "report.html").read_text())
     assert HOSTILE in page.text and not page.all("script") and not page.all("link")
     titles = [svg["aria-label"] for svg in page.all("svg")]
-    assert titles == ["Loss, and its trend", "Validation loss", "Learning rate", "Images a second"]
+    norm = ["Gradient norm"] if ENGINE == "torch" else []  # OneFlow's graph does not expose it.
+    losses = ["Loss, and its trend", "Validation loss"]
+    assert titles == [*losses, "Learning rate", *norm, "Images a second"]
     heights = [float(x.split(",")[1]) for x in page.all("polyline")[0]["points"].split()]
     assert np.corrcoef(heights, metrics(watched))[0, 1] < -0.999
     sources = [image["src"].removeprefix("data:image/webp;base64,") for image in page.all("img")]
