@@ -117,7 +117,9 @@ def test_every_type_and_shape_reads_as_the_library_wrote_it(dtype, shape, tmp_pa
     arrays = {"first": np.ones(3, np.int8), "x": np.random.default_rng(0).uniform(0, 9, shape)}
     arrays["x"] = np.array(arrays["x"], dtype)
     write_weights(file := tmp_path / "a.safetensors", arrays)
-    np.testing.assert_array_equal(WeightFile(file)["x"], arrays["x"], strict=True)
+    read = WeightFile(file)["x"]
+    assert (read.dtype, read.shape) == (np.dtype(dtype), shape)
+    np.testing.assert_array_equal(read, arrays["x"])
 
 
 def test_a_file_that_is_replaced_while_it_is_read_is_refused(tmp_path):
