@@ -159,14 +159,16 @@ def write_weights(
 ) -> None:
     if path.suffix == ".safetensors":
         packed = {name: np.require(array, requirements="C") for name, array in weights.items()}
+        # safetensors creates files that only their owner can read, so note a new file's mode.
+        path.touch()
+        mode = path.stat().st_mode
         try:
             safetensors.numpy.save_file(packed, path, metadata={"format": "pt", **(metadata or {})})
         except safetensors.SafetensorError as error:
             if code := re.search(r"os error (\d+)", str(error)):
                 raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
             raise
-        # safetensors creates files that only their owner can read.
-        path.chmod(path.parent.stat().st_mode & 0o666)
+        path.chmod(mode)
     else:
         write_torch_zip(path, weights)
 

@@ -19,6 +19,18 @@ from latentloom.weights.files import WeightFile, write_weights
 from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
 
 
+@pytest.mark.parametrize("name", ["a.safetensors", "a.bin"])
+@pytest.mark.parametrize("umask", [0o022, 0o002, 0o077])
+def test_a_written_file_has_the_permissions_of_any_new_file(name, umask, tmp_path):
+    before = os.umask(umask)
+    try:
+        with written_aside(tmp_path / name) as draft:
+            write_weights(draft, {"x": np.ones(3, np.float32)})
+    finally:
+        os.umask(before)
+    assert (tmp_path / name).stat().st_mode & 0o777 == 0o666 & ~umask
+
+
 def test_reads_what_torch_saves(tmp_path):
     grid = torch.arange(24.0).reshape(4, 6)
     saved = dict(plain=grid, turned=grid.T, window=grid[1:, ::2], scalar=torch.tensor(3))
