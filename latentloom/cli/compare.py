@@ -19,7 +19,7 @@ from latentloom.runs.identity import base_of, method_of
 from latentloom.runs.results import Result, results_of
 from latentloom.runs.timeline import Timeline
 from latentloom.system import limits
-from latentloom.system.errors import UserError
+from latentloom.system.errors import UserError, quantity
 from latentloom.system.ownership import expanded
 
 log = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"A comparison can have {limits.GRID_PIXELS:,} pixels at most. Lower --checkpoints or "
             "--num, or give fewer prompts or strengths."
         )
-    log.info("Generating %d rows of %d images.", rows, columns * arguments.num)
+    log.info("Generating %d rows of %s.", rows, quantity(columns * arguments.num, "image"))
     run_alone(partial(comparison.write, out, arguments.device))
 
 

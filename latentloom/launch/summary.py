@@ -11,7 +11,7 @@ from latentloom.runs import best
 from latentloom.runs.job import Job
 from latentloom.runs.plan import obstacle_to_cuda_graphs
 from latentloom.system.console import short_path
-from latentloom.system.errors import listing
+from latentloom.system.errors import listing, quantity
 from latentloom.system.json_files import read_records
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ def plan_lines(job: Job) -> list[str]:
         "batch": f"{plan.global_batch} = micro batch {plan.micro_batch} x ranks {plan.ranks} "
         f"x accumulation {plan.accumulation}",
         "steps": f"{plan.steps}, with {plan.warmup} of warm-up, at lr {lr:g}" + resumed,
-        "epochs": f"{epochs:g}, of {plan.samples} images each",
+        "epochs": f"{epochs:g}, of {quantity(plan.samples, 'image')} each",
         "optimizer": _optimizer(job),
         "schedule": _schedule(job),
         "samples": _samples(job),
@@ -115,7 +115,8 @@ def _schedule(job: Job) -> str:
 
 def _samples(job: Job) -> str:
     samples, count = job.settings.train.samples, len(job.sample_prompts)
-    return f"{count} prompts x {samples.num} seeds, {job.timeline.describe(samples)}" * bool(count)
+    grid = f"{quantity(count, 'prompt')} x {quantity(samples.num, 'seed')}"
+    return f"{grid}, {job.timeline.describe(samples)}" * bool(count)
 
 
 def _kept(job: Job) -> str:
@@ -161,7 +162,7 @@ def _recomputed(job: Job) -> str:
 
 def _data(subset: Subset) -> str:
     count, epoch = len(subset.images.source), subset.images.length
-    words = f"{count} images in {subset.images.source.kind}"
+    words = f"{quantity(count, 'image')} in {subset.images.source.kind}"
     if epoch > count:
         words += f", {epoch} with repeats"
     if subset.dataset.trigger:

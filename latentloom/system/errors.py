@@ -93,6 +93,10 @@ def unknown_key(parent: str, key: object, valid: Iterable[str]) -> UserError:
     return UserError(f"Unknown config key {prefix}{key}. {remedy}")
 
 
+def quantity(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
 def listing(items: Sequence[object], most: int | None = LISTED_AT_MOST) -> str:
     """Format `items` as indented lines to append to a message."""
     lines = [f"\n  {item}" for item in items[:most]]

@@ -14,7 +14,7 @@ from latentloom.data.sources.interface import Reading, Record, Source
 from latentloom.data.sources.storage import File, Unpack, fetch, is_remote
 from latentloom.data.text import NotText, on_one_line
 from latentloom.system.cache_store import GB, Store
-from latentloom.system.errors import BadSample, UserError
+from latentloom.system.errors import BadSample, UserError, quantity
 
 Reader = Callable[[int], Record]  # reads a sample of one open shard, by its offset
 
@@ -48,7 +48,7 @@ class ShardSet(Source):
         self._shards = [shard for shard in shards if shard.samples]
         self._reading = reading
         self._starts = [0, *itertools.accumulate(shard.samples for shard in self._shards)]
-        self.kind = f"{len(self._shards)} {self.format} shard{'s' * (len(self._shards) != 1)}"
+        self.kind = quantity(len(self._shards), f"{self.format} shard")
         self.is_copied = any(s.unpack or is_remote(s.file.url) for s in self._shards)
         self._check_room()
         self._start()
