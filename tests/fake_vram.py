@@ -53,8 +53,8 @@ class Zeros(StoredWeights):
     def __init__(self, path, shapes):
         self.path, self._shapes, self._names = path, shapes, shapes
 
-    def shapes(self):
-        return self._shapes
+    def layouts(self):
+        return {name: (np.dtype(np.float32), shape) for name, shape in self._shapes.items()}
 
     def __getitem__(self, name):
         # Its pages are never touched. `np.zeros` may fill them, depending on malloc's settings.

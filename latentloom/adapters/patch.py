@@ -1,12 +1,15 @@
 """Read a component's weights from the base model, with trained tensors or adapters applied."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+
+import numpy as np
 
 from latentloom.adapters.changes import Adapter
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.errors import UserError, listing
-from latentloom.weights.files import Array
+from latentloom.weights.files import Array, Layout, LazyWeights
+from latentloom.weights.lazy import layouts_of
 
 
 @dataclass(frozen=True)
@@ -26,12 +29,13 @@ class WeightPatch:
         return tokens
 
 
-class PatchedWeights(Mapping[str, Array]):
+class PatchedWeights(LazyWeights):
     """One component's tensors by published name. `patch` may cover other components too."""
 
     def __init__(self, base: PretrainedModel, component: str, patch: WeightPatch) -> None:
         self.component, self.stored, self._patch = component, base.weights(component), patch
         self.base_names = {base.stored_name(component, name): name for name in self.stored}
+        self._names = self.base_names
         self._shapes = self.stored.shapes() if patch.trained else {}
         self._changed = {name for name in patch.trained if name.startswith(f"{component}.")}
         self._changed |= {f"{m}.weight" for a in patch.adapters for m in a.modules_of(component)}
@@ -67,11 +71,10 @@ class PatchedWeights(Mapping[str, Array]):
                     ) from None
         return weight
 
-    def __contains__(self, name: object) -> bool:
-        return name in self.base_names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.base_names)
-
-    def __len__(self) -> int:
-        return len(self.base_names)
+    def layouts(self) -> dict[str, Layout]:
+        stored, trained, layouts = self.stored.layouts(), layouts_of(self._patch.trained), {}
+        for name, spelled in self.base_names.items():
+            qualified, (dtype, shape) = f"{self.component}.{name}", stored[spelled]
+            merged = np.dtype(np.float32) if qualified in self._changed else dtype
+            layouts[name] = trained.get(qualified, (merged, shape))
+        return layouts

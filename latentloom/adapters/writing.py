@@ -11,7 +11,8 @@ from latentloom.adapters import reading
 from latentloom.adapters.changes import Adapter, Change, LoraChange
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.json_files import write_json
-from latentloom.weights.files import Weights, cast, write_weights
+from latentloom.weights.files import Weights, write_weights
+from latentloom.weights.lazy import cast
 
 _PEFT_NAMES = {
     "down": "lora_A.weight",
@@ -94,7 +95,7 @@ def write_for_kohya(
         else:  # Loaders ignore alpha when both LoKr factors are full matrices.
             tensors["lokr_w1"] = tensors["lokr_w1"] * np.float32(change.gain)
         weights |= {f"{name}.{_KOHYA_NAMES.get(role, role)}": x for role, x in tensors.items()}
-    write_weights(file, cast(weights, dtype) | alphas, metadata)
+    write_weights(file, {**cast(weights, dtype), **alphas}, metadata)
 
 
 def _folded(change: Change) -> Weights:

@@ -2,13 +2,17 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from latentloom import engines
 from latentloom.adapters.start import random_weight
 from latentloom.benchmark.architectures import Architecture
 from latentloom.data.prefetch import ahead
 from latentloom.data.sources.synthetic import Synthetic
 from latentloom.families import layout
-from latentloom.weights.files import write_weights
+from latentloom.weights.files import Shape
+from latentloom.weights.lazy import LazyArrays
+from latentloom.weights.streaming import stream_safetensors
 
 
 def write_model(architecture: Architecture, folder: Path) -> None:
@@ -17,9 +21,15 @@ def write_model(architecture: Architecture, folder: Path) -> None:
     family.write_descriptions(folder, architecture.components)
     for component, config in architecture.components.items():
         shapes = meter.shapes(family, component, config)
-        arrays = ahead(lambda item: random_weight(*item, seed=0), shapes.items(), workers=4)
         file = folder / component / layout.weight_file_name(component, ".safetensors")
-        write_weights(file, dict(zip(shapes, arrays, strict=True)))
+        _write_random(file, dict(sorted(shapes.items())))
+
+
+def _write_random(file: Path, shapes: dict[str, Shape]) -> None:
+    """The writer takes tensors of one type in the order of their names."""
+    arrays = ahead(lambda item: random_weight(*item, seed=0), shapes.items(), workers=4)
+    layouts = {name: (np.dtype(np.float32), shape) for name, shape in shapes.items()}
+    stream_safetensors(file, LazyArrays(layouts, lambda _: next(arrays)))
 
 
 def write_images(folder: Path, count: int, size: int) -> None:

@@ -15,7 +15,7 @@ from latentloom.runs import outputs
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.identity import base_of, method_of
 from latentloom.system.errors import UserError
-from latentloom.weights.files import cast
+from latentloom.weights.lazy import cast
 
 FOLDER_FORMATS = ("diffusers", "onediff")
 FILE_FORMATS = {

@@ -9,7 +9,9 @@ from latentloom.families import layout
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs import capabilities
 from latentloom.system.json_files import read_json, write_json
-from latentloom.weights.files import WeightFile, cast, write_weights
+from latentloom.weights.files import WeightFile
+from latentloom.weights.lazy import cast, renamed
+from latentloom.weights.streaming import stream_safetensors
 
 
 def write_for_diffusers(
@@ -23,8 +25,7 @@ def write_for_diffusers(
         stored = weights.stored
         is_alike = isinstance(stored, WeightFile) and stored.path.suffix == file.suffix
         if weights.is_changed or dtype or not is_alike:
-            arrays = cast(weights, dtype)
-            write_weights(file, {weights.base_names[name]: arrays[name] for name in arrays})
+            stream_safetensors(file, renamed(cast(weights, dtype), weights.base_names))
         else:
             shutil.copyfile(stored.path, file)
 

@@ -1,6 +1,6 @@
 """Checkpoints: what training changed and how far it got. docs/files.md has the format."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,9 @@ import numpy as np
 from latentloom.runs.state import TrainedState
 from latentloom.system.errors import UserError
 from latentloom.system.json_files import read_json, write_json
-from latentloom.weights.files import Array, WeightFile
-from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
+from latentloom.weights.files import Array, Layout, LazyWeights, WeightFile
+from latentloom.weights.lazy import LazyArrays, layouts_of
+from latentloom.weights.streaming import stream_safetensors
 
 FORMAT = 1
 STATE = "state.json"
@@ -22,24 +23,23 @@ class Damaged(UserError):
     """An incomplete or corrupt checkpoint, as opposed to one in a format that is not supported."""
 
 
-class Tensors(Mapping[str, Array]):
+class Tensors(LazyWeights):
     """Tensors that ranks saved in shards, joined along their first axis as they are read."""
 
     def __init__(self, files: Iterable[Path]) -> None:
         self._files = [WeightFile(file) for file in files]
+        self._names = self._files[0].keys()
 
     def __getitem__(self, name: str) -> Array:
         first, *rest = (file[name] for file in self._files)
         return np.concatenate([first, *rest]) if rest else first
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._files[0]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._files[0])
-
-    def __len__(self) -> int:
-        return len(self._files[0])
+    def layouts(self) -> dict[str, Layout]:
+        first, *rest = (file.layouts() for file in self._files)
+        for shard in rest:
+            for name, (dtype, (rows, *others)) in first.items():
+                first[name] = dtype, (rows + shard[name][1][0], *others)
+        return first
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from latentloom.weights.torch_zip import TorchZip, teach_numpy_bfloat16, write_t
 Array = NDArray[Any]
 Weights = dict[str, Array]
 Shape = tuple[int, ...]
-_DTYPES = {"fp32": np.float32, "fp16": np.float16}
+Layout = tuple[np.dtype[Any], Shape]
 _NUMPY_TYPES = {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}"
     for kind in ("float", "int", "uint")
@@ -31,13 +31,17 @@ _NUMPY_TYPES = {
 _OTHER_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2"}
 
 
-class StoredWeights(Mapping[str, Array]):
-    path: Path
+class LazyWeights(Mapping[str, Array]):
+    """Tensors that are read or computed only when they are asked for."""
+
     _names: Collection[str]
 
     @abstractmethod
+    def layouts(self) -> Mapping[str, Layout]:
+        """The type and shape of each tensor, found without reading its data."""
+
     def shapes(self) -> dict[str, Shape]:
-        """The shape of each tensor, found without reading its data."""
+        return {name: shape for name, (_, shape) in self.layouts().items()}
 
     def __contains__(self, name: object) -> bool:
         return name in self._names
@@ -47,6 +51,10 @@ class StoredWeights(Mapping[str, Array]):
 
     def __len__(self) -> int:
         return len(self._names)
+
+
+class StoredWeights(LazyWeights):
+    path: Path
 
 
 class WeightFile(StoredWeights):
@@ -80,11 +88,12 @@ class WeightFile(StoredWeights):
                 return self._zip.read(name)
             return self._read_safetensor(name)
 
-    def shapes(self) -> dict[str, Shape]:
+    def layouts(self) -> dict[str, Layout]:
         if self._zip:
-            return {name: tensor.shape for name, tensor in self._zip.tensors.items()}
+            return {name: (x.dtype, x.shape) for name, x in self._zip.tensors.items()}
         with self._reading():
-            return {name: tuple(self._header[1][name]["shape"]) for name in self}
+            entries = ((name, self._header[1][name]) for name in self)
+            return {name: (_read_as(x["dtype"]), tuple(x["shape"])) for name, x in entries}
 
     @cached_property
     def _header(self) -> tuple[int, dict[str, Any]]:
@@ -103,12 +112,8 @@ class WeightFile(StoredWeights):
         start, entry = self._header[0], self._header[1][name]
         first, end = entry["data_offsets"]
         stored = np.fromfile(self.path, np.uint8, end - first, offset=start + first)
-        if entry["dtype"] not in _NUMPY_TYPES:
-            teach_numpy_bfloat16()  # This brings the fp8 types too.
-        array = stored.view((_NUMPY_TYPES | _OTHER_TYPES)[entry["dtype"]]).reshape(entry["shape"])
-        return (
-            array.astype(np.float16) if entry["dtype"].startswith("F8") else array
-        )  # It is exact.
+        array = stored.view(_stored_as(entry["dtype"])).reshape(entry["shape"])
+        return array.astype(_read_as(entry["dtype"]), copy=False)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -133,9 +138,9 @@ class ShardedWeights(StoredWeights):
     def __getitem__(self, name: str) -> Array:
         return self._files[name][name]
 
-    def shapes(self) -> dict[str, Shape]:
+    def layouts(self) -> dict[str, Layout]:
         files = {file.path: file for file in self._files.values()}.values()
-        return {name: shape for file in files for name, shape in file.shapes().items()}
+        return {name: layout for file in files for name, layout in file.layouts().items()}
 
 
 def shards_of(path: Path) -> list[Path]:
@@ -148,6 +153,17 @@ def shards_of(path: Path) -> list[Path]:
 
 def open_weights(path: Path) -> StoredWeights:
     return ShardedWeights(path) if path.suffix == ".json" else WeightFile(path)
+
+
+def _stored_as(code: str) -> np.dtype[Any]:
+    if code not in _NUMPY_TYPES:
+        teach_numpy_bfloat16()  # This brings the fp8 types too.
+    return np.dtype((_NUMPY_TYPES | _OTHER_TYPES)[code])
+
+
+def _read_as(code: str) -> np.dtype[Any]:
+    """fp8 is read as fp16, which holds it exactly."""
+    return np.dtype(np.float16) if code.startswith("F8") else _stored_as(code)
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -171,16 +187,3 @@ def write_weights(
         path.chmod(mode)
     else:
         write_torch_zip(path, weights)
-
-
-def cast(weights: Mapping[str, Array], dtype: str | None) -> Weights:
-    """Cast the floating-point tensors to "fp32" or "fp16". None leaves them as they are."""
-    arrays = {}
-    for name in weights:
-        array = arrays[name] = weights[name]
-        if dtype and array.dtype.kind not in "iub":
-            with np.errstate(over="ignore"):
-                arrays[name] = array.astype(_DTYPES[dtype], copy=False)
-            if dtype == "fp16" and np.isinf(arrays[name]).any():
-                raise UserError(f"{name} has values too large for fp16. Export in fp32.")
-    return arrays

@@ -46,6 +46,12 @@ class _Tensor(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.kind == "BFloat16Storage":
+            teach_numpy_bfloat16()
+        return np.dtype(_STORAGES[self.kind])
+
 
 def _rebuilt(storage: tuple[str, str], offset: int, shape: Any, strides: Any, *_: Any) -> _Tensor:
     return _Tensor(*storage, offset, shape, strides)
@@ -108,9 +114,7 @@ class TorchZip:
 
     def read(self, name: str) -> NDArray[Any]:
         tensor = self.tensors[name]
-        if tensor.kind == "BFloat16Storage":
-            teach_numpy_bfloat16()
-        dtype = np.dtype(_STORAGES[tensor.kind])
+        dtype = tensor.dtype
         strides = [stride * dtype.itemsize for stride in tensor.strides]
         try:
             with zipfile.ZipFile(self._path) as archive:

@@ -16,7 +16,8 @@ from hypothesis.extra.numpy import array_shapes, arrays
 from latentloom import UserError
 from latentloom.system.atomic import written_aside
 from latentloom.weights.files import WeightFile, write_weights
-from latentloom.weights.streaming import LazyArrays, layouts_of, stream_safetensors
+from latentloom.weights.lazy import LazyArrays, layouts_of
+from latentloom.weights.streaming import stream_safetensors
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.bin"])

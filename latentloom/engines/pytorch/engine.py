@@ -21,7 +21,7 @@ from latentloom.model.encoders import FrozenEncoders
 from latentloom.runs.job import Job
 from latentloom.runs.state import TrainedState
 from latentloom.weights.files import Array
-from latentloom.weights.streaming import LazyArrays
+from latentloom.weights.lazy import LazyArrays
 
 log = logging.getLogger(__name__)
 

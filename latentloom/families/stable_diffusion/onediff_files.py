@@ -13,7 +13,8 @@ from latentloom.families.stable_diffusion.architecture import (
     StableDiffusionArchitecture,
 )
 from latentloom.system.json_files import write_json
-from latentloom.weights.files import Weights, cast, write_weights
+from latentloom.weights.files import Weights, write_weights
+from latentloom.weights.lazy import cast
 
 
 def write(

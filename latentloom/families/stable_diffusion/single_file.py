@@ -14,7 +14,8 @@ from latentloom.families.stable_diffusion import marks, variants
 from latentloom.families.stable_diffusion.names import published_name
 from latentloom.families.stable_diffusion.original_names import PREFIXES, TEXT_PREFIXES, Renaming
 from latentloom.system.errors import UserError
-from latentloom.weights.files import Array, Shape, StoredWeights, WeightFile, Weights
+from latentloom.weights.files import Array, Layout, StoredWeights, WeightFile
+from latentloom.weights.lazy import Derivation, LazyArrays, derived, placeholder
 
 # The hub models that supply a single file's configs and tokenizer. Stability AI has withdrawn its
 # own repository for version 2.
@@ -112,12 +113,13 @@ class ComponentWeights(StoredWeights):
     def __getitem__(self, name: str) -> Array:
         return self._published(name, self._file[self._stored[self._origins[name][0]]])
 
-    def shapes(self) -> dict[str, Shape]:
-        stored = self._file.shapes()
-        return {
-            name: self._published(name, np.broadcast_to(0, stored[self._stored[key]])).shape
+    def layouts(self) -> dict[str, Layout]:
+        stored = self._file.layouts()
+        trials = {
+            name: self._published(name, placeholder(stored[self._stored[key]]))
             for name, (key, _) in self._origins.items()
         }
+        return {name: (trial.dtype, trial.shape) for name, trial in trials.items()}
 
     def _published(self, name: str, array: Array) -> Array:
         key, third = self._origins[name]
@@ -130,18 +132,27 @@ class ComponentWeights(StoredWeights):
         return array.T if key.endswith(".text_projection") else array
 
 
-def in_original_layout(weights: Mapping[str, Array], renaming: Renaming) -> Weights:
+def in_original_layout(weights: Mapping[str, Array], renaming: Renaming) -> LazyArrays:
     """Convert published names and shapes to the original ones, reversing `ComponentWeights`."""
-    arrays = {renaming.prefix + renaming.original(name): weights[name] for name in weights}
-    for key in list(arrays):
+    names = {renaming.prefix + renaming.original(name): name for name in weights}
+    made = {}
+    for key, name in names.items():
         if _VAE_ATTENTION.fullmatch(key):
-            arrays[key] = arrays[key][:, :, None, None]
+            made[key] = Derivation([name], lambda matrix: matrix[:, :, None, None])
         elif key.endswith(".text_projection"):
-            arrays[key] = arrays[key].T
-        elif query := re.fullmatch(r"(.+\.attn)\.q_proj\.(\w+)", key):
-            thirds = [arrays.pop(f"{query[1]}.{x}_proj.{query[2]}") for x in "qkv"]
-            arrays[f"{query[1]}.in_proj_{query[2]}"] = np.concatenate(thirds)
-    return arrays
+            made[key] = Derivation([name], np.transpose)
+        elif third := re.fullmatch(r"(.+\.attn)\.[qkv]_proj\.(\w+)", key):
+            thirds = [names[f"{third[1]}.{x}_proj.{third[2]}"] for x in "qkv"]
+            made[f"{third[1]}.in_proj_{third[2]}"] = Derivation(thirds, _joined)
+        else:
+            made[key] = Derivation([name])
+    return derived(weights, made)
+
+
+def _joined(*thirds: Array) -> Array:
+    if len({third.dtype for third in thirds}) > 1:  # A merged layer is in fp32, unlike the others.
+        thirds = tuple(third.astype(np.float32) for third in thirds)
+    return np.concatenate(thirds)
 
 
 def _usual_names(file: WeightFile) -> dict[str, str]:

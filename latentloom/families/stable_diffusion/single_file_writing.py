@@ -1,5 +1,6 @@
 """Write a whole model as one file in the original layout, for the image UIs."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -8,28 +9,30 @@ from latentloom.families.pretrained import WeightsOf
 from latentloom.families.stable_diffusion import marks, single_file
 from latentloom.families.stable_diffusion.architecture import StableDiffusionArchitecture
 from latentloom.families.stable_diffusion.original_names import Renaming
-from latentloom.weights.files import Weights, cast, write_weights
+from latentloom.weights.files import Array
+from latentloom.weights.lazy import LazyArrays, cast, renamed, united
+from latentloom.weights.streaming import stream_safetensors
 
 
 def write(
     out: Path, base: StableDiffusionArchitecture, weights_of: WeightsOf, dtype: str | None
 ) -> None:
-    arrays: Weights = {}
+    parts: list[Mapping[str, Array]] = []
     for component in base.components:
         weights = cast(weights_of(component), dtype)
         renaming = Renaming(base.family, component, base.config(component))
         if renaming.is_open_clip:
-            weights.pop("text_model.embeddings.position_ids", None)
+            weights = renamed(weights, {x: x for x in weights if not x.endswith(".position_ids")})
         own = single_file.in_original_layout(weights, renaming)
+        parts += [own]
         if renaming.is_open_clip:
-            _complete_open_clip(own, renaming.prefix, base, component)
-        arrays |= own
+            parts += _unused_in_open_clip(own, renaming.prefix, base, component)
     settings = {
         marks.V_MARK: base.predicts_v,
         marks.ZERO_SNR_MARK: base.has_zero_terminal_snr,
     }
-    arrays |= {mark: np.zeros(0, np.float32) for mark, holds in settings.items() if holds}
-    write_weights(out, arrays, model_spec(base, out.stem))
+    parts += [{mark: np.zeros(0, np.float32) for mark, holds in settings.items() if holds}]
+    stream_safetensors(out, united(*parts), model_spec(base, out.stem))
 
 
 def model_spec(base: StableDiffusionArchitecture, title: str, suffix: str = "") -> dict[str, str]:
@@ -48,14 +51,16 @@ def model_spec(base: StableDiffusionArchitecture, title: str, suffix: str = "") 
     }
 
 
-def _complete_open_clip(
-    arrays: Weights, prefix: str, base: StableDiffusionArchitecture, component: str
-) -> None:
-    """Add the OpenCLIP tensors that Stable Diffusion never uses, since the image UIs load them."""
-    dtype = arrays[f"{prefix}positional_embedding"].dtype
-    arrays[f"{prefix}logit_scale"] = np.array(np.log(100), dtype)
-    if not base.is_xl:
-        arrays[f"{prefix}text_projection"] = np.eye(base.text_width(component), dtype=dtype)
-        layers = base.config(component)["num_hidden_layers"]
-        last, unused = (f"{prefix}transformer.resblocks.{n}." for n in (layers - 1, layers))
-        arrays |= {k.replace(last, unused): x for k, x in arrays.items() if k.startswith(last)}
+def _unused_in_open_clip(
+    arrays: LazyArrays, prefix: str, base: StableDiffusionArchitecture, component: str
+) -> list[Mapping[str, Array]]:
+    """The OpenCLIP tensors that Stable Diffusion never uses, and that the image UIs still load."""
+    dtype, _ = arrays.layouts()[f"{prefix}positional_embedding"]
+    scale = {f"{prefix}logit_scale": np.array(np.log(100), dtype)}
+    if base.is_xl:
+        return [scale]
+    projection = {f"{prefix}text_projection": np.eye(base.text_width(component), dtype=dtype)}
+    layers = base.config(component)["num_hidden_layers"]
+    last, unused = (f"{prefix}transformer.resblocks.{n}." for n in (layers - 1, layers))
+    copies = {name: name.replace(last, unused) for name in arrays if name.startswith(last)}
+    return [scale, projection, renamed(arrays, copies)]
