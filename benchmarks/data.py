@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -75,7 +75,7 @@ def first_batch(data: Path) -> tuple[float, float, float]:
     """Seconds, the growth of peak memory in MB, and the MB that each rank is sent."""
     before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     job = job_on(data, "train.cache.enabled=False")
-    job.batches(lambda: as_large_as_sd15).at(range(8))
+    job.batches(lambda: cast(Any, as_large_as_sd15)).at(range(8))
     seconds = time.perf_counter() - began
     grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
     return seconds, grown / 1e3, len(pickle.dumps(job.corpus)) / 1e6
@@ -85,7 +85,7 @@ def samples_a_second(data: Path) -> float:
     """On one core, in batches of 8, over an epoch whose entries are all in the cache."""
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     job = job_on(data)
-    batches = dataclasses.replace(job.batches(lambda: as_large_as_sd15), vae_factor=8)
+    batches = dataclasses.replace(job.batches(lambda: cast(Any, as_large_as_sd15)), vae_factor=8)
     for epoch in range(2):
         steps = [range(n, n + 8) for n in range(epoch * FED, (epoch + 1) * FED, 8)]
         began = time.perf_counter()

@@ -58,6 +58,7 @@ class Rehearsal(CudaRuntime):
     compiler = "aot_eager"  # It traces and guards as Inductor does, and generates no code.
     spare = 2**40, 0
     configure, staged, fetch = Runtime.configure, Runtime.staged, Runtime.fetch
+    copy_ahead, limit_memory = Runtime.copy_ahead, Runtime.limit_memory
 
     def sent(self, staged):
         return staged.to(self.device, copy=True)

@@ -50,6 +50,12 @@ train = dict(
     # with those whose activations are largest. With enabled="auto", it turns on if memory runs
     # out: first for half of that share, and then for all of it.
     activation_checkpoint=dict(enabled=False, share=1.0),
+    # Block offload: keep this share of the denoiser's frozen blocks in RAM, and copy each to the
+    # GPU just before it runs. With enabled="auto", a run offloads as little as lets it fit.
+    offload=dict(enabled=False, share=1.0),
+    # Update each weight as soon as its gradient is known, so that the gradients are never all in
+    # memory. It rules out gradient clipping, accumulation and fp16.
+    fused_backward=False,
     # ZeRO shards the training state across processes. Stage 1 shards the optimizer state, 2 also
     # the gradients, and 3 also the weights. With enabled="auto", it turns on if memory runs out.
     zero_optimization=dict(enabled=False, stage=1),

@@ -34,6 +34,7 @@ def train(
     device: str = "auto",
     max_restarts: int = 0,
     allow_change: Sequence[str] = (),
+    vram: float | None = None,
     **flags: Any,
 ) -> Run:
     """Train and export, and return the run. On several machines, the first one has its files.
@@ -50,6 +51,7 @@ def train(
         overwrite=overwrite,
         allow_change=allow_change,
         max_restarts=max_restarts,
+        vram=vram,
     )
     with console.showing_log(sys.stdout):
         own = copy.deepcopy(config) if isinstance(config, DictConfig) else load_config(config)

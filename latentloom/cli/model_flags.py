@@ -2,8 +2,9 @@
 
 import argparse
 import dataclasses
+from typing import get_args
 
-from latentloom.families.overrides import ModelOverrides
+from latentloom.families.overrides import FrozenPrecision, ModelOverrides
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.registry import find_model
 
@@ -17,6 +18,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--prediction-type", choices=("epsilon", "v_prediction"), help="default: the model's own")
     add("--zero-terminal-snr", action="store_true", help="for a model that was trained with it")
     add("--clip-skip", type=int, metavar="N", help="read the Nth text layer from the end")
+    add(
+        "--frozen-precision",
+        choices=get_args(FrozenPrecision),
+        help="hold the weights in fewer bits, to need less memory",
+    )
 
 
 def base_of(arguments: argparse.Namespace) -> PretrainedModel:

@@ -27,6 +27,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     device_flag.configure(parser)
     ray_flags.configure(parser)
     add("--dry-run", action="store_true", help="check config and data, print the plan, and stop")
+    add(
+        "--vram",
+        type=float,
+        metavar="GB",
+        help="plan for a GPU of this size, and use no more; with --dry-run, none has to be there",
+    )
     add("--fast-dev-run", action="store_true", help="train for 20 steps, logging each")
     add("--eval-only", action="store_true", help="print the validation loss, and train nothing")
     add(
@@ -64,6 +70,7 @@ def run(arguments: argparse.Namespace) -> None:
         overwrite=arguments.overwrite,
         allow_change=arguments.allow_change,
         max_restarts=arguments.max_restarts,
+        vram=arguments.vram,
     )
     config = _config(arguments)
     if arguments.dry_run:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from latentloom.config.fields import Count, Positive, Share, Texts, spec
-from latentloom.families.overrides import ModelOverrides, Prediction
+from latentloom.families.overrides import FrozenPrecision, ModelOverrides, Prediction
 from latentloom.system import limits
 
 DEFAULT_LORA_RANK, DEFAULT_BLOCK_SIZE, DEFAULT_FACTORS = 4, 8, 2
@@ -22,6 +22,10 @@ _KEYS_OF = {
     ("boft_n_butterfly_factor", "boft_dropout"): (("boft",), "model.adapter=boft"),
     ("initializer_token", "num_vectors"): (("tokens",), "model.placeholder_token"),
     ("train_vae", "from_scratch"): (("full",), "full training, with no adapter or new token"),
+    ("frozen_precision",): (
+        (*LOW_RANK, *ORTHOGONAL, "tokens"),
+        "an adapter or a new token. For full training, there is model.trained_precision=bf16",
+    ),
 }
 
 
@@ -43,6 +47,8 @@ class StableDiffusion:
     zero_terminal_snr: bool = False
     clip_skip: Count | None = None
     from_scratch: bool = False
+    frozen_precision: FrozenPrecision | None = None
+    trained_precision: Literal["fp32", "bf16"] = "fp32"
     adapter: Literal["lora", "boft", "dora", "loha", "lokr", "oft"] | None = None
     adapter_layers: Annotated[Texts, Field(min_length=1)] | None = None
     lora_weights: str | None = None
@@ -66,6 +72,11 @@ class StableDiffusion:
             for key in keys:
                 if getattr(self, key) and self.kind not in kinds:
                     raise ValueError(f"{key} needs {remedy}.")
+        if self.trained_precision != "fp32" and self.kind != "full":
+            raise ValueError(
+                "trained_precision needs full training. An adapter is small and stays in fp32, "
+                "and model.frozen_precision shrinks the rest."
+            )
         if self.rank > (most := limits.LOKR_RANK if self.kind == "lokr" else limits.RANK):
             raise ValueError(f"lora_rank can be {most:,} at most, not {self.rank:,}.")
         if self.boft_block_size and self.boft_block_num:

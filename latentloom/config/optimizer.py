@@ -11,6 +11,7 @@ from pydantic import Field
 
 from latentloom.config.fields import NonNegative, Positive, spec
 from latentloom.config.lazy import check_names, locate
+from latentloom.config.presets import PRODIGY, SCHEDULE_FREE, is_trusted_optimizer
 from latentloom.system.errors import UserError
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -47,6 +48,16 @@ class Optimizer:
     params: OptimizerParams = field(default_factory=OptimizerParams)
     lr: NonNegative = 1e-3
     weight_decay: NonNegative | None = None
+
+    @property
+    def state_bytes(self) -> int:
+        """About how many bytes of state the optimizer keeps for each parameter."""
+        return 8
+
+    @property
+    def is_tensorwise(self) -> bool:
+        """Whether it is known to update each tensor without looking at any other."""
+        return True
 
     def decay_of(self, name: str) -> float | None:
         """The weight decay of the parameter called `name`."""
@@ -107,6 +118,16 @@ class ExternalOptimizerConfig(Optimizer):
         # Configs turn tuples into lists, which some optimizers refuse for their betas.
         own = {k: tuple(v) if isinstance(v, list) else v for k, v in self.arguments.items()}
         return own | decay
+
+    @property
+    def state_bytes(self) -> int:
+        name = self.target.rpartition(".")[2]
+        moments = 0 if name in ("Adafactor", "SGD") else 1 if "Lion" in name else 2
+        return moments * (1 if name.endswith("8bit") else 4)
+
+    @property
+    def is_tensorwise(self) -> bool:
+        return is_trusted_optimizer(self.target) and self.target not in (PRODIGY, SCHEDULE_FREE)
 
     def locate(self) -> Any:
         package = self.target.partition(".")[0]

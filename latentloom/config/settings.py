@@ -50,6 +50,12 @@ class ActivationCheckpoint:
 
 
 @spec
+class Offload:
+    enabled: bool | Literal["auto"]
+    share: Annotated[Share, Field(gt=0)]
+
+
+@spec
 class ZeroOptimization:
     enabled: bool | Literal["auto"]
     stage: Literal[1, 2, 3]
@@ -188,6 +194,8 @@ class Train:
     deterministic: bool
     amp: Amp
     activation_checkpoint: ActivationCheckpoint
+    offload: Offload
+    fused_backward: bool
     zero_optimization: ZeroOptimization
     cache: Cache
     ema: Ema

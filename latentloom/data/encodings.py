@@ -1,7 +1,7 @@
 """The cache of the frozen VAE's and text encoder's outputs, keyed by all of their inputs."""
 
-from collections.abc import Callable, Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,9 +10,15 @@ from latentloom.system.cache_store import GB, Store, key_of
 from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
 
-# Takes a component's name and one image's pixels or one caption's tokens. Returns the encoding.
-Encode = Callable[[str, Array], Array]
 IDLE_STEPS = 100
+
+
+class Encode(Protocol):
+    def __call__(self, component: str, array: Array) -> Array:
+        """Encode one image's pixels or one caption's tokens, and keep the encoders loaded."""
+
+    def captions(self, tokens: Sequence[Array]) -> Iterator[tuple[int, Array]]:
+        """Yield each caption's index and encoding, and keep no encoder loaded."""
 
 
 class Unencoded(NamedTuple):
@@ -59,9 +65,19 @@ class Encodings:
         # An earlier step may have stored this entry since the loader missed it.
         if (value := self.get(item.key)) is not None:
             return value
+        return self._stored(item, self._encoder()(item.component, item.input))
+
+    def complete_captions(self, items: Sequence[Unencoded]) -> Iterator[Array]:
+        """Encode and cache many captions, in any order."""
+        for index, value in self._encoder().captions([x.input for x in items]) if items else ():
+            yield self._stored(items[index], value)
+
+    def _encoder(self) -> Encode:
         self._encode, self._idle = self._encode or self._load_encoder(), 0
-        # Inputs are encoded one at a time, so that no result depends on the rest of a batch.
-        value = np.ascontiguousarray(self._encode(item.component, item.input))
+        return self._encode
+
+    def _stored(self, item: Unencoded, value: Array) -> Array:
+        value = np.ascontiguousarray(value)
         if not np.isfinite(value).all():
             raise UserError(
                 f"The model's {item.component} gives numbers that are not finite for {item.name}. "

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import cast
 
 from latentloom.data.encodings import Encode
-from latentloom.engines.interface import Embedder, Engine, Meter, Pipeline, PortStore
+from latentloom.engines.interface import Embedder, Engine, Meter, Pipeline, PortStore, Tracer
 from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.job import Job
 from latentloom.system.devices import CHOICES, Hardware, Kind
@@ -79,6 +79,10 @@ def pipeline_class(engine: str) -> type[Pipeline]:
 
 def meter(engine: str) -> Meter:
     return cast(Meter, _module(engine, "meter"))
+
+
+def tracer(job: Job) -> Tracer:
+    return cast(Tracer, _module(job.plan.engine, "tracer").Tracer(job))
 
 
 def embedder(name: str, device: str) -> Embedder:

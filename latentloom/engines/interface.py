@@ -8,6 +8,7 @@ from PIL.Image import Image
 
 from latentloom.adapters.patch import WeightPatch
 from latentloom.data.batches import Batch
+from latentloom.data.images import Size
 from latentloom.families.pretrained import Config, PretrainedModel
 from latentloom.families.registry import Family
 from latentloom.families.tokenizer import Prompt
@@ -26,6 +27,13 @@ class Outcome(NamedTuple):
 Pending = Callable[[], Outcome]  # Calling it waits for the step to end.
 
 
+class Generate(Protocol):
+    def __call__(
+        self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
+    ) -> tuple[list[Image], list[bool] | None]:
+        """Generate an image for each latent, and report which ones the safety checker blanked."""
+
+
 class Engine(Protocol):
     """An engine is built from a Job, and starts with the Job's checkpoint already loaded."""
 
@@ -39,6 +47,12 @@ class Engine(Protocol):
         """The trained weights, valid until the next step.
 
         Every rank must call this. Rank 0 gets the full tensors.
+        """
+
+    def pipeline(self, base: PretrainedModel, in_tiles: bool) -> Generate | None:
+        """Generates with the current weights until the next step, and changes no state.
+
+        Every rank must call this. Those that get a pipeline must all make the same calls to it.
         """
 
     def gather(self, *numbers: int) -> list[list[int]]:
@@ -73,7 +87,7 @@ class Switcher(Protocol):
         """Apply any patch for a while."""
 
 
-class Pipeline(Protocol):
+class Pipeline(Generate, Protocol):
     """The framework's own pipeline, built on a base model with a weight patch merged in.
 
     If `eager` is true, it builds no graph and leaves the process's settings unchanged. It can then
@@ -90,11 +104,6 @@ class Pipeline(Protocol):
         device: str,
     ) -> None: ...
 
-    def __call__(
-        self, prompts: Sequence[Prompt], latents: Array, seeds: list[int], **options: Any
-    ) -> tuple[list[Image], list[bool] | None]:
-        """Generate an image for each latent, and report which ones the safety checker blanked."""
-
     def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Switcher:
         """The pipeline must have been built without a patch."""
 
@@ -109,6 +118,38 @@ class Meter(Protocol):
     def peak_bytes(self, device: str) -> int: ...
 
     def flops_per_image(self, job: Job) -> float | None: ...
+
+
+class ParameterCounts(NamedTuple):
+    denoiser: int
+    trained: int
+
+
+class TrainingPeaks(NamedTuple):
+    """The bytes of the tensors on one rank's device, and in its RAM."""
+
+    loading: int
+    between_steps: int
+    training: int
+    host: int
+
+
+class OtherPeaks(NamedTuple):
+    encoding: int  # before the model is loaded
+    sampling: int  # These two come on top of `TrainingPeaks.between_steps`.
+    lean_sampling: int
+
+
+class Tracer(Protocol):
+    """Predicts memory use from the configs of a job's model, without weights or a device."""
+
+    def __init__(self, job: Job) -> None: ...
+
+    def counts(self, job: Job) -> ParameterCounts: ...
+
+    def training(self, job: Job) -> TrainingPeaks: ...
+
+    def others(self, job: Job, sample_size: Size | None, sample_batch: int) -> OtherPeaks: ...
 
 
 class Embedder(Protocol):

@@ -46,6 +46,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         "Size": f"{run['dataloader.train.dataset[0].size']} px",
         "Learning rate": run["optim.lr"],
         "VAE": config.vae_path and os.path.basename(config.vae_path),
+        "Frozen weights during training": config.frozen_precision,
         "Clip skip": config.clip_skip,
         "Prediction": config.prediction_type,
         "Zero terminal SNR": "yes" if config.zero_terminal_snr else None,

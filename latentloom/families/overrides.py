@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 Prediction = Literal["epsilon", "v_prediction"]
+FrozenPrecision = Literal["bf16", "fp8", "int8", "nf4"]
 _ZERO_SNR_SCHEDULERS = ("DDIMScheduler", "EulerDiscreteScheduler")
 
 
@@ -14,6 +15,7 @@ class ModelOverrides:
     zero_terminal_snr: bool = False
     clip_skip: int | None = None  # counted as in the image UIs, where 1 is the last layer
     vae_path: str | None = None  # a VAE whose weights replace those of the model's own VAE
+    frozen_precision: FrozenPrecision | None = None  # how the weights are held in memory
 
     def scheduler(self, config: dict[str, Any]) -> dict[str, Any]:
         if self.prediction_type:

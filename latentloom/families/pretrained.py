@@ -92,7 +92,8 @@ class PretrainedModel(ABC):
 
     def checked(self) -> "PretrainedModel":
         """Refuse what the family cannot run, and return the model with its overrides resolved."""
-        if given := [key for key, value in asdict(self.overrides).items() if value]:
+        own = asdict(replace(self.overrides, frozen_precision=None))  # Every family has that one.
+        if given := [key for key, value in own.items() if value]:
             raise UserError(f"{given[0]} does not apply to {self.title}. Leave it out.")
         return self
 

@@ -9,7 +9,7 @@ from typing import Literal
 from PIL import Image
 
 from latentloom import engines
-from latentloom.families.overrides import ModelOverrides, Prediction
+from latentloom.families.overrides import FrozenPrecision, ModelOverrides, Prediction
 from latentloom.families.registry import find_model
 from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least, sides_of
 from latentloom.runs.results import joined, read_patch
@@ -42,6 +42,7 @@ def generate(
     device: str = "auto",
     vae_path: str | None = None,
     sampler: str | None = None,
+    frozen_precision: FrozenPrecision | None = None,
 ) -> Iterator[Image.Image]:
     """Yield `num` images. Image i starts from the noise of `seed + i`, on any engine or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
@@ -53,7 +54,9 @@ def generate(
         require_at_least(name, number, least)  # Fail before the model is downloaded.
     require_at_least("batch_size", batch_size, 1)
     wanted = _with_scales(adapter, scale)
-    overrides = ModelOverrides(base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path)
+    overrides = ModelOverrides(
+        base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path, frozen_precision
+    )
     base = find_model(os.fspath(model), revision, overrides).with_sampler(sampler)
     steps, guidance = steps or base.sampling_steps, guidance or base.guidance
     how = Sampling(steps, width, guidance, negative_prompt, batch_size, height)

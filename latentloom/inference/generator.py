@@ -4,7 +4,7 @@ import importlib.util
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from PIL import Image
 from latentloom import engines
 from latentloom.adapters.patch import WeightPatch
 from latentloom.config.fields import width_and_height
+from latentloom.engines.interface import Generate
 from latentloom.families import layout
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.tokenizer import Prompt, Tokenizer
@@ -92,24 +93,13 @@ class GenerationRequest(NamedTuple):
     seed: int
 
 
-class ImageGenerator:
+class Sampler:
+    """Generates seeded images with a pipeline. `tokenizer` gives a text as that takes it."""
+
     def __init__(
-        self,
-        base: PretrainedModel,
-        patch: WeightPatch,
-        precision: str | None = None,
-        safety_checker: bool = True,
-        eager: bool = False,
-        device: str = "auto",
+        self, base: PretrainedModel, pipeline: Generate, tokenizer: Callable[[str], Array]
     ) -> None:
-        capabilities.enforce_model(base, engine := engines.choose())
-        check_scheduler(base)
-        self._base, self._tokenizer = base, _tokenizer_for(base, patch)
-        checked = safety_checker and base.has("safety_checker")
-        # A device kind other than "auto" has already been checked, for the GPU that this rank uses.
-        kind = engines.device_for_inference(device) if device == "auto" else device
-        pipeline = engines.pipeline_class(engine)
-        self._pipeline = pipeline(base, patch, precision, checked, eager, kind)
+        self._base, self._generate, self._tokenizer = base, pipeline, tokenizer
 
     def generate(self, prompt: str, seeds: Sequence[int], how: Sampling) -> Iterator[Image.Image]:
         """Each image starts from its seed's noise, on any engine and in any batch."""
@@ -126,7 +116,7 @@ class ImageGenerator:
         channels, rows, _ = self._base.latent_shape(height)
         shape, seeds = (channels, rows, width // self._base.vae_factor), [r.seed for r in batch]
         noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]
-        images, blanked = self._pipeline(
+        images, blanked = self._generate(
             self._prompts(batch),
             np.stack(noise),
             seeds,
@@ -138,19 +128,6 @@ class ImageGenerator:
         for flagged_seed in np.compress(blanked or [], seeds):
             log.warning("The safety checker blanked the image of seed %d.", flagged_seed)
         return list(zip(images, map(bool, blanked or [False] * len(batch)), strict=True))
-
-    @contextmanager
-    def patched(self, patch: WeightPatch) -> Iterator[None]:
-        """Apply `patch` for a while, which is much quicker than loading the model again.
-
-        The generator must be eager, and have no patch of its own.
-        """
-        plain, self._tokenizer = self._tokenizer, _tokenizer_for(self._base, patch)
-        try:
-            with self._pipeline.adapter_switcher({}).patched(patch):
-                yield
-        finally:
-            self._tokenizer = plain
 
     def _prompts(self, batch: Sequence[GenerationRequest]) -> list[Prompt]:
         runs = itertools.groupby(batch, lambda request: (request.negative_prompt, request.prompt))
@@ -164,6 +141,42 @@ class ImageGenerator:
     def _conditions(self, pair: Sequence[Array], length: int) -> dict[str, Array]:
         negative, positive = (self._base.text_conditions(tokens, length) for tokens in pair)
         return {name: np.stack([negative[name], positive[name]]) for name in positive}
+
+
+class ImageGenerator(Sampler):
+    """Loads a model of its own."""
+
+    def __init__(
+        self,
+        base: PretrainedModel,
+        patch: WeightPatch,
+        precision: str | None = None,
+        safety_checker: bool = True,
+        eager: bool = False,
+        device: str = "auto",
+    ) -> None:
+        capabilities.enforce_model(base, engine := engines.choose())
+        check_scheduler(base)
+        tokenizer = _tokenizer_for(base, patch)
+        checked = safety_checker and base.has("safety_checker")
+        # A device kind other than "auto" has already been checked, for the GPU that this rank uses.
+        kind = engines.device_for_inference(device) if device == "auto" else device
+        pipeline = engines.pipeline_class(engine)
+        self._pipeline = pipeline(base, patch, precision, checked, eager, kind)
+        super().__init__(base, self._pipeline, tokenizer)
+
+    @contextmanager
+    def patched(self, patch: WeightPatch) -> Iterator[None]:
+        """Apply `patch` for a while, which is much quicker than loading the model again.
+
+        The generator must be eager, and have no patch of its own.
+        """
+        plain, self._tokenizer = self._tokenizer, _tokenizer_for(self._base, patch)
+        try:
+            with self._pipeline.adapter_switcher({}).patched(patch):
+                yield
+        finally:
+            self._tokenizer = plain
 
 
 class MultiAdapterGenerator(ImageGenerator):

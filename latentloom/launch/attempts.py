@@ -8,7 +8,13 @@ from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemor
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.peers import PeerGone
 from latentloom.runs.job import Job
-from latentloom.runs.plan import with_less_memory, with_smaller_micro_batch, without
+from latentloom.runs.plan import without
+from latentloom.runs.savings import (
+    can_offload,
+    lossy_savings,
+    with_less_memory,
+    with_smaller_micro_batch,
+)
 from latentloom.system.errors import FastPathFailed, UserError
 from latentloom.system.stopping import Stopped
 from latentloom.training.evaluator import lacks_last_evaluation
@@ -62,7 +68,7 @@ def run_job(job: Job, launcher: Launcher, attempt: Callable[[Job], None] | None 
             # scheduler.
             is_late_kill = isinstance(failure, ChildKilled) and failure.had_trained
             had_recorded = isinstance(failure, ChildOutOfMemory) and failure.had_trained
-            leaner = with_less_memory(job.plan, job.settings.train, had_recorded)
+            leaner = with_less_memory(job.plan, job.settings, had_recorded)
             if lacked_memory and leaner and not is_late_kill:
                 job = dataclasses.replace(job, plan=leaner[0])
                 say(f"Out of memory. Trying {leaner[1]}.")
@@ -109,7 +115,9 @@ def _memory_advice(job: Job) -> str:
         "train.zero_optimization.enabled=True train.zero_optimization.stage=3": (
             plan.ranks > 1 and plan.zero_stage < 3
         ),
+        "train.offload.enabled=True": can_offload(plan, job.settings) and not plan.offloaded_share,
         "train.amp.enabled=True": on_gpu and plan.precision == "fp32",
+        **{saving.flags: True for saving in lossy_savings(job.settings, plan)},
         "model.train_text_encoder=False": job.settings.model.train_text_encoder,
         "model.train_with_lora=True": job.method.is_full,
         "a smaller --size": True,

@@ -19,6 +19,7 @@ _PLAN_FIELDS = (
         "zero_stage",
         "spare_zero_stage",
         "checkpointed_share",
+        "offloaded_share",
     ),
     *("micro_batch", "save_period"),
 )
@@ -35,6 +36,8 @@ def check_consistency(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
         "the device": job.plan.hardware.device,
         "train.train_micro_batch_size": train.train_micro_batch_size,
         "train.activation_checkpoint": repr(train.activation_checkpoint),
+        "train.offload": repr(train.offload),
+        "train.fused_backward": train.fused_backward,
         "train.evaluation": repr(dataclasses.replace(train.evaluation, data=None)),
         "train.evaluation.data": job.validation_corpus and job.validation_corpus.fingerprint(),
         "train.load_weight": bool(train.load_weight),

@@ -15,7 +15,7 @@ from latentloom import engines
 from latentloom.config.files import as_yaml, resolve
 from latentloom.config.settings import check
 from latentloom.export import Export
-from latentloom.launch import summary
+from latentloom.launch import memory, summary
 from latentloom.launch.attempts import run_job
 from latentloom.launch.class_images import generate_class_images
 from latentloom.launch.cluster import Cluster, is_one_of_several_ranks
@@ -24,7 +24,8 @@ from latentloom.launch.launcher import Launcher
 from latentloom.launch.options import RunOptions
 from latentloom.launch.peers import Peers
 from latentloom.launch.ray.launcher import RayLauncher
-from latentloom.runs import identity, memory_plan, outputs, safety
+from latentloom.runs import identity, outputs, safety
+from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.job import Job
 from latentloom.runs.space import check_space
@@ -46,7 +47,7 @@ def train(config: DictConfig, options: RunOptions) -> Job | None:
 
 def dry_run(config: DictConfig, options: RunOptions, is_validation: bool = False) -> None:
     """Make all of `train`'s checks that need no download, and write nothing."""
-    with _connected(config, options, alone=True) as start:
+    with _connected(config, options, is_dry_run=True) as start:
         job, is_first = start.job(), start.launcher.is_first
     if is_first:
         safety.check_owner(job.folder)
@@ -54,7 +55,8 @@ def dry_run(config: DictConfig, options: RunOptions, is_validation: bool = False
         job = with_start(job, options.resume, options.allow_change)
         if keeps_folder := is_first and not is_validation:
             safety.check_nothing_is_lost(job, options.resume, options.overwrite)
-        summary.show_plan(job)
+        savings, forecast = memory.planned(job, is_dry_run=True) if keeps_folder else ({}, [])
+        summary.show_plan(job.replanned(**savings), forecast)
         if keeps_folder and job.base.revision is None:
             check_space(job)
     log.info("The config and the data are in order. Nothing was loaded or trained.")
@@ -91,18 +93,40 @@ class _Start(NamedTuple):
 
 
 @contextmanager
-def _connected(config: DictConfig, options: RunOptions, alone: bool = False) -> Iterator[_Start]:
+def _connected(
+    config: DictConfig, options: RunOptions, is_dry_run: bool = False
+) -> Iterator[_Start]:
     engine = engines.choose(options.engine)
     resolved = dict(with_absolute_paths(resolve(config)))
     check(resolved)  # Report a mistyped key without waiting for a framework to load.
     cluster = Cluster.from_environment(_ranks_here(options, engine))
     if options.ray and cluster.launchers > 1:
         raise UserError("With --launcher ray, run one command, without NODE or torchrun.")
-    with nullcontext(Peers()) if alone else Peers.connect(cluster) as peers:
+    with nullcontext(Peers()) if is_dry_run else Peers.connect(cluster) as peers:
         launcher = Launcher(cluster, peers, options.max_restarts or 0)
         if options.ray:
             launcher = RayLauncher(cluster, options.ray, options.max_restarts)
-        yield _Start(launcher, resolved, engine, launcher.probe(engine, options.device))
+        hardware = _with_vram(launcher.probe(engine, options.device), engine, options, is_dry_run)
+        yield _Start(launcher, resolved, engine, hardware)
+
+
+def _with_vram(found: Hardware, engine: str, options: RunOptions, is_dry_run: bool) -> Hardware:
+    """A dry run may ask about a GPU that is not there."""
+    if options.vram is None:
+        return found
+    if not ENGINES[engine].plans_memory:
+        raise UserError(f"The {engine} engine does not support --vram. Use --engine torch.")
+    size = int(options.vram * 2**30)
+    if found.device != "cuda" and options.device != "cpu":
+        if not is_dry_run:
+            raise UserError("--vram needs an NVIDIA GPU. To plan for one, add --dry-run.")
+        return Hardware("cuda", f"a GPU with {options.vram:g} GB", 1, has_bf16=True, memory=size)
+    # Cards have a little less than their nominal size.
+    if not is_dry_run and found.memory and size > found.memory + 2**30:
+        raise UserError(f"--vram is {options.vram:g}, and the {found.name} has less. Lower it.")
+    return dataclasses.replace(
+        found, memory=size if is_dry_run else min(size, found.memory or size)
+    )
 
 
 def _ranks_here(options: RunOptions, engine: str) -> int:
@@ -129,9 +153,11 @@ def _train(start: _Start, options: RunOptions) -> Job:
     with job.folder.locked() if is_first else nullcontext():
         if resume:
             job = started(job)
+        savings: dict[str, Any] = {}
         if is_first:
             safety.check_nothing_is_lost(job, resume, options.overwrite)
-            summary.show_plan(job)
+            savings, forecast = memory.planned(job)
+            summary.show_plan(job.replanned(**savings), forecast)
         job.base.download()
         job.method.check(job.base)
         if is_first:
@@ -139,7 +165,7 @@ def _train(start: _Start, options: RunOptions) -> Job:
             check_space(job)
         if generate_class_images(job, launcher.peers):
             job = started(start.job())
-        job = job.replanned(**launcher.peers.exchange(memory_plan.recall(job))[0])
+        job = job.replanned(**launcher.peers.exchange(savings)[0])
         job = check_consistency(job, launcher.peers, {"--max-restarts": launcher.max_restarts})
         if is_first:
             job = _open_folder(job, start.resolved)

@@ -19,6 +19,7 @@ class RunOptions:
     overwrite: bool = False
     allow_change: Collection[str] = ()
     max_restarts: int | None = None
+    vram: float | None = None
 
     def __post_init__(self) -> None:
         if self.resume and self.overwrite:
@@ -29,5 +30,7 @@ class RunOptions:
             )
         if (self.max_restarts or 0) < 0:
             raise UserError(f"--max-restarts must be at least 0, not {self.max_restarts}.")
+        if self.vram is not None and not 2 <= self.vram <= 10_000:
+            raise UserError(f"--vram is a size in GB, from 2 to 10,000, not {self.vram:g}.")
         if self.ray and self.nproc is None:
             raise UserError("--nproc auto counts this machine's GPUs. For Ray, give a number.")

@@ -2,12 +2,13 @@
 
 import dataclasses
 import logging
+from collections.abc import Sequence
 
 from latentloom.adapters.methods.interface import AdapterMethod
 from latentloom.config.optimizer import ExternalOptimizerConfig
 from latentloom.data.caching import NOUNS
 from latentloom.data.corpus import Subset
-from latentloom.runs import best
+from latentloom.runs import best, memory_plan
 from latentloom.runs.job import Job
 from latentloom.runs.plan import obstacle_to_cuda_graphs
 from latentloom.system.console import short_path
@@ -17,8 +18,8 @@ from latentloom.system.json_files import read_records
 log = logging.getLogger(__name__)
 
 
-def show_plan(job: Job) -> None:
-    log.info("\n".join(plan_lines(job)))
+def show_plan(job: Job, forecast: Sequence[str] = ()) -> None:
+    log.info("%s", "\n".join([*plan_lines(job), *forecast]))
 
 
 def show_result(job: Job, steps: int) -> None:
@@ -45,9 +46,10 @@ def plan_lines(job: Job) -> list[str]:
     epochs = round(job.timeline.epochs_after(plan.steps), 2)
     resumed = f", resuming after {job.first_step}" if job.resume_from else ""
     rows = {
-        "engine": f"{plan.engine}, {_compiler(job)}{_cuda_graphs(job)}{_recomputed(job)}",
+        "engine": f"{plan.engine}, {_compiler(job)}{_cuda_graphs(job)}{_recomputed(job)}"
+        + f", {plan.offloaded_share:.0%} of blocks offloaded" * bool(plan.offloaded_share),
         "devices": f"{plan.ranks} x {plan.hardware.name}",
-        "precision": plan.precision,
+        "precision": _precision(job),
         "sharding": f"ZeRO stage {plan.zero_stage}" if plan.zero_stage else unsharded,
         "model": job.base.name,
         "training": _trained(job),
@@ -67,6 +69,15 @@ def plan_lines(job: Job) -> list[str]:
     }
     lines = [f"  {name:<10} {value}" for name, value in rows.items() if value]
     return ["Plan", *lines, *_warnings(job)]
+
+
+def _precision(job: Job) -> str:
+    model, words = job.settings.model, [str(job.plan.precision)]
+    if model.frozen_precision:
+        words.append(f"with frozen weights in {model.frozen_precision}")
+    if model.trained_precision == "bf16":
+        words.append("with trained weights in bf16 and stochastic rounding")
+    return ", ".join(words)
 
 
 def _trained(job: Job) -> str:
@@ -96,6 +107,7 @@ def _optimizer(job: Job) -> str:
     optim, name = job.settings.optim, "AdamW"
     if isinstance(optim, ExternalOptimizerConfig):
         name = optim.target.rpartition(".")[2]
+    name += ", fused into the backward pass" * job.settings.train.fused_backward
     settings = {
         "weight decay": optim.weight_decay,
         "clipping at": optim.params.clip_grad_max_norm,
@@ -149,7 +161,7 @@ def _cuda_graphs(job: Job) -> str:
     plan = job.plan
     if not plan.traits.cuda_graphs or plan.hardware.device != "cuda":
         return ""
-    obstacle = obstacle_to_cuda_graphs(job.settings, plan.ranks)
+    obstacle = obstacle_to_cuda_graphs(job.settings, plan.ranks, plan.offloaded_share)
     return ", CUDA graphs" if plan.cuda_graphs else f", no CUDA graphs {obstacle}".rstrip()
 
 
@@ -182,9 +194,9 @@ def _cache(job: Job) -> str:
 def _warnings(job: Job) -> list[str]:
     skipped = job.corpus.skipped
     own = [f"Leaving out {len(skipped)} bad samples:{listing(skipped)}"] if skipped else []
-    if memory_savings := job.plan.memory_savings:
+    if memory_savings := memory_plan.recall(job).get("memory_savings"):
         own.append(
-            f"Memory ran out before, so this starts with {memory_savings[-1]}. To try the faster "
+            f"To fit in memory, this starts with {memory_savings[-1]}, as before. To choose the "
             f"settings again, delete {short_path(job.folder.memory_plan)}."
         )
     return [f"warning: {warning}" for warning in (*job.plan.warnings, *own)]

@@ -34,7 +34,9 @@ class BoftLinear(nn.Module):
         blocks = x.reshape(-1, turn.shape[0], turn.shape[1]).transpose(0, 1)
         # Adding x (R - I) preserves a small rotation that half precision would round away in R.
         x = x + torch.bmm(blocks, turn).transpose(0, 1).reshape(x.shape)
-        y = nn.functional.linear(x, self.base.weight)
+        # A quantized layer multiplies by itself, so that no unpacked weight is kept.
+        own = getattr(self.base, "product", None)
+        y = own(x) if own else nn.functional.linear(x, self.base.weight)
         scaled = y * self.slot.gain
         return (scaled if self.base.bias is None else scaled + self.base.bias).to(y.dtype)
 

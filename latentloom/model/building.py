@@ -1,6 +1,7 @@
 """Load a job's model, and set up the parameters that its method trains."""
 
-from functools import singledispatch
+from collections.abc import Callable
+from functools import partial, singledispatch
 from typing import Any
 
 from latentloom.adapters.methods.full import FullFineTuning
@@ -8,31 +9,31 @@ from latentloom.adapters.methods.interface import AdapterMethod, Method
 from latentloom.adapters.methods.low_rank import Lora
 from latentloom.adapters.methods.orthogonal import Boft
 from latentloom.adapters.methods.textual_inversion import TextualInversion
+from latentloom.adapters.patch import PatchedWeights, WeightPatch
 from latentloom.adapters.start import random_weight
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.model import peft_adapters
 from latentloom.model.boft import BoftLinear, Rotations
-from latentloom.model.components import fill, load_component, replace_layers
+from latentloom.model.components import (
+    check_shapes,
+    fill,
+    load_component,
+    parameters_of,
+    replace_layers,
+)
 from latentloom.model.diffusion import LatentDiffusion
-from latentloom.model.encoders import load_encoder
+from latentloom.model.families.interface import family_model
 from latentloom.model.lora import LoraLayer, RankMasks
-from latentloom.model.tokens import add_copies
+from latentloom.model.tokens import add_rows
 from latentloom.runs.job import Job
 
 Components = dict[str, Any]
 
 
 def build_model(job: Job) -> LatentDiffusion:
+    """The whole model in fp32 on the CPU. The PyTorch engine has a leaner way: see its loader."""
     base, method, seed = job.base, job.method, job.settings.train.seed
-    components = {base.denoiser: load_component(base, base.denoiser)}
-    if "vae" not in job.caching.components:
-        components["vae"] = load_encoder(base, "vae")
-    if "text_encoder" not in job.caching.components:
-        components |= {component: load_encoder(base, component) for component in base.text_encoders}
-    trained = {name: components[name] for name in method.components(base)}
-    shared, loss = _make_trainable(method, base, trained, seed), job.settings.train.loss
-    model = LatentDiffusion(components, shared, base, method.config.trains_text, loss)
-
+    model = assemble(job, partial(load_component, base))
     if checkpoint := job.resume_from or job.first_weights:
         fill(model.trained(), checkpoint.weights, checkpoint.folder)
     elif method.config.from_scratch:
@@ -40,9 +41,23 @@ def build_model(job: Job) -> LatentDiffusion:
             if name.startswith(f"{base.denoiser}."):
                 weight = random_weight(name, tuple(parameter.shape), seed)
                 fill({name: parameter}, {name: weight}, "The random start")
+    return model
+
+
+def assemble(job: Job, build: Callable[[str], Any]) -> LatentDiffusion:
+    """Join the frozen components that `build` makes. It reads none of their weights."""
+    base, method, seed = job.base, job.method, job.settings.train.seed
+    components = {base.denoiser: build(base.denoiser)}
+    if "vae" not in job.caching.components:
+        components["vae"] = build("vae")
+        family_model(base).drop_decoder(components["vae"])
+    if "text_encoder" not in job.caching.components:
+        components |= {component: build(component) for component in base.text_encoders}
+    trained = {name: components[name] for name in method.components(base)}
+    shared, loss = _make_trainable(method, base, trained, seed), job.settings.train.loss
     # Eval mode turns off dropout, which would draw from the framework's random generator and so
     # differ with the engine and the layout of ranks.
-    return model.eval()
+    return LatentDiffusion(components, shared, base, method.config.trains_text, loss).eval()
 
 
 @singledispatch
@@ -66,8 +81,15 @@ def _unfreeze(
 def _add_token(
     method: TextualInversion, base: PretrainedModel, components: Components, seed: int
 ) -> None:
-    for encoder in components.values():
-        add_copies(encoder, method.initial_tokens(base))
+    for component, encoder in components.items():
+        table, named = (
+            encoder.get_input_embeddings().weight,
+            parameters_of(type(base), component, encoder),
+        )
+        name = next(name for name, parameter in named.items() if parameter is table)
+        stored = PatchedWeights(base, component, WeightPatch())
+        check_shapes({name: tuple(table.shape)}, stored, stored.stored.path)
+        add_rows(encoder, stored[name][method.initial_tokens(base)].astype("float32"))
 
 
 @_make_trainable.register

@@ -14,7 +14,8 @@ from latentloom.families.registry import Family
 from latentloom.model.families.interface import family_model, model_class
 from latentloom.model.tokens import add_rows
 from latentloom.system.errors import UserError, listing
-from latentloom.weights.files import Array
+from latentloom.weights.files import Array, Shape
+from latentloom.weights.lazy import layouts_of
 
 
 def load_components(base: PretrainedModel, patch: WeightPatch) -> dict[str, Any]:
@@ -68,17 +69,22 @@ def replace_layers(
 
 
 def fill(parameters: Mapping[str, Any], weights: Mapping[str, Array], source: object) -> None:
-    if missing := [name for name in parameters if name not in weights]:
-        raise UserError(f"{source} lacks weights that the model needs:{listing(missing)}")
+    check_shapes({name: tuple(x.shape) for name, x in parameters.items()}, weights, source)
     with torch.no_grad():
         for name, parameter in parameters.items():
-            array = np.ascontiguousarray(weights[name], np.float32)
-            if array.shape != tuple(parameter.shape):
-                raise UserError(
-                    f"{source} does not fit the model: {name} is {array.shape} there, "
-                    f"and {tuple(parameter.shape)} in the model."
-                )
-            parameter.copy_(torch.from_numpy(array))
+            parameter.copy_(torch.from_numpy(np.ascontiguousarray(weights[name], np.float32)))
+
+
+def check_shapes(needed: Mapping[str, Shape], weights: Mapping[str, Array], source: object) -> None:
+    if missing := [name for name in needed if name not in weights]:
+        raise UserError(f"{source} lacks weights that the model needs:{listing(missing)}")
+    layouts = layouts_of(weights)
+    for name, shape in needed.items():
+        if (found := layouts[name][1]) != shape:
+            raise UserError(
+                f"{source} does not fit the model: {name} is {found} there, and {shape} in the "
+                "model."
+            )
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A latent diffusion model of any family, as one module whose output is the training loss."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -13,6 +14,8 @@ from latentloom.model.boft import Rotations
 from latentloom.model.families.interface import family_model
 from latentloom.model.lora import RankMasks
 from latentloom.model.losses import weighted_losses
+
+T = TypeVar("T")
 
 
 class LatentDiffusion(nn.Module):
@@ -45,9 +48,7 @@ class LatentDiffusion(nn.Module):
         batch, family = Batch(*fields), self.family
         conditions = dict(batch.conditions)
         mask, threshold = conditions.pop(DROPOUT_MASK, None), conditions.pop(HUBER_THRESHOLD, None)
-        for prepare in (self.rotations, self.rank_masks):
-            if prepare is not None:
-                prepare(None if mask is None else mask.mean(0))
+        self._prepare_adapters(None if mask is None else mask.mean(0))
         posterior = batch.image if self.vae is None else family.encode_images(self.vae, batch.image)
         mean, std = posterior.chunk(2, dim=1)
         z = family.normalize(mean + std * batch.posterior_noise)
@@ -62,6 +63,11 @@ class LatentDiffusion(nn.Module):
         return weighted_losses(
             self.loss, prediction.float(), target, batch.weight, threshold
         ).mean()
+
+    def lend(self, use: Callable[[], T]) -> T:
+        """Call `use`, which runs the components itself, with the adapters ready and no dropout."""
+        self._prepare_adapters(None)
+        return use()
 
     @property
     def denoiser(self) -> Any:
@@ -99,6 +105,11 @@ class LatentDiffusion(nn.Module):
         groups = self.family.blocks(self.denoiser), self._text_blocks()
         blocks = [block for group in groups for block in sorted(group, key=width)]
         return blocks[: math.ceil(share * len(blocks))]
+
+    def _prepare_adapters(self, kept: torch.Tensor | None) -> None:
+        for prepare in (self.rotations, self.rank_masks):
+            if prepare is not None:
+                prepare(kept)
 
     def _text_blocks(self) -> list[Any]:
         encoders = self.text_encoders if self.trains_text else []

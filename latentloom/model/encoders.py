@@ -1,5 +1,8 @@
 """The frozen VAE and text encoders, as the cache uses them."""
 
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -7,32 +10,82 @@ import torch
 
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.model.components import load_component
-from latentloom.model.families.interface import family_model
+from latentloom.model.families.interface import TextPart, family_model
 from latentloom.weights.files import Array
 
 
-def load_encoder(base: PretrainedModel, component: str) -> Any:
+class FrozenEncoders:
+    """Encodes images and captions. Each component is loaded when it is first needed.
+
+    Captions of one length always run in batches of one size, with about `batch_tokens` tokens. A
+    kernel's rounding depends on that size, and not on what the other rows hold.
+    """
+
+    def __init__(
+        self,
+        base: PretrainedModel,
+        device: str,
+        load: Callable[[str], Any] | None = None,
+        batch_tokens: int = 0,
+    ) -> None:
+        self._base, self._family, self._device = base, family_model(base), device
+        self._load, self._batch_tokens = load or partial(_load_whole, base, device), batch_tokens
+        self._modules: dict[str, Any] = {}
+
+    def __call__(self, component: str, array: Array) -> Array:
+        if component != "vae":
+            parts = [self._run(name, [array]) for name in self._base.text_encoders]
+            return self._joined(parts)[0]
+        with torch.no_grad():
+            pixels = torch.tensor(array[None], device=self._device)
+            return _as_array(self._family.encode_images(self._module("vae"), pixels)[0])
+
+    def captions(self, tokens: Sequence[Array]) -> Iterator[tuple[int, Array]]:
+        """Yield each caption's index and encoding. Only one encoder is in memory at a time."""
+        batches, (*others, last) = list(self._batches(tokens)), self._base.text_encoders
+        earlier: list[list[TextPart]] = [[] for _ in batches]
+        for component in (*others, last):
+            self._modules.clear()
+            for batch, parts in zip(batches, earlier, strict=True):
+                parts.append(self._run(component, [tokens[index] for index in batch]))
+                if component == last:
+                    yield from zip(batch, self._joined(parts), strict=True)
+                    parts.clear()
+        self._modules.clear()
+
+    def _batches(self, tokens: Sequence[Array]) -> Iterator[list[int]]:
+        by_length = defaultdict(list)
+        for index, caption in enumerate(tokens):
+            by_length[len(caption)].append(index)
+        for alike in by_length.values():
+            rows = self._rows(tokens[alike[0]])
+            yield from (alike[first : first + rows] for first in range(0, len(alike), rows))
+
+    def _rows(self, caption: Array) -> int:
+        return max(1, self._batch_tokens // caption.size)
+
+    def _run(self, component: str, captions: list[Array]) -> TextPart:
+        filling = captions[:1] * (self._rows(captions[0]) - len(captions))
+        with torch.no_grad():
+            tokens = torch.tensor(np.stack(captions + filling), device=self._device)
+            part = self._family.run_text_encoder(component, self._module(component), tokens)
+            return tuple(tensor[: len(captions)].cpu() for tensor in part)
+
+    def _joined(self, parts: Sequence[TextPart]) -> list[Array]:
+        return list(_as_array(self._family.join_text(parts)))
+
+    def _module(self, component: str) -> Any:
+        if component not in self._modules:
+            self._modules[component] = self._load(component)
+        return self._modules[component]
+
+
+def _load_whole(base: PretrainedModel, device: str, component: str) -> Any:
     module = load_component(base, component)
     if component == "vae":
         family_model(base).drop_decoder(module)
-    return module
+    return module.to(device)
 
 
-class FrozenEncoders:
-    """Encodes single images and captions in fp32. Each component is loaded when first needed."""
-
-    def __init__(self, base: PretrainedModel, device: str) -> None:
-        self._base, self._family, self._device = base, family_model(base), device
-        self._modules: dict[str, list[Any]] = {}
-
-    def __call__(self, component: str, array: Array) -> Array:
-        if component not in self._modules:
-            names = [component] if component == "vae" else self._base.text_encoders
-            self._modules[component] = [load_encoder(self._base, n).to(self._device) for n in names]
-        modules, x = self._modules[component], torch.tensor(array[None], device=self._device)
-        with torch.no_grad():
-            if component == "vae":
-                result = self._family.encode_images(modules[0], x)
-            else:
-                result = self._family.encode_text(modules, x)
-        return np.asarray(result[0].cpu().numpy())
+def _as_array(tensor: torch.Tensor) -> Array:
+    return np.asarray(tensor.float().cpu().numpy())

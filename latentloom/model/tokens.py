@@ -28,7 +28,3 @@ class ExtendedEmbedding(nn.Module):
 
 def add_rows(encoder: Any, rows: Array) -> None:
     encoder.set_input_embeddings(ExtendedEmbedding(encoder.get_input_embeddings(), rows))
-
-
-def add_copies(encoder: Any, ids: list[int]) -> None:
-    add_rows(encoder, encoder.get_input_embeddings().weight.numpy()[ids])

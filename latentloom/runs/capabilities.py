@@ -1,11 +1,13 @@
 """What each engine can do. The table in docs/engines.md is checked against this module."""
 
+import importlib.util
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from latentloom.adapters.methods import method_for
 from latentloom.config.optimizer import AdamW
 from latentloom.config.settings import Settings
+from latentloom.families.overrides import FrozenPrecision
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.system import extras
 from latentloom.system.devices import Hardware
@@ -26,6 +28,9 @@ class EngineTraits(NamedTuple):
     runs_ahead: bool = False  # On a GPU, `step` returns before the work is done.
     saves_shards: bool = False  # Under ZeRO, each rank writes its own checkpoint shard.
     finds_micro_batch: bool = False
+    offloads: bool = False
+    plans_memory: bool = False
+    samples_live: bool = False  # Samples come from the model in training, not from a second copy.
     runs_on_ray: bool = False
     scores_images: bool = False
 
@@ -49,6 +54,9 @@ ENGINES = {
         runs_ahead=True,
         saves_shards=True,
         finds_micro_batch=True,
+        offloads=True,
+        plans_memory=True,
+        samples_live=True,
         runs_on_ray=True,
         scores_images=True,
     ),
@@ -70,6 +78,12 @@ LIMITS = (
         "model.adapter=dora, loha, lokr or oft", ("torch",), lambda s: method_for(s.model).uses_peft
     ),
     Limit("an optimizer other than AdamW", ("torch",), lambda s: not isinstance(s.optim, AdamW)),
+    Limit("model.frozen_precision", ("torch",), lambda s: bool(s.model.frozen_precision)),
+    Limit(
+        "model.trained_precision=bf16", ("torch",), lambda s: s.model.trained_precision != "fp32"
+    ),
+    Limit("train.offload.enabled=True", ("torch",), lambda s: s.train.offload.enabled is True),
+    Limit("train.fused_backward=True", ("torch",), lambda s: s.train.fused_backward),
     Limit("graph.backend=onnxruntime", ("torch",), lambda s: s.graph.backend == "onnxruntime"),
     Limit("train.loss.function", ("torch",), lambda s: bool(s.train.loss.function)),
     Limit(
@@ -147,6 +161,12 @@ def enforce(settings: Settings, engine: str) -> None:
 
 def enforce_model(base: PretrainedModel, engine: str) -> None:
     _require(f"{base.title} models", base.engines, engine)
+    if precision := base.overrides.frozen_precision:
+        if precision not in (choices := get_args(FrozenPrecision)):
+            raise UserError(f"frozen_precision is one of {', '.join(choices)}, not {precision!r}.")
+        _require("frozen_precision", ("torch",), engine)
+        if precision in ("int8", "nf4") and not importlib.util.find_spec("bitsandbytes"):
+            raise UserError(f"frozen_precision={precision} needs `pip install bitsandbytes`.")
 
 
 def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
@@ -154,6 +174,10 @@ def enforce_onnx_runtime(settings: Settings, hardware: Hardware) -> None:
         f"on {hardware.name}: only on a CPU, with --device cpu": hardware.device != "cpu",
         f"model.adapter={settings.model.kind}": not method_for(settings.model).runs_on_onnx_runtime,
         "with model.lora_dropout": bool(settings.model.lora_dropout),
+        "with model.frozen_precision": bool(settings.model.frozen_precision),
+        "with model.trained_precision=bf16": settings.model.trained_precision != "fp32",
+        "with train.offload.enabled=True": settings.train.offload.enabled is True,
+        "with train.fused_backward=True": settings.train.fused_backward,
         "with train.activation_checkpoint.enabled=True": (
             settings.train.activation_checkpoint.enabled is True
         ),

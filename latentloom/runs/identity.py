@@ -60,7 +60,7 @@ _HARMLESS = re.compile(
         | train_micro_batch_size | num_accumulation_steps | global_batch_size | train_iter
         | train_epoch | activation_checkpoint | zero_optimization | rdma_enabled | nccl_\w+
         | evaluation | samples | adapter_files | keep_best | writers | deterministic
-        | dist | input_placement_device | test_micro_batch_size
+        | offload | fused_backward | dist | input_placement_device | test_micro_batch_size
     ) | dataloader\.train\.(
         num_workers | shard_cache_gb | max_bad_share | dataset\[\d+\]\.(
             folo?der_name | \w+_data_root | split | skip_bad | num_class_images | thres

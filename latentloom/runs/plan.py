@@ -38,7 +38,9 @@ class Plan:
     lr_multiplier: int  # what the config's learning rates are multiplied by
     spare_zero_stage: int  # the ZeRO stage that "auto" falls back to if memory runs out
     warnings: tuple[str, ...]  # where the run departs from what the config asked for
-    memory_savings: Sequence[str] = ()  # the fallbacks applied so far because memory ran out
+    offloaded_share: float = 0.0  # the share of the denoiser's frozen blocks that wait in RAM
+    lean_samples: bool = False  # Samples are generated one at a time, and decoded in tiles.
+    memory_savings: Sequence[str] = ()  # the "auto" settings that were changed to fit in memory
 
     @property
     def traits(self) -> EngineTraits:
@@ -75,6 +77,8 @@ def make_plan(
             "model.train_vae trains the VAE's encoder with no reconstruction loss, "
             "so its latents drift away from the decoder."
         )
+    if train.offload.enabled is True and hardware.device == "cpu":
+        warnings.append("train.offload saves no memory on a CPU, where all weights are in RAM.")
     compiled = settings.graph.enabled
     if on_ort := compiled and settings.graph.backend == "onnxruntime":
         capabilities.enforce_onnx_runtime(settings, hardware)
@@ -91,14 +95,15 @@ def make_plan(
     # Stages 1 and 2 shard only the state of trained weights, which is small for an adapter.
     zero_helps = zero.enabled is True or stage == 3 or method_for(settings.model).is_full
     can_record = traits.cuda_graphs and hardware.device == "cuda" and settings.graph.cuda_graphs
-    return Plan(
+    offloaded_share = train.offload.share if train.offload.enabled is True else 0.0
+    plan = Plan(
         engine=engine,
         hardware=hardware,
         ranks=ranks,
         compiled=compiled,
         backend=settings.graph.backend,
-        cuda_graphs=can_record and not obstacle_to_cuda_graphs(settings, ranks),
-        precision="fp32" if on_ort else _precision(train, traits, hardware, compiled, warnings),
+        cuda_graphs=can_record and not obstacle_to_cuda_graphs(settings, ranks, offloaded_share),
+        precision="fp32" if on_ort else _precision(settings, traits, hardware, compiled, warnings),
         zero_stage=stage if zero.enabled is True else 0,
         checkpointed_share=recompute.share if recompute.enabled is True else 0.0,
         micro_batch=micro_batch,
@@ -114,7 +119,10 @@ def make_plan(
         lr_multiplier=micro_batch * ranks * accumulation if train.scale_lr else 1,
         spare_zero_stage=stage if zero_helps else 0,
         warnings=tuple(warnings),
+        offloaded_share=offloaded_share,
     )
+    _check_savings(settings, plan)
+    return plan
 
 
 def steps_by_epochs(train: Train, steps_in_an_epoch: Fraction) -> int:
@@ -147,13 +155,6 @@ def batch_sizes(train: Train, ranks: int) -> tuple[int, int]:
     return found_micro, found_steps
 
 
-def with_smaller_micro_batch(plan: Plan) -> Plan:
-    """The plan with the next smaller micro batch that keeps the global batch, down to 1."""
-    share = plan.micro_batch * plan.accumulation
-    micro = max((size for size in range(1, plan.micro_batch) if share % size == 0), default=1)
-    return replace(plan, micro_batch=micro, accumulation=share // micro)
-
-
 def without(plan: Plan, failure: FastPathFailed) -> tuple[Plan, str]:
     """The plan without the fast path that failed, and a message that says so."""
     if failure.path == "cuda_graphs":
@@ -167,47 +168,51 @@ def without(plan: Plan, failure: FastPathFailed) -> tuple[Plan, str]:
     return plan, f"{line}."
 
 
-def with_less_memory(
-    plan: Plan, train: Train, had_recorded: bool = False
-) -> tuple[Plan, str] | None:
-    """The plan with the cheapest memory saving that "auto" has left, and that saving's name."""
-    saving = _next_auto_setting(plan, train)
-    # The first step, which runs without a CUDA graph, fit in memory. So drop the graphs first.
-    if had_recorded and plan.cuda_graphs:
-        saving = replace(plan, cuda_graphs=False), "no CUDA graphs"
-    if saving is None:
-        return None
-    leaner, name = saving
-    return replace(leaner, memory_savings=(*plan.memory_savings, name)), name
-
-
-def obstacle_to_cuda_graphs(settings: Settings, ranks: int) -> str:
+def obstacle_to_cuda_graphs(settings: Settings, ranks: int, offloaded_share: float) -> str:
     ema = settings.train.ema
     obstacles = {
         "on several ranks": ranks > 1,
         "with this optimizer": not isinstance(settings.optim, AdamW),
         "with an EMA on the CPU": ema.enabled and ema.on_cpu,
+        "with block offload": offloaded_share > 0,
+        f"with {_tensorwise_setting(settings)}": bool(_tensorwise_setting(settings)),
     }
     return next((words for words, holds in obstacles.items() if holds), "")
 
 
-def _next_auto_setting(plan: Plan, train: Train) -> tuple[Plan, str] | None:
-    if plan.zero_stage < plan.spare_zero_stage:
-        plan = replace(plan, zero_stage=plan.spare_zero_stage)
-        return plan, f"ZeRO stage {plan.spare_zero_stage}"
-    if train.train_micro_batch_size == "auto" and plan.micro_batch > 1:
-        plan = with_smaller_micro_batch(plan)
-        return plan, f"micro batch {plan.micro_batch} x accumulation {plan.accumulation}"
-    recompute = train.activation_checkpoint
-    if (
-        recompute.enabled
-        and plan.checkpointed_share < recompute.share
-        and not plan.uses_onnx_runtime
-    ):
-        share = recompute.share if plan.checkpointed_share else recompute.share / 2
-        plan = replace(plan, checkpointed_share=share)
-        return plan, f"activation checkpointing on {share:.0%} of blocks"
-    return None
+def _tensorwise_setting(settings: Settings) -> str:
+    """The setting, if any, under which the optimizer is given one tensor at a time."""
+    if settings.train.fused_backward:
+        return "train.fused_backward"
+    return "model.trained_precision=bf16" if settings.model.trained_precision == "bf16" else ""
+
+
+def _check_savings(settings: Settings, plan: Plan) -> None:
+    train, optim = settings.train, settings.optim
+    if (setting := _tensorwise_setting(settings)) and not optim.is_tensorwise:
+        raise UserError(
+            f"{setting} updates one tensor at a time, which this optimizer may not allow. Use "
+            "--optimizer adamw, adamw8bit, adafactor or lion."
+        )
+    if train.fused_backward:
+        needs_all_gradients = {
+            "gradient clipping. Set optim.params.clip_grad_max_norm=None": (
+                optim.params.clip_grad_max_norm is not None
+            ),
+            "gradient accumulation. Set train.num_accumulation_steps=1, and give a micro batch "
+            "size": plan.accumulation > 1 or train.train_micro_batch_size == "auto",
+            "fp16's loss scaling. Use bf16, or set train.amp.enabled=False": (
+                plan.precision == "fp16"
+            ),
+        }
+        if found := next((words for words, holds in needs_all_gradients.items() if holds), None):
+            raise UserError(
+                f"train.fused_backward never holds all gradients, so it cannot have {found}."
+            )
+    if plan.offloaded_share and method_for(settings.model).is_full:
+        raise UserError("train.offload moves frozen blocks, and full training has none.")
+    if plan.offloaded_share and plan.spare_zero_stage == 3:
+        raise UserError("train.offload and ZeRO stage 3 both move the frozen weights. Choose one.")
 
 
 def _warmup(train: Train, steps: int) -> int:
@@ -222,8 +227,24 @@ def _exact(number: float) -> Fraction:
 
 
 def _precision(
-    train: Train, traits: EngineTraits, hardware: Hardware, compiled: bool, warnings: list[str]
+    settings: Settings,
+    traits: EngineTraits,
+    hardware: Hardware,
+    compiled: bool,
+    warnings: list[str],
 ) -> Precision:
+    train = settings.train
+    if settings.model.trained_precision == "bf16":
+        if not train.amp.enabled or train.amp.dtype == "fp16":
+            raise UserError(
+                "model.trained_precision=bf16 also computes in bf16. Set train.amp.enabled=True "
+                "and train.amp.dtype=bf16."
+            )
+        if not hardware.has_bf16 and hardware.device != "cpu":
+            raise UserError(f"model.trained_precision is bf16, which {hardware.name} lacks.")
+        if not hardware.has_bf16:
+            warnings.append("This CPU has no native bf16, and emulating it is slow.")
+        return "bf16"
     if not train.amp.enabled:
         return "fp32"
     wanted = train.amp.dtype
@@ -256,4 +277,6 @@ def _obstacle_to_zero(
         return f"{traits.title}'s ZeRO aborts on CPU ranks"
     if compiled and settings.graph.backend == "onnxruntime":
         return "ONNX Runtime needs whole weights"
+    if setting := _tensorwise_setting(settings):
+        return f"{setting} needs whole weights"
     return "" if isinstance(settings.optim, AdamW) else "only latentloom's AdamW can be sharded"

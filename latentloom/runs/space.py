@@ -13,8 +13,9 @@ _FP32 = 4
 def check_space(job: Job) -> None:
     """Refuse a run that the disk cannot hold. Checkpoints that it will delete count as free."""
     train, plan, base = job.settings.train, job.plan, job.base
-    trained = _FP32 * job.method.parameter_count(base)
-    checkpoint = trained * (4 if train.ema.enabled else 3)
+    count = job.method.parameter_count(base)
+    trained = count * (2 if job.settings.model.trained_precision == "bf16" else _FP32)
+    checkpoint = trained + count * (job.settings.optim.state_bytes + _FP32 * train.ema.enabled)
     files = job.timeline.most_times(train.adapter_files) if train.adapter_files.enabled else 0
     periodic = (plan.steps - 1) // plan.save_period + max(0, files - 1)
     # One extra, because the newest checkpoint is written before the oldest is pruned.

@@ -18,6 +18,7 @@ class Stream(enum.IntEnum):
     MIX = 8
     REPLACEMENT = 9
     DROPOUT = 10
+    ROUNDING = 11
 
 
 def generator(seed: int, stream: Stream, *position: int) -> np.random.Generator:

@@ -1,6 +1,7 @@
 """Encode a run's image folders before the model loads, so the two never share the device."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 
 from latentloom.data.batches import Batches
@@ -17,39 +18,58 @@ from latentloom.weights.files import Array
 # After this many epochs, every view has almost certainly occurred. Any other view is encoded when
 # it is first needed.
 EPOCHS_AHEAD = 100
+# One text encoder's outputs wait in RAM for the next one's. Captions are taken in rounds that keep
+# those outputs below this size.
+_TEXT_BYTES = 2**31
 Load = Callable[[], Array | Unencoded]
 
 
-def fill(batches: Batches, corpus: Corpus, positions: range, group: CacheGroup) -> None:
-    """Encode this rank's share of the missing entries that its group needs at `positions`."""
+def fill(
+    batches: Batches, corpus: Corpus, positions: range, group: CacheGroup, prompts: Sequence[str]
+) -> None:
+    """Encode `prompts`, and this rank's share of what its group needs at `positions`."""
     encodings, search = batches.encodings, _Search(batches, corpus)
-    if not (encodings.encoded and search.unsettled):
+    if not encodings.encoded:
         return
-    for position in group.counted(positions, len(positions), "Looking through the cache"):
-        if position % group.of_ranks in group.members:
-            for row in batches.rows.at(position):
-                search.see(row)
-        if not search.unsettled:
-            break
+    if search.unsettled:
+        for position in group.counted(positions, len(positions), "Looking through the cache"):
+            if position % group.of_ranks in group.members:
+                for row in batches.rows.at(position):
+                    search.see(row)
+            if not search.unsettled:
+                break
     # Divide the work by key, not by list index. Another rank may have started to fill the cache, so
     # the ranks' lists can differ.
-    missing = [load for key, load in sorted(search.wanted.items()) if group.has_turn(key)]
-    items = ahead(_attempt, missing, corpus.loader.num_workers)
-    for item in group.counted(items, len(missing), "Encoding for the cache"):
+    images = [load for key, load in sorted(search.images.items()) if group.has_turn(key)]
+    captions = [text for key, text in sorted(search.captions.items()) if group.has_turn(key)]
+    items = ahead(_attempt, images, corpus.loader.num_workers)
+    for item in group.counted(items, len(images), "Encoding images for the cache"):
         if item is not None:
             encodings.complete(item)
+    captions += prompts
+    encoded = _encode_captions(batches, captions)
+    for _ in group.counted(encoded, len(captions), "Encoding captions for the cache"):
+        pass
     encodings.release()
+
+
+def _encode_captions(batches: Batches, captions: Sequence[str]) -> Iterator[Array]:
+    at_once = _TEXT_BYTES // (4 * math.prod(batches.base.text_shape))
+    for first in range(0, len(captions), at_once):
+        texts = map(batches.text, captions[first : first + at_once])
+        missing = {text.key: text for text in texts if isinstance(text, Unencoded)}
+        yield from batches.encodings.complete_captions(list(missing.values()))
 
 
 class _Search:
     """Finds the cache entries that are needed and missing.
 
-    A sample is settled once each of its possible views and captions is cached or in `wanted`. Its
+    A sample is settled once each of its possible views and captions is cached or listed. Its
     later rows then need no random draws, so searching a full cache takes only one epoch.
     """
 
     def __init__(self, batches: Batches, corpus: Corpus) -> None:
-        self._batches, self.wanted = batches, dict[str, Load]()
+        self._batches, self.images, self.captions = batches, dict[str, Load](), dict[str, str]()
         self._lacking: dict[object, tuple[dict[View, str], set[str]]] = {}
         self._text_key = cache(lambda caption: batches.text_key(batches.tokenizer(caption)))
         self.unsettled = sum(
@@ -73,10 +93,10 @@ class _Search:
             return
         views, texts = self._lacking[sample]
         if views and (key := views.pop(row.view(survey.facts(row.sample).size), None)):
-            self.wanted.setdefault(key, partial(batches.pixels_or_latent, row))
+            self.images.setdefault(key, partial(batches.pixels_or_latent, row))
         if texts and (caption := row.caption(own)) in texts:
             texts.remove(caption)
-            self.wanted[self._text_key(caption)] = partial(batches.text, caption)
+            self.captions[self._text_key(caption)] = caption
         self.unsettled -= not (views or texts)
 
     def _views(self, row: Row, facts: Facts) -> dict[View, str]:

@@ -14,6 +14,7 @@ from latentloom.runs.job import Job
 from latentloom.system.errors import UserError
 from latentloom.training.cache_filling import EPOCHS_AHEAD, fill
 from latentloom.training.cache_sharing import CacheGroup
+from latentloom.weights.files import Array
 
 # The share of bad samples is computed over at least this many samples. Otherwise one early bad
 # sample would end the run.
@@ -26,14 +27,23 @@ class DataLoader:
     def __init__(self, job: Job, rank: int) -> None:
         self._job, self.rank = job, rank
         self._batches = job.batches(lambda: engines.encoders(job))
-        self._rows = 0
+        self._rows, self._prompts = 0, dict[str, Array]()
         self.bad_samples = 0  # counted over all ranks, since the run started or resumed
 
     def fill_cache(self) -> None:
         job, plan = self._job, self._job.plan
         span = range(job.first_step * plan.global_batch, plan.steps * plan.global_batch)
         ahead = span[: EPOCHS_AHEAD * len(job.corpus)]
-        fill(self._batches, job.corpus, ahead, CacheGroup.of(self.rank, plan.ranks))
+        prompts = self._sample_texts() if plan.traits.samples_live else []
+        fill(self._batches, job.corpus, ahead, CacheGroup.of(self.rank, plan.ranks), prompts)
+        # These are held in memory, so that no encoder is loaded again if the cache drops them.
+        encodings = self._batches.encodings
+        self._prompts = {text: encodings.complete(self._batches.text(text)) for text in prompts}
+        encodings.release()
+
+    def prompt(self, text: str) -> Array:
+        """A sample prompt as the engine takes it: encoded if the model has no text encoder."""
+        return self._prompts[text] if text in self._prompts else self._batches.tokenizer(text)
 
     def batches(self, engine: Engine) -> Iterator[Batch]:
         self._report_encoded(engine)  # This also waits for the other ranks to fill their share.
@@ -54,6 +64,11 @@ class DataLoader:
         places = positions(step, self._job.plan.global_batch, 0, 1)
         rows = (row for position in places for row in self._batches.rows.at(position))
         return list(dict.fromkeys(row.images.source.name(row.sample) for row in rows))
+
+    def _sample_texts(self) -> list[str]:
+        job = self._job
+        takes_part = job.sample_prompts and (self.rank == 0 or job.plan.zero_stage)
+        return [job.settings.train.samples.negative_prompt, *job.sample_prompts] * bool(takes_part)
 
     def _training_batches(self, engine: Engine) -> Iterator[Batch]:
         job = self._job

@@ -13,14 +13,14 @@ from latentloom.system.errors import is_out_of_memory
 from latentloom.system.json_files import add_record, keep_records, read_records
 from latentloom.training import adapter_files, keeping_best
 from latentloom.training.data_loader import DataLoader
-from latentloom.training.samples import as_grid, generate_samples
+from latentloom.training.samples import Rows, as_grid, generate_samples
 from latentloom.training.writers import Writer
 
 log = logging.getLogger(__name__)
 
 
 class Evaluator:
-    """Every rank calls the evaluator. Only rank 0 generates samples and writes files."""
+    """Every rank calls the evaluator. Only rank 0 writes files."""
 
     def __init__(
         self, job: Job, engine: Engine, data_loader: DataLoader, writers: Sequence[Writer]
@@ -31,7 +31,7 @@ class Evaluator:
             data_loader,
             writers,
         )
-        keep_best = job.settings.train.keep_best
+        self._is_lean, keep_best = job.plan.lean_samples, job.settings.train.keep_best
         self._metric, self._keeper = keep_best.enabled and keep_best.metric, None
         # Drop the results from the checkpoint onward, because they will be computed again.
         if data_loader.rank == 0:
@@ -99,14 +99,10 @@ class Evaluator:
 
     def _generate(self, steps: int) -> None:
         self._engine.release_memory()
-        weights, file = self._engine.weights(), self._job.folder.grid(steps)
+        rows, file = self._samples(), self._job.folder.grid(steps)
         if self._data_loader.rank != 0:
             return
-        try:
-            rows = generate_samples(self._job, weights)
-        except (MemoryError, RuntimeError) as error:
-            if not is_out_of_memory(repr(error)):
-                raise
+        if not rows:
             log.warning("No samples after %d steps: generating them ran out of memory.", steps)
             return
         if self._keeper and self._metric == "scores":
@@ -117,6 +113,22 @@ class Evaluator:
         log.info("Samples after %d steps: %s", steps, file)
         for writer in self._writers:
             writer.image(steps, grid)
+
+    def _samples(self) -> Rows:
+        plan = self._job.plan
+        while True:
+            try:
+                prompt_of = self._data_loader.prompt
+                return generate_samples(self._job, self._engine, prompt_of, self._is_lean)
+            except (MemoryError, RuntimeError) as error:
+                # Under ZeRO the ranks generate together, so one cannot start again by itself.
+                is_together = plan.traits.samples_live and plan.zero_stage
+                if is_together or not is_out_of_memory(repr(error)):
+                    raise
+            if self._is_lean or not plan.traits.samples_live:
+                return []
+            self._is_lean = True
+            log.warning("Out of memory. Generating samples one at a time, decoded in tiles.")
 
 
 def lacks_last_evaluation(job: Job) -> bool:

@@ -22,7 +22,7 @@ from latentloom.families import hub
 from latentloom.families.pretrained import FastPath, PretrainedModel
 from latentloom.families.registry import find_model
 from latentloom.inference.generator import check_scheduler
-from latentloom.runs import capabilities, identity, memory_plan
+from latentloom.runs import capabilities, identity
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.job import Job
 from latentloom.runs.plan import make_plan
@@ -94,8 +94,7 @@ def with_start(job: Job, resume: bool, allowed: Collection[str] = ()) -> Job:
                 f"for {job.plan.steps}. Raise train.train_iter, or export that checkpoint."
             )
         warnings = (*job.plan.warnings, *(f"Resuming although {change}." for change in changes))
-        job = dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
-        return job.replanned(**memory_plan.recall(job))
+        return dataclasses.replace(job.replanned(warnings=warnings), resume_from=checkpoint)
     if path := job.settings.train.load_weight:
         checkpoint = Checkpoint.open(Path(path))
         remedy = "Match these keys, or export it and pass that to --model"

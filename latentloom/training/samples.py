@@ -1,24 +1,30 @@
-"""Generate a grid of samples from the current weights, with a second copy of the model."""
+"""Generate a grid of samples from the current weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from PIL import Image
 
+from latentloom.engines.interface import Engine
 from latentloom.evaluation.saved_run import sampling_of
-from latentloom.inference.generator import ImageGenerator
+from latentloom.inference.generator import Sampler
 from latentloom.runs.job import Job
 from latentloom.weights.files import Array
 
 Rows = Sequence[Sequence[Image.Image]]
 
 
-def generate_samples(job: Job, weights: Mapping[str, Array]) -> Rows:
-    """A row for each prompt, with an image for each seed."""
-    samples, patch = job.settings.train.samples, job.method.patch(weights, "The run")
-    base, device = job.base.with_sampler(samples.sampler), job.plan.hardware.device
-    generator = ImageGenerator(base, patch, safety_checker=False, eager=True, device=device)
-    seeds, how = range(samples.seed, samples.seed + samples.num), sampling_of(job.settings)
-    return [list(generator.generate(prompt, seeds, how)) for prompt in job.sample_prompts]
+def generate_samples(
+    job: Job, engine: Engine, prompt_of: Callable[[str], Array], lean: bool
+) -> Rows:
+    """A row for each prompt, with an image for each seed. Every rank must call this."""
+    samples, how = job.settings.train.samples, sampling_of(job.settings)
+    base = job.base.with_sampler(samples.sampler)
+    if (pipeline := engine.pipeline(base, in_tiles=lean)) is None:
+        return []
+    sampler, how = Sampler(base, pipeline, prompt_of), replace(how, batch_size=1) if lean else how
+    seeds = range(samples.seed, samples.seed + samples.num)
+    return [list(sampler.generate(prompt, seeds, how)) for prompt in job.sample_prompts]
 
 
 def as_grid(rows: Rows) -> Image.Image:

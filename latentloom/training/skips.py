@@ -18,11 +18,13 @@ class Skips:
 
     def record(self, step: int, outcome: Outcome) -> bool:
         """Record a step. Returns whether it was skipped, other than for a routine overflow."""
-        self._in_a_row = 0 if outcome.applied else self._in_a_row + 1
+        # A fused backward pass cannot skip a step. It drops the gradients that are not finite.
+        is_whole = outcome.applied and math.isfinite(outcome.gradient_norm or 0)
+        self._in_a_row = 0 if is_whole else self._in_a_row + 1
         while self.recent and self.recent[0] <= step - OF_LAST:
             self.recent.popleft()
         is_routine = self._is_fp16 and math.isfinite(outcome.loss)
-        if outcome.applied or (is_routine and self._in_a_row <= OVERFLOWS_IN_A_ROW):
+        if is_whole or (is_routine and self._in_a_row <= OVERFLOWS_IN_A_ROW):
             return False
         self.recent.append(step)
         return True

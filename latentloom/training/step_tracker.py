@@ -83,7 +83,8 @@ class StepTracker:
             )
         if self._skips.record(entry.step, outcome):
             if self._progress:
-                log.warning("Skipped step %d: its loss or gradient is not finite.", done)
+                what = "part of step" if outcome.applied else "step"
+                log.warning("Skipped %s %d: its loss or gradient is not finite.", what, done)
             if self._skips.are_too_many:
                 raise self._diverged()
 

@@ -1,6 +1,7 @@
 """Choosing a device, and naming a GPU that cannot be used. Stand-ins answer for the driver."""
 
 import os
+from types import SimpleNamespace
 
 import pytest
 from harness import ENGINE, PROMPT, job_for, put
@@ -103,6 +104,8 @@ def cards(monkeypatch):
         monkeypatch.setattr(cuda, "device_count", lambda: len(capabilities))
         monkeypatch.setattr(cuda, "get_device_capability", capabilities.__getitem__)
         monkeypatch.setattr(cuda, "get_device_name", "Card {}".format)
+        properties = SimpleNamespace(total_memory=2**33)
+        monkeypatch.setattr(cuda, "get_device_properties", lambda _: properties, raising=False)
         monkeypatch.setattr(cuda, "get_arch_list", lambda: TORCH, raising=False)
 
     return of

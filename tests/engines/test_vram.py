@@ -80,6 +80,25 @@ def test_loading_takes_no_more_than_it_keeps_and_the_run_fits(
     # Frozen weights take two bytes. Trained ones take four, and so does each of their moments.
     assert loaded == pytest.approx(weights * (2 if recipe == "lora" else 12), rel=0.02)
     assert loading < loaded + 0.1 < training and max(encoding, training) < most
+    # The planner has fake tensors of its own.
+    assert engines.tracer(job).training(job).training / 2**30 == pytest.approx(training, rel=0.01)
+
+
+def test_offloaded_blocks_never_all_reach_the_device(weightless, photos, monkeypatch):
+    from fake_vram import DEVICE, counting
+    from rehearsal import GPU, rehearse
+
+    words = EAGER, "train.offload.enabled=True", "model.frozen_precision=int8"
+    flags = dict(model=weightless("sd15"), size=256, hardware=GPU, data=photos, prompt=PROMPT)
+    job = job_for("lora", *words, **flags)
+    rehearse(monkeypatch, DEVICE)
+    with counting() as vram:
+        engine = engines.create(job, 0)
+        for step in range(2):
+            engine.step(batches_of(job).at([step]))
+        peak = vram.peak()
+    traced = engines.tracer(job).training(job)
+    assert traced.training / 2**30 == pytest.approx(peak, rel=0.1) and peak < traced.host / 2**30
 
 
 @pytest.mark.parametrize("name", ["sd15", "sdxl"])

@@ -266,7 +266,14 @@ def test_a_run_s_vae_and_tokenizer_reach_its_samples_and_exports(model, families
         "--size=16",
         EAGER,
     )
-    words += *own, *watched, "train.train_iter=1", "--out=run", "--resume"
+    words += (
+        *own,
+        *watched,
+        "train.amp.enabled=False",
+        "train.train_iter=1",
+        "--out=run",
+        "--resume",
+    )
     assert "cannot hold one" in latentloom(*words, cwd=tmp_path).stdout
 
     assert main(["export", str(tmp_path / "run"), "--merge", f"--out={tmp_path / 'merged'}"]) == 0

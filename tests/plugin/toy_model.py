@@ -63,8 +63,11 @@ class ToyModel(FamilyModel):
     def normalize(self, latents):
         return 2 * latents - 1
 
-    def encode_text(self, encoders, tokens):
-        return encoders[0](tokens)
+    def run_text_encoder(self, component, encoder, tokens):
+        return (encoder(tokens),)
+
+    def decode(self, vae, latents):
+        return vae.decoder(latents)
 
     def predict(self, denoiser, noisy, timestep, conditions):
         return denoiser(noisy, timestep, conditions["text"], conditions["text_mask"])
@@ -78,7 +81,8 @@ class ToyModel(FamilyModel):
             conditions = {
                 name: torch.stack([torch.tensor(x[name][1]) for x in rows]) for name in rows[0]
             }
-            conditions["text"] = components["text_encoder"](conditions["text"])
+            if "text_encoder" in components:
+                conditions["text"] = components["text_encoder"](conditions["text"])
             for step in range(num_inference_steps):
                 time = torch.full([len(latents)], 1 - step / num_inference_steps)
                 velocity = self.predict(components["transformer"], latents, time, conditions)

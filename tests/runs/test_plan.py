@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from latentloom import UserError, load_config
 from latentloom.config.files import resolve
 from latentloom.config.settings import check
-from latentloom.runs.plan import make_plan, with_less_memory
+from latentloom.runs.plan import make_plan
+from latentloom.runs.savings import with_less_memory
 from latentloom.system.devices import Hardware
 
 BF16_CPU = Hardware("cpu", "CPU", has_bf16=True)
@@ -79,9 +80,9 @@ def test_oneflow_shards_on_gpus_and_warns_once_on_cpu_ranks():
 
 def test_auto_starts_fastest_and_gives_up_the_cheapest_first():
     words = ("train.train_micro_batch_size=auto", "train.global_batch_size=8")
-    train = check(resolve(load_config("dreambooth", words))).train
+    settings = check(resolve(load_config("dreambooth", words)))
     steps = [plan(*words, hardware=NEW_GPU, ranks=2)]
-    while leaner := with_less_memory(steps[-1], train):
+    while leaner := with_less_memory(steps[-1], settings):
         steps.append(leaner[0])
     found = [(step.zero_stage, step.micro_batch, step.checkpointed_share) for step in steps]
     assert found == [(0, 4, 0), (2, 4, 0), (2, 2, 0), (2, 1, 0), (2, 1, 0.5), (2, 1, 1)]
@@ -90,14 +91,14 @@ def test_auto_starts_fastest_and_gives_up_the_cheapest_first():
 def test_zero_stage_2_is_no_remedy_for_a_lora():
     settings = check(resolve(load_config("lora")))
     first = make_plan(settings, "torch", NEW_GPU, 4, 5)
-    leaner, _ = with_less_memory(first, settings.train)
+    leaner, _ = with_less_memory(first, settings)
     assert (leaner.zero_stage, leaner.checkpointed_share) == (0, 0.5)
 
 
 def test_cuda_graphs_go_first_only_if_an_unrecorded_step_has_fitted():
     settings = check(resolve(load_config("lora")))
     first = make_plan(settings, "torch", NEW_GPU, 1, 5)
-    early, late = (with_less_memory(first, settings.train, had)[0] for had in (False, True))
+    early, late = (with_less_memory(first, settings, had)[0] for had in (False, True))
     assert (early.cuda_graphs, early.checkpointed_share) == (True, 0.5)
     assert (late.cuda_graphs, late.checkpointed_share) == (False, 0)
 

@@ -37,6 +37,17 @@ METHODS = {
     "full": ("dreambooth", *EMA, "optim.lr=1e-3", f"graph.enabled={ENGINE == 'oneflow'}"),
     "lora": ("lora", "model.train_text_encoder=True", EAGER),
 }
+SAVINGS = {
+    "quantized-offloaded": ("lora", "model.frozen_precision=nf4", "train.offload.enabled=True"),
+    "bf16-8bit-fused": (
+        *("dreambooth", *EMA, "--optimizer=adamw8bit", "model.trained_precision=bf16"),
+        *("train.fused_backward=True", "optim.params.clip_grad_max_norm=None"),
+    ),
+    "int8": ("lora", "model.frozen_precision=int8", "model.train_text_encoder=True"),
+    "fp8": ("boft", "model.frozen_precision=fp8"),
+    "bf16": ("dreambooth", "model.trained_precision=bf16"),
+    "bf16-factored": ("dreambooth", "--optimizer=adafactor", "model.trained_precision=bf16"),
+}
 
 
 def freeze_in_a_save(job, out):
@@ -71,6 +82,29 @@ def test_a_killed_run_ends_with_the_same_bytes(method, tiny_flags, tmp_path):
     assert metrics(out, "iteration") == list(range(40)) and metrics(out) == metrics(unbroken)
     assert len(stored(out)) >= 4 and stored(out) == stored(unbroken)
     assert sorted(os.listdir(out)) == sorted(os.listdir(unbroken))
+
+
+@pytest.mark.engine("torch")
+@pytest.mark.parametrize("saving", [*[*SAVINGS][:2], *map(slow, [*SAVINGS][2:])])
+def test_a_killed_run_that_saves_memory_ends_with_the_same_bytes(saving, tiny_flags, tmp_path):
+    """Only the killed run generates samples, which must change nothing either."""
+    words = "train", *SAVINGS[saving], *tiny_flags, *SAVE_OFTEN, EAGER, "--steps=14", "--resume"
+    latentloom(*words, "--out", unbroken := tmp_path / "unbroken")
+    words += "--sample-prompt=a", "train.samples.steps=1", "train.samples.period=4"
+    job = Started(*words, "--out", out := tmp_path / "killed")
+    job.wait_until(lambda: steps_logged(out) >= 5, pause=0.002)
+    for pid in (victims := [job.pid, *job.ranks]):
+        os.kill(pid, signal.SIGKILL)
+    assert job.finish(-signal.SIGKILL) and have_ended(victims) and steps_logged(out) < 14
+    assert "resuming after" in latentloom(*words, "--out", out).stdout
+    assert metrics(out) == metrics(unbroken) and stored(out) == stored(unbroken)
+
+
+@pytest.mark.engine("torch")
+def test_another_frozen_precision_is_another_run(tiny_flags, tmp_path, refusal):
+    words = "train", "lora", *tiny_flags, EAGER, "--steps=1", "--resume", f"--out={tmp_path}/run"
+    latentloom(*words, "model.frozen_precision=int8")
+    assert "model.frozen_precision was 'int8' and is now None" in refusal(*words)
 
 
 @slow_on_oneflow

@@ -109,6 +109,25 @@ def test_each_recipe_learns_the_subject(recipe, trained, draw):
 
 @pytest.mark.engine("torch")
 @pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp8", "int8", "nf4"])
+def test_a_lora_from_a_quantized_base_draws_the_subject_on_the_plain_one(precision, trained, draw):
+    offload = f"train.offload.enabled={precision == 'int8'}"
+    export = trained("lora", f"model.frozen_precision={precision}", offload)
+    assert np.mean(list(map(is_subject, draw("@demo", [PROMPT], 16, export)[0]))) >= 0.75
+
+
+@pytest.mark.engine("torch")
+@pytest.mark.slow
+@pytest.mark.parametrize("optimizer", ["adamw8bit", "adafactor"])
+def test_full_training_in_less_memory_learns_the_subject(optimizer, trained, draw):
+    fused = "train.fused_backward=True", "optim.params.clip_grad_max_norm=None"
+    words = "model.trained_precision=bf16", "train.amp.enabled=True", f"--optimizer={optimizer}"
+    export = trained("dreambooth", *words, *fused)
+    assert np.mean(list(map(is_subject, draw(export, [PROMPT], 16)[0]))) >= 0.75
+
+
+@pytest.mark.engine("torch")
+@pytest.mark.slow
 def test_textual_inversion_learns_the_subject_as_far_as_the_frozen_model_can_draw_it(trained, draw):
     """It has never seen orange or cyan, so the shades are often off."""
     learned = draw("@demo", ["a photo of <subject>"], 16, trained("textual_inversion"), 5)[0]

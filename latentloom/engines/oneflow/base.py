@@ -7,9 +7,10 @@ import oneflow as flow
 
 from latentloom.config.optimizer import AdamW
 from latentloom.data.batches import Batch
-from latentloom.engines.interface import Outcome, Pending
+from latentloom.engines.interface import Generate, Outcome, Pending
 from latentloom.engines.oneflow.ema import EMA
 from latentloom.engines.oneflow.placement import Placement
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs.job import Job
 from latentloom.runs.state import MOMENTS, TrainedState
 from latentloom.weights.files import Array
@@ -56,6 +57,16 @@ class OneFlowEngine(ABC):
 
     def weights(self) -> dict[str, Array]:
         return {name: self._placement.gathered(p) for name, p in self._trained.items()}
+
+    def pipeline(self, base: PretrainedModel, in_tiles: bool) -> Generate | None:
+        """A second copy of the model, because the graph's own cannot run outside of it."""
+        from latentloom.engines.oneflow.pipeline import Pipeline
+
+        weights, device = self.weights(), self._job.plan.hardware.device
+        if flow.env.get_rank():
+            return None
+        patch = self._job.method.patch(weights, "The run")
+        return Pipeline(cast(Any, base), patch, None, False, True, device)
 
     def gather(self, *numbers: int) -> list[list[int]]:
         return self._placement.gather(*numbers)

@@ -16,6 +16,7 @@ def tune_attention(unet: nn.Module, on_cpu: bool) -> None:
             layers = _on_one_input(attention)
             bases = [getattr(layer, "base", layer) for layer in layers]
             is_plain = {type(layer) for layer in layers} in ({nn.Linear}, {LoraLayer})
+            is_plain = is_plain and type(bases[0]) is nn.Linear
             # Fusing trained weights copies them in every pass. That pays off only if they have to
             # be cast as well.
             joins = is_plain and bases[0].bias is None

@@ -7,6 +7,7 @@ import torch
 from torch.optim.sgd import sgd
 
 from latentloom.engines.pytorch import sharding
+from latentloom.engines.pytorch.arrays import as_tensor
 from latentloom.system.devices import Kind
 from latentloom.weights.files import Array
 
@@ -19,13 +20,14 @@ class EMA:
         saved: Mapping[str, Array] | None,
         kind: Kind,
     ) -> None:
-        self._trained, self._is_fused = trained, kind == "cuda" and not on_cpu
+        is_fp32 = all(parameter.dtype == torch.float32 for parameter in trained.values())
+        self._trained, self._is_fused = trained, kind == "cuda" and is_fp32 and not on_cpu
         self.tensors = {}
         for name, parameter in trained.items():
-            start = (
-                sharding.placed_like(parameter, torch.tensor(saved[name])) if saved else parameter
-            )
-            local = sharding.local(start.detach())
+            start = parameter.detach().float()
+            if saved:
+                start = sharding.placed_like(start, as_tensor(saved[name]))
+            local = sharding.local(start)
             self.tensors[name] = local.to("cpu" if on_cpu else local.device, copy=True)
 
     def update(self, share: torch.Tensor, skips: torch.Tensor) -> None:
@@ -50,4 +52,4 @@ class EMA:
             step = float(share)
             # Update one tensor at a time, so that there is never a second copy of all weights.
             for average, weight in zip(averages, weights, strict=True):
-                average.lerp_(weight.to(average.device), step)
+                average.lerp_(weight.to(average.device).float(), step)

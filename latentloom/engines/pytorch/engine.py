@@ -1,8 +1,9 @@
 """One optimizer step in PyTorch."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,16 +11,23 @@ import torch
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import Outcome, Pending
 from latentloom.engines.pytorch import compiling, meter, ranks, sharding, tuning
+from latentloom.engines.pytorch.arrays import as_array
 from latentloom.engines.pytorch.checkpointing import checkpoint_blocks
 from latentloom.engines.pytorch.cuda_graphs import CudaGraphRunner
+from latentloom.engines.pytorch.fused_backward import FusedStepper
 from latentloom.engines.pytorch.hardware import DTYPES
+from latentloom.engines.pytorch.inference_loading import load_encoder
+from latentloom.engines.pytorch.live_pipeline import LivePipeline
+from latentloom.engines.pytorch.offload import Offloader
 from latentloom.engines.pytorch.onnx_runtime import route_through_onnx_runtime
+from latentloom.engines.pytorch.placement import Placement
 from latentloom.engines.pytorch.runtime import CudaRuntime, Runtime, claim
 from latentloom.engines.pytorch.stepper import Stepper
-from latentloom.model.building import build_model
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.model.encoders import FrozenEncoders
 from latentloom.runs.job import Job
 from latentloom.runs.state import TrainedState
+from latentloom.system.devices import DEVICES
 from latentloom.weights.files import Array
 from latentloom.weights.lazy import LazyArrays
 
@@ -32,7 +40,8 @@ class TorchEngine:
         self._plan, self._rank, self._runtime = plan, rank, runtime
         self._ranks = ranks.Ranks(plan)
 
-        self.model = build_model(job)
+        placement = Placement(job, device)
+        self.model = placement.model
         for note in tuning.tune(self.model, job, runtime):
             if rank == 0:
                 log.info("%s", note)
@@ -40,17 +49,25 @@ class TorchEngine:
             route_through_onnx_runtime(self.model.denoiser)
         elif plan.compiled:
             compiling.compile_model(self.model, job, runtime.compiler)
+        recomputed = self.model.costliest_blocks(plan.checkpointed_share) + placement.offloaded
+        self.offloader = Offloader(placement.offloaded, runtime)
         # Checkpointing wraps the compiled code. Inside compiled code, PyTorch would save and
         # restore the random generator's state for attention, which does not work while recording a
         # CUDA graph.
-        checkpoint_blocks(self.model.costliest_blocks(plan.checkpointed_share))
-        self._loss = sharding.distribute(self.model, plan, device)
-        self._trained = self.model.trained()
-        self._stepper = Stepper(job, self._trained, device)
+        checkpoint_blocks(list(dict.fromkeys(recomputed)))
+        is_fused = job.settings.train.fused_backward
+        self._loss = self.model if is_fused else sharding.distribute(self.model, plan, device)
+        placement.load_shards()
+        self._trained = trained = self.model.trained()
+        self._stepper = (
+            FusedStepper(job, trained, device, self._ranks)
+            if is_fused
+            else Stepper(job, trained, device)
+        )
 
         self._total = torch.zeros((), device=device)  # the loss of the micro batches so far
         self._report = torch.zeros(3, device=device)  # the loss, 1 if applied, the gradient norm
-        self._has_loose_buckets = plan.ranks > 2 and not plan.zero_stage
+        self._has_loose_buckets = plan.ranks > 2 and not (plan.zero_stage or is_fused)
         self._tunes_memory = job.settings.graph.tuned and plan.hardware.device == "cpu"
         self._graph_runner = None
         if plan.cuda_graphs and isinstance(runtime, CudaRuntime):
@@ -83,15 +100,15 @@ class TorchEngine:
 
     def loss(self, batch: Batch) -> float:
         self.release_memory()
-        # Compiling every block again for no-grad mode would take more time than it saves.
-        eager, averaged = (
-            torch.compiler.set_stance("force_eager"),
-            self._stepper.optimizer.for_use(),
-        )
-        with torch.no_grad(), eager, averaged, self._autocast():
+        with self._evaluating(), self._autocast():
             losses = [self.model(*self._sent(piece)) for piece in self._staged(batch)]
-        sharding.reshard(self.model)
         return float(self._ranks.mean(torch.stack(losses).mean()))
+
+    def pipeline(self, base: PretrainedModel, in_tiles: bool) -> LivePipeline | None:
+        if self._rank and not self._plan.zero_stage:
+            return None
+        device = self._runtime.device
+        return LivePipeline(self.model, base, device, in_tiles, self._evaluating, self._autocast)
 
     def gather(self, *numbers: int) -> list[list[int]]:
         return self._ranks.gather(*numbers)
@@ -126,8 +143,13 @@ class TorchEngine:
             work(*map(self._sent, staged))
 
     def _train_on(self, batch: Batch) -> None:
-        self._accumulate(batch)
-        self._apply()
+        if isinstance(self._stepper, FusedStepper):
+            with self._autocast():
+                loss = self._loss(*batch)
+            self._report.copy_(torch.stack(self._stepper.backward(loss)))
+        else:
+            self._accumulate(batch)
+            self._apply()
 
     def _accumulate(self, piece: Batch) -> None:
         with self._autocast():
@@ -156,6 +178,14 @@ class TorchEngine:
         self._stepper.forget_gradients()
         self._has_loose_buckets = False
 
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        # Compiling every block again for no-grad mode would take more time than it saves.
+        eager = torch.compiler.set_stance("force_eager")
+        with torch.no_grad(), eager, self._stepper.optimizer.for_use():
+            yield
+        sharding.reshard(self.model)
+
     def _autocast(self) -> AbstractContextManager[Any]:
         kind, precision = self._runtime.device.type, self._plan.precision
         return torch.autocast(kind, DTYPES[precision], precision != "fp32", False)
@@ -179,16 +209,16 @@ class TorchEngine:
                 piece = sharding.joined_like(sharded_like[name], tensor) if sharded_like else tensor
                 gathered = sharding.gathered(piece.detach())
                 if self._rank == 0:
-                    arrays[name] = gathered.cpu().numpy()
+                    arrays[name] = as_array(gathered)
             return arrays
         return _left_in_place({name: sharding.local(x.detach()) for name, x in tensors.items()})
 
 
 def _left_in_place(tensors: Mapping[str, torch.Tensor]) -> LazyArrays:
     """Copy tensors to the host lazily, one at a time. For SDXL, all of them would take 29 GiB."""
-    kinds = {x.dtype: torch.empty(0, dtype=x.dtype).numpy().dtype for x in tensors.values()}
+    kinds = {x.dtype: as_array(torch.empty(0, dtype=x.dtype)).dtype for x in tensors.values()}
     layouts = {name: (kinds[x.dtype], tuple(x.shape)) for name, x in tensors.items()}
-    return LazyArrays(layouts, lambda name: tensors[name].cpu().numpy())
+    return LazyArrays(layouts, lambda name: as_array(tensors[name]))
 
 
 def create(job: Job, rank: int) -> TorchEngine:
@@ -201,10 +231,19 @@ def connect(job: Job) -> None:
 
 
 def encoders(job: Job) -> FrozenEncoders:
-    return FrozenEncoders(job.base, str(_runtime(job).device))
+    return encoders_on(job, _runtime(job).device)
+
+
+def encoders_on(job: Job, device: torch.device) -> FrozenEncoders:
+    hardware = job.plan.hardware
+    load = partial(load_encoder, job.base, device, hardware.memory)
+    return FrozenEncoders(job.base, str(device), load, DEVICES[hardware.device].text_batch_tokens)
 
 
 def _runtime(job: Job) -> Runtime:
     """Call this before any work, so that the run's settings also apply to filling the cache."""
     tuning.configure_process(job)
-    return claim(job.plan.hardware.device)
+    runtime = claim(job.plan.hardware.device)
+    if memory := job.plan.hardware.memory:
+        runtime.limit_memory(memory)
+    return runtime

@@ -1,20 +1,22 @@
 """Other libraries' optimizers, with their state in a form that a checkpoint can hold."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from latentloom.engines.pytorch.optimizers import LearningRates, Optimizer, divided
+from latentloom.engines.pytorch.optimizers import LearningRates, Optimizer, Update, skipped
 from latentloom.runs.state import TrainedState
 from latentloom.system.errors import UserError
 
 # Holds the optimizer's `state_dict`, with its tensors replaced by names.
 OUTLINE = "outline.json"
 _TRAINING = "training/"  # the prefix of the weights at which a schedule-free optimizer trains
+_LOADED_AT_ONCE = 64
 
 
 def external_optimizer(
@@ -28,7 +30,7 @@ class ExternalOptimizer(Optimizer):
     """An optimizer whose step runs in Python, so the host waits for the device once per step."""
 
     def __init__(self, optim: Any, trained: dict[str, Any], saved: TrainedState | None) -> None:
-        self._trained = trained
+        super().__init__(optim, trained)
         groups = [
             {"params": parameters} | ({} if decay is None else {"weight_decay": decay})
             for parameters, decay, _ in optim.groups(trained)
@@ -38,14 +40,38 @@ class ExternalOptimizer(Optimizer):
         except (TypeError, ValueError) as error:
             raise UserError(f"optim: {optim.target} refuses its arguments: {error}") from None
         if saved:
-            outline = json.loads(saved.moments[OUTLINE].tobytes())
-            self._optimizer.load_state_dict(_filled(outline, saved))
+            self._load(saved)
 
-    def step(self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
-        if divided(list(self._trained.values()), divisor, skips):
-            for group, lr in zip(self._optimizer.param_groups, rates, strict=True):
-                group["lr"] = float(lr)
-            self._optimizer.step()
+    def begin_step(
+        self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor
+    ) -> Update:
+        if skips:
+            return skipped
+        for group, lr in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = float(lr)
+        return partial(self._update, float(divisor))
+
+    def _update(self, divisor: float, some: Collection[str]) -> None:
+        self._divide(some, divisor)
+        optimizer, groups = self._optimizer, self._optimizer.param_groups
+        if len(some) < len(self._trained):  # Spare it a walk over all the others.
+            optimizer.param_groups = [
+                groups[number] | {"params": [self._trained[name] for name in names]}
+                for number, names in self._by_group(some).items()
+            ]
+        optimizer.step()
+        optimizer.param_groups = groups
+
+    def _load(self, saved: TrainedState) -> None:
+        """Load a few parameters' state at a time, since an optimizer may copy what it is given."""
+        outline = dict(json.loads(saved.moments[OUTLINE].tobytes())["dict"])
+        entries, loaded = outline.pop("state")["dict"], dict[Any, Any]()
+        for first in range(0, len(entries) or 1, _LOADED_AT_ONCE):
+            part = outline | {"state": {"dict": entries[first : first + _LOADED_AT_ONCE]}}
+            self._optimizer.load_state_dict({key: _filled(x, saved) for key, x in part.items()})
+            loaded |= self._optimizer.state
+        self._optimizer.state.clear()  # The order of the entries reaches the next checkpoint.
+        self._optimizer.state.update(loaded)
 
     def state(self) -> dict[str, torch.Tensor]:
         tensors: dict[str, torch.Tensor] = {}

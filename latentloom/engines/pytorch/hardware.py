@@ -52,7 +52,9 @@ def _cuda(gpus: range) -> Hardware:
     else:
         cannot_compile = _missing_tool("C", "CC", "gcc", "clang")  # for Triton's launchers
     name = torch.cuda.get_device_name(used[0])
-    return Hardware("cuda", name, count, generation >= 8, cannot_compile)
+    # Asking for the free memory would leave a CUDA context in the launcher, which takes VRAM.
+    memory = min(torch.cuda.get_device_properties(index).total_memory for index in used)
+    return Hardware("cuda", name, count, generation >= 8, cannot_compile, memory=memory)
 
 
 def _count_gaudis() -> int:

@@ -1,26 +1,34 @@
 """What the engine needs from an optimizer, and the fused AdamW."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch.optim.adamw import adamw
 
+from latentloom.engines.pytorch.arrays import as_tensor
 from latentloom.engines.pytorch.sharding import local, placed_like
 from latentloom.runs.state import MOMENTS, TrainedState
 from latentloom.system.devices import DEVICES, Kind
 
 LearningRates = Sequence[torch.Tensor]  # one for each of the config's parameter groups
+Update = Callable[[Collection[str]], None]  # steps the parameters with these names
 
 
 class Optimizer(ABC):
-    _trained: dict[str, Any]
+    def __init__(self, optim: Any, trained: dict[str, Any]) -> None:
+        self._trained, self._groups = trained, optim.groups({name: name for name in trained})
+        self._group_of = {name: n for n, x in enumerate(self._groups) for name in x.parameters}
 
     @abstractmethod
-    def step(self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
-        """Step on the gradients divided by `divisor`, unless `skips` is 1."""
+    def begin_step(
+        self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor
+    ) -> Update:
+        """The result steps on the gradients divided by `divisor`, unless `skips` is 1."""
 
     @abstractmethod
     def state(self) -> dict[str, torch.Tensor]: ...
@@ -38,32 +46,50 @@ class Optimizer(ABC):
         """Within this, the model's parameters hold `weights()`."""
         return nullcontext()
 
+    def _by_group(self, names: Iterable[str]) -> dict[int, list[str]]:
+        """The names that have a gradient, by the number of their group."""
+        groups = defaultdict(list)
+        for name in names:
+            if self._trained[name].grad is not None:
+                groups[self._group_of[name]].append(name)
+        return groups
+
+    def _divide(self, names: Iterable[str], divisor: float) -> None:
+        gradients = (self._trained[name].grad for name in names)
+        if divisor != 1 and (found := [x for x in gradients if x is not None]):
+            torch._foreach_div_(found, divisor)
+
 
 class FusedAdamW(Optimizer):
     def __init__(
         self, optim: Any, trained: dict[str, Any], saved: TrainedState | None, kind: Kind
     ) -> None:
-        self._optim, self._trained, self._kind = optim, trained, kind
-        self._groups = optim.groups({name: name for name in trained})
+        super().__init__(optim, trained)
+        self._optim, self._kind = optim, kind
         self._moments, self._steps = {}, {}
         for name, parameter in trained.items():
             steps = float(saved.optimizer_steps if saved else 0)
             self._steps[name] = torch.tensor(steps, device=parameter.device)
             for key in (f"{name}.{moment}" for moment in MOMENTS):
                 self._moments[key] = (
-                    placed_like(parameter, torch.tensor(saved.moments[key]))
+                    placed_like(parameter, as_tensor(saved.moments[key]))
                     if saved
                     else torch.zeros_like(parameter)
                 )
 
-    def step(self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor) -> None:
-        on_device: dict[str, Any] = {"grad_scale": divisor, "found_inf": skips}
-        if not DEVICES[self._kind].skips_in_kernel:
-            if not divided(list(self._trained.values()), divisor, skips):
-                return
-            on_device = {}
-        for group, lr in zip(self._groups, rates, strict=True):
-            names = [name for name in group.parameters if self._trained[name].grad is not None]
+    def begin_step(
+        self, rates: LearningRates, divisor: torch.Tensor, skips: torch.Tensor
+    ) -> Update:
+        if DEVICES[self._kind].skips_in_kernel:
+            return partial(self._update, rates, 1.0, {"grad_scale": divisor, "found_inf": skips})
+        return skipped if skips else partial(self._update, rates, float(divisor), {})
+
+    def _update(
+        self, rates: LearningRates, divisor: float, on_device: dict[str, Any], some: Collection[str]
+    ) -> None:
+        self._divide(some, divisor)
+        for number, names in self._by_group(some).items():
+            group, lr = self._groups[number], rates[number]
             first, second = ([local(self._moments[f"{n}.{m}"]) for n in names] for m in MOMENTS)
             adamw(
                 [local(self._trained[name]) for name in names],
@@ -87,8 +113,5 @@ class FusedAdamW(Optimizer):
         return self._moments
 
 
-def divided(parameters: list[Any], divisor: torch.Tensor, skips: torch.Tensor) -> bool:
-    """Divide the gradients, and return True, unless the step is skipped."""
-    if not skips:
-        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], float(divisor))
-    return not skips
+def skipped(names: Collection[str]) -> None:
+    """The update of a step that is skipped."""

@@ -3,17 +3,20 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from latentloom.adapters.patch import WeightPatch
 from latentloom.engines.interface import Switcher
 from latentloom.engines.pytorch.hardware import DTYPES
+from latentloom.engines.pytorch.inference_loading import load_frozen
+from latentloom.engines.pytorch.loading import Loader, Storage
 from latentloom.engines.pytorch.runtime import keep_to_vram
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.tokenizer import Prompt
-from latentloom.model.adapter_switcher import AdapterSwitcher
-from latentloom.model.components import load_components
+from latentloom.model.adapter_switcher import AdapterSwitcher, Holder, Key
 from latentloom.model.families.interface import family_model
+from latentloom.model.tokens import add_rows
 from latentloom.weights.files import Array
 
 
@@ -31,8 +34,14 @@ class Pipeline:
             keep_to_vram()
         usual = {"cpu": "fp32", "hpu": "bf16"}.get(device, "fp16")
         self._base, self._dtype = base, DTYPES[precision or usual]
-        self._components = load_components(base, patch)
-        family = family_model(base)
+        loader, family = Loader(base, patch), family_model(base)
+        storage, self._packed = Storage(torch.device(device), self._dtype), dict[Key, Holder]()
+        self._components = {component: loader.build(component) for component in base.components}
+        for component, module in self._components.items():
+            if component in base.text_encoders and patch.tokens:
+                add_rows(module, np.concatenate([x[component] for x in patch.tokens.values()]))
+            narrow = None if component == "vae" else base.overrides.frozen_precision
+            self._packed |= load_frozen(loader, module, storage, family.blocks(module), narrow)
         self._pipeline = family.pipeline(self._components, safety_checker, device, self._dtype)
 
     @torch.no_grad()
@@ -44,4 +53,4 @@ class Pipeline:
         return self._pipeline(prompts, noise, generators, **options)
 
     def adapter_switcher(self, patches: Mapping[str, WeightPatch]) -> Switcher:
-        return AdapterSwitcher(self._components, self._base, patches)
+        return AdapterSwitcher(self._components, self._base, patches, self._packed)

@@ -37,9 +37,11 @@ class Ranks:
         return torch.stack(table, dim=1).tolist()
 
     def mean(self, value: torch.Tensor) -> torch.Tensor:
+        """This changes `value` in place."""
         if self._count > 1:
             dist.all_reduce(value)
-        return value / self._count
+            value /= self._count
+        return value
 
 
 def from_all_ranks(text: str) -> list[str]:

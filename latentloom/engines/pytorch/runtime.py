@@ -8,7 +8,7 @@ import importlib
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from latentloom.system.devices import Kind
 # The VRAM that the Windows driver needs outside the allocator, for kernels and for the handles of
 # cuDNN and cuBLAS.
 _DRIVER_BYTES = 2**29
+Copies = Sequence[tuple[torch.Tensor, torch.Tensor]]  # each a target, and a staged source
 
 
 class Runtime:
@@ -42,9 +43,19 @@ class Runtime:
         """Snapshot `tensor` at this point. The returned function waits for the values."""
         return tensor.clone().tolist
 
+    def copy_ahead(self, copies: Copies) -> Callable[[], None]:
+        """Start the copies. Work that is launched after the returned call sees their results."""
+        for target, staged in copies:
+            target.copy_(staged)
+        return lambda: None
+
+    def limit_memory(self, size: int) -> None:
+        """Behave like a device that has only `size` bytes."""
+
 
 class CudaRuntime(Runtime):
     _stream: torch.cuda.Stream | None = None
+    _copy_stream: torch.cuda.Stream | None = None
     _pool: Any = None
 
     def configure(self, autotunes: bool) -> None:
@@ -67,6 +78,23 @@ class CudaRuntime(Runtime):
             return copy.tolist()
 
         return numbers
+
+    def copy_ahead(self, copies: Copies) -> Callable[[], None]:
+        stream = self._copy_stream = self._copy_stream or torch.cuda.Stream()
+        # The targets' memory may have been freed by work that is still queued.
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for target, staged in copies:
+                target.copy_(staged, non_blocking=True)
+        arrived = stream.record_event()
+        return lambda: torch.cuda.current_stream().wait_event(arrived)
+
+    def limit_memory(self, size: int) -> None:
+        if size < (total := torch.cuda.get_device_properties(self.device).total_memory):
+            allowed = min(
+                (size - _DRIVER_BYTES) / total, torch.cuda.get_per_process_memory_fraction()
+            )
+            torch.cuda.set_per_process_memory_fraction(allowed)
 
     @contextmanager
     def recordable_stream(self) -> Iterator[None]:

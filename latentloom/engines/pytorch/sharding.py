@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -16,24 +16,23 @@ from latentloom.runs.plan import Plan
 
 
 def distribute(model: LatentDiffusion, plan: Plan, device: torch.device) -> nn.Module:
-    """Move `model` to `device`, and return the module to call instead of it."""
+    """Return the module to call instead of `model`. The weights to shard may still be unloaded."""
     if plan.ranks == 1:
-        return model.to(device)
+        return model
     if not plan.zero_stage:
         return DistributedDataParallel(
-            model.to(device), broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
+            model, broadcast_buffers=False, gradient_as_bucket_view=True, init_sync=False
         )
     shard_weights = plan.zero_stage == 3
     # Below stage 3, sharding a frozen weight would only add a gather to every step.
     whole = set() if shard_weights else {p for p in model.parameters() if not p.requires_grad}
-    for parameter in whole:
-        parameter.data = parameter.data.to(device)
     mesh = init_device_mesh(device.type, (plan.ranks,))
     for module in (*model.blocks(), model):
         if not whole.issuperset(module.parameters()):
             fully_shard(
                 module, mesh=mesh, reshard_after_forward=shard_weights, ignored_params=whole
             )
+    register_fsdp_forward_method(model, "lend")
     return model
 
 

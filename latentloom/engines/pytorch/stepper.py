@@ -12,6 +12,7 @@ from latentloom.engines.pytorch import sharding
 from latentloom.engines.pytorch.ema import EMA
 from latentloom.engines.pytorch.external_optimizers import external_optimizer
 from latentloom.engines.pytorch.optimizers import FusedAdamW, Optimizer
+from latentloom.engines.pytorch.rounding import StochasticRounding
 from latentloom.runs.job import Job
 
 FIRST_SCALE, GROWTH_PERIOD = 2.0**16, 2000  # as in torch.GradScaler
@@ -20,12 +21,18 @@ FIRST_SCALE, GROWTH_PERIOD = 2.0**16, 2000  # as in torch.GradScaler
 class Stepper:
     def __init__(self, job: Job, trained: dict[str, torch.Tensor], device: torch.device) -> None:
         optim, ema, saved = job.settings.optim, job.settings.train.ema, job.saved_state()
-        self._parameters, self._clip = list(trained.values()), optim.params
-        kind = job.plan.hardware.device
-        self.optimizer: Optimizer = (
-            FusedAdamW(optim, trained, saved, kind)
-            if isinstance(optim, AdamW)
-            else external_optimizer(optim, trained, saved)
+        self._trained, self._parameters = trained, list(trained.values())
+        self._clip, kind = optim.params, job.plan.hardware.device
+
+        def build(parameters: dict[str, torch.Tensor]) -> Optimizer:
+            if isinstance(optim, AdamW):
+                return FusedAdamW(optim, parameters, saved, kind)
+            return external_optimizer(optim, parameters, saved)
+
+        self.optimizer = (
+            StochasticRounding(optim, trained, build, job.settings.train.seed, job.first_step)
+            if job.settings.model.trained_precision == "bf16"
+            else build(trained)
         )
         averages = saved.ema if saved else None
         self.ema = EMA(trained, ema.on_cpu, averages, kind) if ema.enabled else None
@@ -56,7 +63,7 @@ class Stepper:
         if limit := self._clip.clip_grad_max_norm:
             divisor = divisor * ((norm + 1e-6) / limit).clamp(min=1)
         *rates, share = self._by_step.index_select(0, self.steps)[0]
-        self.optimizer.step(rates, divisor, 1 - applied)
+        self.optimizer.begin_step(rates, divisor, 1 - applied)(self._trained)
         if self.ema:
             self.ema.update(share, 1 - applied)
         self.steps += applied.long()

@@ -8,12 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from latentloom.config.optimizer import AdamW
 from latentloom.engines.pytorch.attention import never_mask_text, tune_attention
 from latentloom.engines.pytorch.frozen import choose_kernels
-from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.runtime import Runtime
 from latentloom.families.pretrained import FastPath
 from latentloom.model.diffusion import LatentDiffusion
@@ -30,6 +28,12 @@ def configure_process(job: Job) -> None:
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
+def is_on(job: Job) -> bool:
+    # ONNX Runtime traces the plain layers, and chooses layouts itself.
+    is_tuned = job.settings.graph.tuned and DEVICES[job.plan.hardware.device].is_tuned
+    return is_tuned and not job.plan.uses_onnx_runtime
+
+
 def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
     """Apply the optimizations. Returns a message for each one that this run cannot use."""
     plan, kind, graph = job.plan, job.plan.hardware.device, job.settings.graph
@@ -38,24 +42,10 @@ def tune(model: LatentDiffusion, job: Job, runtime: Runtime) -> list[str]:
     if kind == "cuda" and FastPath.CLIP_ATTENTION in job.base.fast_paths:
         for encoder in model.text_encoders:
             never_mask_text(encoder)
-    # ONNX Runtime traces the plain layers, and chooses layouts itself.
-    if not (graph.tuned and DEVICES[kind].is_tuned) or plan.uses_onnx_runtime:
+    if not (is_on(job) and FastPath.UNET_LAYERS in job.base.fast_paths):
         return []
-
-    shards_frozen = plan.zero_stage == 3
-    if not shards_frozen:
-        if plan.precision != "fp32":
-            # Do this on the host, so that the fp32 weights never take up device memory.
-            _halve_frozen_weights(model, job)
-        # Move the weights before fusing them, because moving a view copies it. FSDP moves the
-        # trained weights itself.
-        for parameter in model.parameters():
-            if not (plan.zero_stage and parameter.requires_grad):
-                parameter.data = parameter.data.to(runtime.device)
-    if FastPath.UNET_LAYERS in job.base.fast_paths:
-        _tune_unet(model.denoiser, job)
-    kept = "Frozen weights keep their layout and precision: ZeRO stage 3 shards them."
-    return [kept] if shards_frozen else []
+    _tune_unet(model.denoiser, job)
+    return ["Frozen weights keep their layout: ZeRO stage 3 shards them."] * (plan.zero_stage == 3)
 
 
 def _tune_unet(unet: Any, job: Job) -> None:
@@ -67,12 +57,15 @@ def _tune_unet(unet: Any, job: Job) -> None:
         # With channels_last, a CPU would copy each trained convolution's weight and gradient in
         # every pass.
         return
-    if on_cpu and plan.precision == "fp32" and not shards_frozen:
+    if on_cpu and plan.precision == "fp32" and not (shards_frozen or plan.offloaded_share):
         loader = job.corpus.loader
         side = job.base.latent_shape(loader.size)[-1]
         choose_kernels(unet, plan.micro_batch * loader.rows_per_sample, side)
-    # FSDP and other libraries' optimizers need contiguous parameters.
-    weights_too = not plan.zero_stage and isinstance(job.settings.optim, AdamW)
+    # FSDP, other libraries' optimizers and stochastic rounding need contiguous parameters.
+    is_plain = (
+        isinstance(job.settings.optim, AdamW) and job.settings.model.trained_precision == "fp32"
+    )
+    weights_too = is_plain and not plan.zero_stage
     _use_channels_last(unet, weights_too)
 
 
@@ -94,25 +87,15 @@ def _keep_in_fp32(model: LatentDiffusion, job: Job, device: torch.device) -> Non
     def exact(forward: Callable[..., Any]) -> Callable[..., Any]:
         return torch.autocast(device.type, enabled=False)(forward)  # type: ignore[no-any-return]
 
-    for module in _needing_fp32(model, job):
+    for module in needing_fp32(model, job):
         module.forward = exact(module.forward)
 
 
-def _needing_fp32(model: LatentDiffusion, job: Job) -> list[Any]:
+def needing_fp32(model: LatentDiffusion, job: Job) -> list[Any]:
     modules: list[Any] = [model.rotations] if model.rotations else []
     if model.vae and job.plan.precision == "fp16":
         modules += model.family.overflow_in_fp16(model.vae)
     return modules
-
-
-def _halve_frozen_weights(model: LatentDiffusion, job: Job) -> None:
-    """Cast frozen weights once. Autocast would round them to the same values in every pass."""
-    exact = {inner for module in _needing_fp32(model, job) for inner in module.modules()}
-    for module in model.modules():
-        if isinstance(module, nn.Linear | nn.Conv2d) and module not in exact:
-            for parameter in module.parameters():
-                if not parameter.requires_grad:
-                    parameter.data = parameter.data.to(DTYPES[job.plan.precision])
 
 
 def _use_channels_last(unet: Any, weights_too: bool) -> None:

@@ -12,6 +12,8 @@ from latentloom.families.pretrained import Config, PretrainedModel
 from latentloom.families.tokenizer import Prompt
 
 Conditions = Mapping[str, torch.Tensor]
+TextPart = tuple[torch.Tensor, ...]  # what one text encoder contributes
+TILE_SIDE = 512  # in pixels
 
 
 class FamilyPipeline(Protocol):
@@ -56,8 +58,23 @@ class FamilyModel(ABC):
         """Convert a sample of the VAE's posterior to the latents that noise is added to."""
 
     @abstractmethod
+    def run_text_encoder(self, component: str, encoder: Any, tokens: torch.Tensor) -> TextPart:
+        """Run one encoder on its part of each row's tokens."""
+
+    def join_text(self, parts: Sequence[TextPart]) -> torch.Tensor:
+        """Join what the encoders gave. A row's encoding is as long as its tokens."""
+        return parts[0][0]
+
     def encode_text(self, encoders: Sequence[Any], tokens: torch.Tensor) -> torch.Tensor:
-        """Encode each row's tokens. A row's encoding is as long as its tokens on the first axis."""
+        named = zip(self.base.text_encoders, encoders, strict=True)
+        return self.join_text([self.run_text_encoder(*pair, tokens) for pair in named])
+
+    def decode(self, vae: Any, latents: torch.Tensor) -> Any:
+        """Pixels from -1 to 1, for latents as the VAE has them."""
+        return vae.decode(latents, return_dict=False)[0]
+
+    def decode_in_tiles(self, vae: Any) -> None:  # noqa: B027
+        """Make the VAE decode no more than `TILE_SIDE` pixels square at once, if it can."""
 
     @abstractmethod
     def predict(
@@ -71,9 +88,17 @@ class FamilyModel(ABC):
 
     @abstractmethod
     def pipeline(
-        self, components: Mapping[str, Any], safety_checker: bool, device: str, dtype: torch.dtype
+        self,
+        components: Mapping[str, Any],
+        safety_checker: bool,
+        device: str,
+        dtype: torch.dtype | None,
     ) -> FamilyPipeline:
-        """Move the loaded `components` to `device`, and generate with them."""
+        """Generate with `components`, whose weights are on `device`.
+
+        Without the text encoders, the prompts come encoded. If `dtype` is None, the components are
+        lent by a run and must not be cast.
+        """
 
     def overflow_in_fp16(self, vae: Any) -> list[Any]:
         """The VAE's modules that must stay in fp32 when the rest runs in fp16."""

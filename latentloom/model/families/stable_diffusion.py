@@ -13,7 +13,13 @@ from latentloom.families.pretrained import Config
 from latentloom.families.stable_diffusion.architecture import StableDiffusionArchitecture
 from latentloom.families.tokenizer import Prompt
 from latentloom.model.families.clip import penultimate_and_pooled, text_model
-from latentloom.model.families.interface import Conditions, FamilyModel, FamilyPipeline
+from latentloom.model.families.interface import (
+    TILE_SIDE,
+    Conditions,
+    FamilyModel,
+    FamilyPipeline,
+    TextPart,
+)
 from latentloom.model.families.schedulers import scheduler_class
 
 _CLASSES: dict[str, Any] = {
@@ -64,23 +70,34 @@ class StableDiffusionModel(FamilyModel):
     def normalize(self, latents: torch.Tensor) -> torch.Tensor:
         return self._latent_scale * latents
 
-    def encode_text(self, encoders: Sequence[Any], tokens: torch.Tensor) -> Any:
+    def run_text_encoder(self, component: str, encoder: Any, tokens: torch.Tensor) -> TextPart:
         """Encode [rows, chunks, length] to [rows, chunks, length, width], each chunk separately.
 
-        For SDXL, a chunk holds the tokens of both tokenizers, end to end. The result has both
-        encoders' outputs side by side, plus one extra position that starts with the pooled vector.
+        For SDXL, a chunk holds the tokens of both tokenizers, end to end.
         """
-        ids = tokens.flatten(0, 1)
-        if len(encoders) == 1:
-            hidden = encoders[0](ids, return_dict=False)[0]
+        ids, is_second = tokens.flatten(0, 1), component == "text_encoder_2"
+        if self.base.is_xl:
+            ids = ids.chunk(2, dim=1)[is_second].contiguous()
+        if is_second:
+            outputs = penultimate_and_pooled(encoder, ids)
         else:
-            first_ids, second_ids = (half.contiguous() for half in ids.chunk(2, dim=1))
-            second, pooled = penultimate_and_pooled(encoders[1], second_ids)
-            hidden = torch.cat([encoders[0](first_ids)[0], second], dim=-1)
-            padding = 0, hidden.shape[-1] - pooled.shape[-1]
-            pooled = torch.nn.functional.pad(pooled, padding).to(hidden.dtype)
-            hidden = torch.cat([hidden, pooled[:, None]], dim=1)
-        return hidden.reshape(*tokens.shape[:2], *hidden.shape[1:])
+            outputs = encoder(ids, return_dict=False)[:1]
+        return tuple(x.reshape(*tokens.shape[:2], *x.shape[1:]) for x in outputs)
+
+    def join_text(self, parts: Sequence[TextPart]) -> torch.Tensor:
+        """SDXL has both outputs side by side, and one more position for the pooled vector."""
+        if not self.base.is_xl:
+            return parts[0][0]
+        (first,), (second, pooled) = parts
+        hidden = torch.cat([first, second], dim=-1)
+        padding = 0, hidden.shape[-1] - pooled.shape[-1]
+        pooled = torch.nn.functional.pad(pooled, padding).to(hidden.dtype)
+        return torch.cat([hidden, pooled[:, :, None]], dim=2)
+
+    def decode_in_tiles(self, vae: Any) -> None:
+        vae.enable_tiling()
+        vae.tile_sample_min_size = TILE_SIDE
+        vae.tile_latent_min_size = TILE_SIDE // self.base.vae_factor
 
     def context_and_pooled(self, text: torch.Tensor) -> tuple[Any, Any]:
         """Split an encoding into the attention context and SDXL's pooled vector (first chunk)."""
@@ -101,7 +118,11 @@ class StableDiffusionModel(FamilyModel):
         return [inner for inner in module.modules() if type(inner).__name__ in _BLOCKS]
 
     def pipeline(
-        self, components: Mapping[str, Any], safety_checker: bool, device: str, dtype: torch.dtype
+        self,
+        components: Mapping[str, Any],
+        safety_checker: bool,
+        device: str,
+        dtype: torch.dtype | None,
     ) -> FamilyPipeline:
         return _Pipeline(self, components, safety_checker, device, dtype)
 
@@ -119,10 +140,13 @@ class _Pipeline:
         components: Mapping[str, Any],
         safety_checker: bool,
         device: str,
-        dtype: torch.dtype,
+        dtype: torch.dtype | None,
     ) -> None:
-        base, options = model.base, dict(components)
-        self._model, self._encoders = model, [components[name] for name in base.text_encoders]
+        base, self._model = model.base, model
+        self._encoders = [components[name] for name in base.text_encoders if name in components]
+        # The prompts come as tokens or encodings, so the pipeline's own tokenizers are not loaded.
+        tokenizers = [name.replace("text_encoder", "tokenizer") for name in base.text_encoders]
+        options = dict.fromkeys([*base.text_encoders, *tokenizers]) | dict(components)
         options["scheduler"] = scheduler_class(base).from_config(base.config("scheduler"))
         stock: Any = diffusers.StableDiffusionPipeline
         if base.is_xl:
@@ -131,7 +155,9 @@ class _Pipeline:
             options |= {"safety_checker": None, "feature_extractor": None}
         elif ".fp16." in base.weight_file("safety_checker").name:
             options["variant"] = "fp16"
-        self.stock = stock.from_pretrained(base.folder, **options).to(device, dtype)
+        self.stock = stock.from_pretrained(base.folder, **options)
+        if dtype:
+            self.stock.to(device, dtype)
         self.stock.vae.enable_slicing()  # Decoding takes 3 GiB for each SDXL image.
         self.stock.set_progress_bar_config(disable=True)
 
@@ -148,8 +174,9 @@ class _Pipeline:
         return result.images, getattr(result, "nsfw_content_detected", None)
 
     def _encoded(self, prompt: Prompt) -> Any:
-        tokens = torch.tensor(prompt.conditions["text"], device=self.stock.device)
-        text = self._model.encode_text(self._encoders, tokens)
+        text = torch.tensor(prompt.conditions["text"], device=self.stock.device)
+        if self._encoders:
+            text = self._model.encode_text(self._encoders, text)
         is_empty = self._model.base.is_xl and not prompt.has_negative
         if is_empty and self.stock.config.force_zeros_for_empty_prompt:
             text[0] = 0

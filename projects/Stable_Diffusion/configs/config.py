@@ -23,5 +23,6 @@ train.warmup_ratio = 0.01
 train.log_period = 1
 train.amp.enabled = True
 train.activation_checkpoint.enabled = "auto"
+train.offload.enabled = "auto"
 train.zero_optimization.update(enabled="auto", stage=2)
 train.checkpointer.update(period=500, max_to_keep=2)

@@ -89,6 +89,8 @@ def _speed(options: Options, draft: Draft) -> None:
         draft.keys["train.amp.dtype"] = dtype
     if options["gradient_checkpointing"]:
         draft.keys["train.activation_checkpoint.enabled"] = True
+    if any([options["fp8_base"], options["fp8_base_unet"]]):
+        draft.keys["model.frozen_precision"] = "fp8"
     if options["torch_compile"]:
         draft.keys["graph.enabled"] = True
 

@@ -78,7 +78,7 @@ FLAGS: dict[str, Option] = {
     "huber_schedule": Option(str, "snr"),
     "huber_c": Option(float, 0.1),
     # Speed and memory
-    **_all(bool, "gradient_checkpointing torch_compile"),
+    **_all(bool, "gradient_checkpointing torch_compile fp8_base fp8_base_unet"),
     "mixed_precision": Option(str, "no"),
     # What is written
     "output_dir": Option(PathText),
@@ -111,7 +111,7 @@ FLAGS: dict[str, Option] = {
         _NONE,
         "color_aug weighted_captions noise_offset_random_strength ip_noise_gamma_random_strength "
         "scale_v_pred_loss_like_noise_pred debiased_estimation_loss fused_backward_pass "
-        "cpu_offload_checkpointing fp8_base fp8_base_unet sample_at_first",
+        "cpu_offload_checkpointing sample_at_first",
         "face_crop_aug_range caption_suffix keep_tokens_separator secondary_separator "
         "caption_tag_dropout_rate caption_dropout_every_n_epochs token_warmup_step "
         "adaptive_noise_scale ip_noise_gamma v_pred_like_loss scale_weight_norms "
@@ -120,7 +120,7 @@ FLAGS: dict[str, Option] = {
         token_warmup_min=1,
         huber_scale=1.0,
     ),
-    **_lacking("the trained weights stay in fp32", "full_fp16 full_bf16"),
+    **_lacking("an adapter's weights stay in fp32", "full_fp16 full_bf16"),
     **_lacking("resizing is bilinear", values="resize_interpolation"),
     **_lacking("files are safetensors", save_model_as="safetensors"),
     **_lacking("`latentloom inspect` shows the data", "debug_dataset"),

@@ -1,0 +1,138 @@
+"""The planner's predictions against real tensors, and the plans that it makes from them."""
+
+import dataclasses
+import json
+import shutil
+import sys
+
+import pytest
+from harness import EAGER, PROMPT, ROOT, job_for, latentloom, run, slow
+
+from latentloom import engines
+from latentloom.launch import memory
+from latentloom.system.shipped import DEMO_MODEL, DEMO_SUBJECT
+from latentloom.training import memory_planner
+from latentloom.training.memory_planner import forecasts
+from latentloom.training.traces import Traces
+
+pytestmark = pytest.mark.engine("torch")
+MIB, PLENTY = 2**20, 2**50
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ("lora", "--batch=16", "model.frozen_precision=int8", "train.cache.enabled=False"),
+        slow(("dreambooth", "--batch=4", "train.activation_checkpoint.enabled=True")),
+    ],
+    ids=["lora", "full"],
+)
+def test_the_prediction_is_within_a_tenth_of_what_the_allocator_counts(words):
+    script, plain = (
+        ROOT / "benchmarks/footprint.py",
+        ("graph.tuned=False", "train.amp.enabled=False"),
+    )
+    said = run(sys.executable, script, "tensors", *words, "--demo", EAGER, *plain).stdout
+    assert abs(json.loads(said.splitlines()[-1])["error"]) < 0.1
+
+
+@pytest.fixture
+def job(monkeypatch):
+    """A job for a card that has room for so many bytes of tensors."""
+    from rehearsal import GPU
+
+    monkeypatch.setattr(memory_planner, "RESERVED_BYTES", 0)
+    monkeypatch.setattr(memory_planner, "FRAGMENTED_SHARE", 0)
+
+    def made(room, recipe="lora", *words, batch=8, model=DEMO_MODEL):
+        card = dataclasses.replace(GPU, memory=int(room))
+        flags = dict(model=model, data=DEMO_SUBJECT, prompt=PROMPT, size=32, hardware=card)
+        words = "train.cache.enabled=True", f"train.train_micro_batch_size={batch}", *words
+        return job_for(recipe, *words, **flags)
+
+    return made
+
+
+def test_each_smaller_card_gets_the_next_saving_and_the_fastest_plan_that_fits(job):
+    room, found = PLENTY, []
+    while (forecast := forecasts(job(room), PLENTY)[0]).fits:
+        found.append((forecast.plan.checkpointed_share, forecast.plan.offloaded_share))
+        room = max(forecast.training, forecast.loading) - 1
+    assert found[:4] == [(0, 0), (0.5, 0), (1, 0), (1, 0.25)] and found[-1] == (1, 1)
+
+
+def test_an_automatic_micro_batch_is_the_largest_that_fits(job):
+    words = "lora", "train.global_batch_size=12"
+    (four,) = forecasts(job(PLENTY, *words, batch=4), PLENTY)
+    (auto,) = forecasts(job(four.training, *words, batch="auto"), PLENTY)
+    assert (auto.plan.micro_batch, auto.plan.accumulation, auto.plan.checkpointed_share) == (
+        4,
+        3,
+        0,
+    )
+
+
+@pytest.mark.parametrize("recipe", ["lora", "dreambooth"])
+def test_a_lossy_setting_is_only_suggested_and_its_flags_do_what_was_predicted(recipe, job):
+    words = recipe, "train.offload.enabled=False"
+    leanest = forecasts(job(1, *words, batch=1), PLENTY)[0]
+    own, lossy = forecasts(job(room := leanest.training - 1, *words, batch=1), PLENTY)
+    assert not own.fits and lossy.fits
+    flags = lossy.flags.replace("--optimizer", "optim").split()
+    (followed,) = forecasts(job(room, *words, *flags, batch=1), PLENTY)
+    assert followed.training == lossy.training
+
+
+def test_samples_become_lean_before_training_is_slowed(job):
+    words = "lora", "train.samples.prompts=[a]", "train.samples.size=256"
+    (roomy,) = forecasts(job(PLENTY, *words, batch=1), PLENTY)
+    (tight,) = forecasts(job(roomy.sampling - 1, *words, batch=1), PLENTY)
+    assert tight.plan == dataclasses.replace(
+        roomy.plan, lean_samples=True, hardware=tight.plan.hardware
+    )
+    assert tight.sampling < roomy.sampling
+
+
+def test_it_reads_no_weights_and_traces_nothing_twice(job, cache, monkeypatch, tmp_path):
+    made = job(PLENTY, "boft", model=shutil.copytree(DEMO_MODEL, tmp_path / "model"))
+    for file in tmp_path.rglob("*.safetensors"):
+        file.unlink()
+    expected = forecasts(made, PLENTY)
+    monkeypatch.setattr(engines, "tracer", None)
+    assert forecasts(made, PLENTY) == expected
+    with pytest.raises(TypeError):
+        Traces(made).training(made.replanned(micro_batch=3))
+
+
+def test_a_run_whose_step_cannot_be_traced_starts_without_a_plan(job):
+    made = job(2**33)
+    made = dataclasses.replace(made, caching=made.caching._replace(components=None))
+    changes, (line,) = memory.planned(made)
+    assert not changes and "cannot be predicted (TypeError" in line
+
+
+def test_a_dry_run_plans_for_a_card_that_is_not_there(tmp_path):
+    words = "train", "lora", "--demo", "--dry-run", "--vram=2", "--size=256", "--batch=32"
+    said = latentloom(*words, "--sample-prompt=a", f"--out={tmp_path}/run").stdout
+    assert "1 x a GPU with 2 GB" in said and "settings   activation checkpointing" in said
+    assert all(
+        f"\n  {name} " in said for name in ("encoding", "loading", "training", "sampling", "RAM")
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_real_run_starts_from_the_plan_and_resumes_with_it(tmp_path):
+    words = "train", "lora", "--demo", "--device=cpu", "--vram=2", "--size=128", "--batch=48"
+    words += EAGER, "graph.tuned=False", "train.amp.enabled=False", f"--out={tmp_path}", "--resume"
+    said = latentloom(*words, "--steps=1").stdout
+    assert "settings   activation checkpointing" in said and "Out of memory" not in said
+    assert json.loads((tmp_path / "memory_plan.json").read_text())["plan"]["checkpointed_share"]
+    again = latentloom(*words, "--steps=1").stdout
+    assert "starts with activation checkpointing" in again and "Predicting" not in again
+
+
+@pytest.mark.parametrize(
+    ("flag", "cause"), [("--vram=8", "add --dry-run"), ("--vram=nan", "a size in GB")]
+)
+def test_a_size_that_cannot_apply_is_refused(flag, cause, refusal):
+    assert cause in refusal("train", "lora", "--demo", flag)
