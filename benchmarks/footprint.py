@@ -43,7 +43,9 @@ def ram(words: list[str]) -> dict[str, float]:
             with suppress(OSError, psutil.Error):
                 if tick % 25 == 0:
                     pids = [x.pid for x in psutil.Process(launcher.pid).children(recursive=True)]
-                peak = max(peak, *map(anonymous_bytes, [launcher.pid, *pids]))
+                peak = max(peak, now := max(map(anonymous_bytes, [launcher.pid, *pids])))
+                if tick % 250 == 0:
+                    print(f"{now / GIB:.2f} GiB now, {peak / GIB:.2f} at most", file=sys.stderr)
             time.sleep(0.02)
         if launcher.returncode:
             sys.exit(launcher.returncode)

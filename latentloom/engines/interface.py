@@ -134,10 +134,11 @@ class TrainingPeaks(NamedTuple):
     host: int
 
 
-class OtherPeaks(NamedTuple):
-    encoding: int  # before the model is loaded
-    sampling: int  # These two come on top of `TrainingPeaks.between_steps`.
-    lean_sampling: int
+class SamplingPeaks(NamedTuple):
+    """These come on top of `TrainingPeaks.between_steps`."""
+
+    fast: int
+    lean: int
 
 
 class Tracer(Protocol):
@@ -149,7 +150,9 @@ class Tracer(Protocol):
 
     def training(self, job: Job) -> TrainingPeaks: ...
 
-    def others(self, job: Job, sample_size: Size | None, sample_batch: int) -> OtherPeaks: ...
+    def encoding(self, job: Job) -> int: ...
+
+    def sampling(self, job: Job, size: Size, batch: int) -> SamplingPeaks: ...
 
 
 class Embedder(Protocol):

@@ -64,7 +64,7 @@ def _ladder(job: Job) -> list[Plan]:
 
 def _fastest(traces: Traces, job: Job, room: int, with_samples: bool = False) -> Plan | None:
     """A trace takes seconds, so a plan is traced only if a lower bound of its peak fits."""
-    sampling = traces.others(job).lean_sampling if with_samples else 0
+    sampling = traces.sampling(job).lean if with_samples else 0
     last: tuple[Plan, TrainingPeaks] | None = None
     for plan in _ladder(job):
         least = _weights(traces, job, plan), _inferred(*last, plan) if last else 0
@@ -102,13 +102,13 @@ def _inferred(traced: Plan, peaks: TrainingPeaks, plan: Plan) -> float:
 
 def _forecast(traces: Traces, job: Job, plan: Plan) -> Forecast:
     planned = dataclasses.replace(job, plan=plan)
-    peaks, others, sampling = traces.training(planned), traces.others(planned), 0
+    peaks, encoding, sampling = traces.training(planned), traces.encoding(job), 0
     if job.sample_prompts:
-        is_lean = peaks.between_steps + others.sampling > room_for_tensors(plan)
-        plan = dataclasses.replace(plan, lean_samples=is_lean)
-        sampling = peaks.between_steps + (others.lean_sampling if is_lean else others.sampling)
-    ram = _ram(plan, peaks, max(others.encoding, sampling))
-    return Forecast(plan, peaks.loading, peaks.training, ram, others.encoding, sampling)
+        fast, lean = (peaks.between_steps + more for more in traces.sampling(job))
+        plan = dataclasses.replace(plan, lean_samples=fast > room_for_tensors(plan))
+        sampling = lean if plan.lean_samples else fast
+    ram = _ram(plan, peaks, max(encoding, sampling))
+    return Forecast(plan, peaks.loading, peaks.training, ram, encoding, sampling)
 
 
 def _ram(plan: Plan, peaks: TrainingPeaks, on_device: int = 0) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from latentloom import engines
 from latentloom.data.images import Size
-from latentloom.engines.interface import OtherPeaks, ParameterCounts, Tracer, TrainingPeaks
+from latentloom.engines.interface import ParameterCounts, SamplingPeaks, Tracer, TrainingPeaks
 from latentloom.evaluation.saved_run import sampling_of
 from latentloom.runs.job import Job
 from latentloom.system.cache_store import indexes, key_of
@@ -46,13 +46,21 @@ class Traces:
         )
         return TrainingPeaks(*self._cached(lambda: self._tracer.training(job), *key))
 
-    def others(self, job: Job) -> OtherPeaks:
-        how = sampling_of(job.settings)
-        size = Size(*how.sides(job.base)) if job.sample_prompts else None
-        batch = min(how.batch_size, job.settings.train.samples.num)
+    def encoding(self, job: Job) -> int:
         # The device's memory decides whether a text encoder is loaded whole.
-        key = "others", _setup(job), size, batch, job.plan.hardware.memory
-        return OtherPeaks(*self._cached(lambda: self._tracer.others(job, size, batch), *key))
+        key = "encoding", _setup(job), job.plan.hardware.memory
+        return self._cached(lambda: (self._tracer.encoding(job),), *key)[0]
+
+    def sampling(self, job: Job) -> SamplingPeaks:
+        if not job.sample_prompts:
+            return SamplingPeaks(0, 0)
+        how = sampling_of(job.settings)
+        size, batch = (
+            Size(*how.sides(job.base)),
+            min(how.batch_size, job.settings.train.samples.num),
+        )
+        key = "sampling", _setup(job), size, batch
+        return SamplingPeaks(*self._cached(lambda: self._tracer.sampling(job, size, batch), *key))
 
     @cached_property
     def _tracer(self) -> Tracer:

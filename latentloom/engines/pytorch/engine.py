@@ -10,7 +10,7 @@ import torch
 
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import Outcome, Pending
-from latentloom.engines.pytorch import compiling, meter, ranks, sharding, tuning
+from latentloom.engines.pytorch import compiling, malloc, meter, ranks, sharding, tuning
 from latentloom.engines.pytorch.arrays import as_array
 from latentloom.engines.pytorch.checkpointing import checkpoint_blocks
 from latentloom.engines.pytorch.cuda_graphs import CudaGraphRunner
@@ -68,7 +68,8 @@ class TorchEngine:
         self._total = torch.zeros((), device=device)  # the loss of the micro batches so far
         self._report = torch.zeros(3, device=device)  # the loss, 1 if applied, the gradient norm
         self._has_loose_buckets = plan.ranks > 2 and not (plan.zero_stage or is_fused)
-        self._tunes_memory = job.settings.graph.tuned and plan.hardware.device == "cpu"
+        self._is_first_step = True
+        self._is_tuned_cpu = job.settings.graph.tuned and plan.hardware.device == "cpu"
         self._graph_runner = None
         if plan.cuda_graphs and isinstance(runtime, CudaRuntime):
             self._graph_runner = CudaGraphRunner(runtime)
@@ -87,9 +88,9 @@ class TorchEngine:
                     with sharding.accumulating(self._loss, plan.zero_stage, piece is pieces[-1]):
                         self._run(self._accumulate, piece)
                 self._run(self._apply)
-        if self._tunes_memory:
-            tuning.keep_freed_memory()
-            self._tunes_memory = False
+        if self._is_first_step:
+            malloc.reuse_freed_memory(all_of_it=self._is_tuned_cpu)
+            self._is_first_step = False
         report, lr_factor = self._runtime.fetch(self._report), self._stepper.optimizer.lr_factor
 
         def outcome() -> Outcome:
@@ -222,6 +223,7 @@ def _left_in_place(tensors: Mapping[str, torch.Tensor]) -> LazyArrays:
 
 
 def create(job: Job, rank: int) -> TorchEngine:
+    malloc.return_freed_memory()
     return TorchEngine(job, rank, _runtime(job))
 
 

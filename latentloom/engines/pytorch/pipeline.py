@@ -8,6 +8,7 @@ import torch
 
 from latentloom.adapters.patch import WeightPatch
 from latentloom.engines.interface import Switcher
+from latentloom.engines.pytorch import malloc
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.inference_loading import load_frozen
 from latentloom.engines.pytorch.loading import Loader, Storage
@@ -34,6 +35,7 @@ class Pipeline:
             keep_to_vram()
         usual = {"cpu": "fp32", "hpu": "bf16"}.get(device, "fp16")
         self._base, self._dtype = base, DTYPES[precision or usual]
+        malloc.return_freed_memory()
         loader, family = Loader(base, patch), family_model(base)
         storage, self._packed = Storage(torch.device(device), self._dtype), dict[Key, Holder]()
         self._components = {component: loader.build(component) for component in base.components}
@@ -42,6 +44,7 @@ class Pipeline:
                 add_rows(module, np.concatenate([x[component] for x in patch.tokens.values()]))
             narrow = None if component == "vae" else base.overrides.frozen_precision
             self._packed |= load_frozen(loader, module, storage, family.blocks(module), narrow)
+        malloc.reuse_freed_memory(all_of_it=False)
         self._pipeline = family.pipeline(self._components, safety_checker, device, self._dtype)
 
     @torch.no_grad()

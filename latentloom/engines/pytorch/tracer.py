@@ -4,7 +4,6 @@ Only the model's configs are read. The trace is of one rank, without compiling o
 """
 
 import dataclasses
-import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +15,7 @@ import torch
 
 from latentloom.data.batches import HUBER_THRESHOLD, Batch
 from latentloom.data.images import Size
-from latentloom.engines.interface import OtherPeaks, ParameterCounts, TrainingPeaks
+from latentloom.engines.interface import ParameterCounts, SamplingPeaks, TrainingPeaks
 from latentloom.engines.pytorch.engine import TorchEngine, encoders_on
 from latentloom.engines.pytorch.fake_tensors import Memory, counting
 from latentloom.engines.pytorch.inference_loading import load_vae
@@ -62,25 +61,31 @@ class Tracer:
         training += weights // plan.ranks * (0 < stage < 3) - int(elsewhere * weights) * (stage > 1)
         return TrainingPeaks(loading - absent, between - absent, training - absent, in_ram)
 
-    def others(self, job: Job, sample_size: Size | None, sample_batch: int) -> OtherPeaks:
+    def encoding(self, job: Job) -> int:
+        with self._tracing(job) as (alone, memory):
+            encoders, cached = encoders_on(alone, _DEVICE), job.caching.components
+            if "vae" in cached:
+                encoders("vae", np.zeros((3, *_largest(job)[::-1]), _FP32))
+            if "text_encoder" in cached:
+                list(encoders.captions([job.tokenizer()("")]))
+            return memory.peak()
+
+    def sampling(self, job: Job, size: Size, batch: int) -> SamplingPeaks:
         with self._tracing(job.replanned(offloaded_share=0.0)) as (alone, memory):
-            encoding = _encoding(alone, memory)
-            if sample_size is None:
-                return OtherPeaks(encoding, 0, 0)
             engine, family = TorchEngine(alone, 0, Runtime(_DEVICE)), family_model(self._base)
             resident = memory.live
             vae = load_vae(self._base, _DEVICE, decodes=True)
             loaded, _ = memory.live, memory.peak()
             # Guidance doubles the rows, and the activations grow with them.
-            engine.loss(_batch(alone, 2, sample_size))
+            engine.loss(_batch(alone, 2, size))
             one, decoding = memory.peak() - loaded, []
             for side in (math.inf, TILE_SIDE):
-                tile = Size(*(int(min(x, side)) for x in sample_size))
+                tile = Size(*(int(min(x, side)) for x in size))
                 with torch.no_grad():
                     family.decode(vae, torch.zeros(1, *_latent_shape(job, tile)))
                 decoding.append(memory.peak() - loaded)
-        fast, lean = max(one * sample_batch, decoding[0]), max(one, decoding[1])
-        return OtherPeaks(encoding, loaded - resident + fast, loaded - resident + lean)
+        fast, lean = max(one * batch, decoding[0]), max(one, decoding[1])
+        return SamplingPeaks(loaded - resident + fast, loaded - resident + lean)
 
     @contextmanager
     def _tracing(self, job: Job) -> Iterator[tuple[Job, Memory]]:
@@ -96,17 +101,6 @@ class Tracer:
         )
         with counting(like_cuda=job.plan.hardware.device == "cuda") as memory:
             yield alone, memory
-
-
-def _encoding(job: Job, memory: Memory) -> int:
-    encoders, cached = encoders_on(job, _DEVICE), job.caching.components
-    if "vae" in cached:
-        encoders("vae", np.zeros((3, *_largest(job)[::-1]), np.float32))
-    if "text_encoder" in cached:
-        list(encoders.captions([job.tokenizer()("")]))
-    del encoders
-    gc.collect()
-    return memory.peak()
 
 
 def _largest(job: Job) -> Size:

@@ -1,8 +1,6 @@
 """Faster memory layouts and layers that compute the same results. docs/speed.md lists them."""
 
-import ctypes
 import os
-import platform
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -17,8 +15,6 @@ from latentloom.families.pretrained import FastPath
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.runs.job import Job
 from latentloom.system.devices import DEVICES
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from glibc's malloc.h
 
 
 def configure_process(job: Job) -> None:
@@ -67,20 +63,6 @@ def _tune_unet(unet: Any, job: Job) -> None:
     )
     weights_too = is_plain and not plan.zero_stage
     _use_channels_last(unet, weights_too)
-
-
-def keep_freed_memory() -> None:
-    """Make glibc keep freed memory for reuse.
-
-    By default it maps each large tensor anew, and the page faults can cost as much as the
-    arithmetic. Call this after the first step, because loading and compiling would fragment the
-    memory that is kept.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.malloc_trim(0)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
 
 
 def _keep_in_fp32(model: LatentDiffusion, job: Job, device: torch.device) -> None:
