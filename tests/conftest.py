@@ -99,6 +99,12 @@ def families(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def flow_models():
+    """A folder with a miniature of each flow-matching family. Tests only read it."""
+    return made_by("make_flow.py")
+
+
+@pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     return write_noise_images(tmp_path_factory.mktemp("photos"), 3)
 

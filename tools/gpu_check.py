@@ -167,12 +167,37 @@ def small_card(part: Part) -> None:
     part.require_fast_paths()
 
 
+def planner(part: Part) -> None:
+    """An SDXL LoRA must run under a cap of 8 GB with its planned settings, without a retry."""
+    write_images(photos := part.work / "photos", 2, size := part.size("sdxl"))
+    flags = f"--model={part.model('sdxl')}", f"--data={photos}", f"--size={size}", "--vram=8"
+    samples = f"--sample-prompt={PROMPT}", "train.samples.steps=2"
+    own = f"--prompt={PROMPT}", f"--out={part.work / 'run'}", "--steps=4"
+    said = part.latentloom("train", "lora", *flags, *samples, *own)
+    part.figures["forecast"] = said.partition("Memory, predicted")[2].splitlines()[:7]
+    if not part.figures["forecast"] or "out of memory" in said.lower():
+        raise Failed("The plan did not fit.")
+
+
+def flow(part: Part) -> None:
+    """An int8 LoRA of FLUX.2 klein 4B, with compiled blocks."""
+    file, name = part.work / "figures.json", "flux2-klein"
+    flags = f"--model={part.model(name)}", f"--size={part.size(name)}", f"--json={file}"
+    part.latentloom(
+        "benchmark", "model.frozen_precision=int8", *flags, "--steps=8", "--steady-only"
+    )
+    part.figures |= read_json(file)
+    part.require_fast_paths()
+
+
 PARTS: dict[str, Callable[[Part], None]] = {
     "command": command,
     "tests": tests,
     "lora-speed": partial(speed, "sd15", "lora", 1),
     "full-speed": partial(speed, "sd2", "full", 32),
     "small-card": small_card,
+    "planner": planner,
+    "flow": flow,
 }
 
 
@@ -221,6 +246,12 @@ def _result_of(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _shrunk(name: str) -> dict[str, Config]:
     parts = dict(ARCHITECTURES[name].components)
+    if name == "flux2-klein":
+        text = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 2, "num_hidden_layers": 27}
+        blocks = {"num_attention_heads": 1, "num_layers": 1, "num_single_layers": 1}
+        small: dict[str, Config] = {"text_encoder": text, "vae": {"block_out_channels": [32] * 4}}
+        small["transformer"] = blocks | {"joint_attention_dim": 96}
+        return {part: config | small[part] for part, config in parts.items()}
     texts = [part for part in parts if part.startswith("text_encoder")]
     for part in texts:
         parts[part] = parts[part] | {"hidden_size": 32, "intermediate_size": 32}

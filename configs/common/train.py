@@ -35,6 +35,9 @@ train = dict(
     # Train only on timesteps from `min_timestep` up to, but not including, `max_timestep`.
     min_timestep=None,
     max_timestep=None,
+    # The noise levels of a flow-matching model: "uniform" or "logit_normal", then shifted toward
+    # noise by a number, or by "resolution". None is the usual choice for the model's family.
+    flow=dict(distribution=None, shift=None, logit_mean=0.0, logit_std=1.0),
     # The loss of each element: "mse", "l1", "huber" or "smooth_l1". The last two are quadratic for
     # errors below a threshold that `huber_c` and `huber_schedule` set, and linear above it.
     # `function(prediction, target)` is your own loss, which replaces `kind`.
@@ -83,10 +86,11 @@ train = dict(
         at_most=None,
         num=4,
         seed=0,
-        steps=30,
-        guidance=7.5,
+        steps=30,  # None is 20, or fewer for a distilled model
+        guidance=None,  # None is the model's own, such as 7.5
         negative_prompt="",
         size=None,  # a side or "WIDTHxHEIGHT"; None is the training size
+        reference=None,  # an image to edit; None is the dataset's first reference, if it has any
         sampler=None,  # None is the model's own
     ),
     # Write the adapter to adapters/ in the run's folder, as a file that ComfyUI and A1111 load. The

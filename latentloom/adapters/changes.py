@@ -2,11 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
 
+from latentloom.families.pretrained import Rows
 from latentloom.weights.files import Array
 
 DORA_SCALE = "dora_scale"  # kohya, LyCORIS and OneTrainer add this to any adapter.
@@ -28,16 +29,30 @@ class Change(ABC):
         norms = self.tensors.get(DORA_SCALE)
         return changed if norms is None else _with_norms(changed, norms)
 
+    def only(self, rows: Rows) -> "Change":
+        """The part that falls on some rows of a fused layer. Raises ValueError if there is none."""
+        if len(rows.taken) == rows.pieces == 1:
+            return self
+        raise ValueError(f"a {type(self).__name__} on a fused layer cannot be split")
+
     @abstractmethod
     def _changed(self, matrix: Array) -> Array: ...
 
 
+@dataclass(frozen=True)
 class _Additive(Change):
+    rows: Rows | None = None  # The term is that of a fused layer, and these rows of it apply.
+
+    def only(self, rows: Rows) -> Change:
+        is_plain = not self.tensors.keys() & {DORA_SCALE, "magnitude"}
+        return replace(self, rows=rows) if is_plain and rows.pieces > 1 else super().only(rows)
+
     @abstractmethod
     def _term(self) -> Array: ...
 
     def _changed(self, matrix: Array) -> Array:
-        if (term := self._term()).shape != matrix.shape:
+        term = self.rows.of(self._term()) if self.rows else self._term()
+        if term.shape != matrix.shape:
             raise ValueError(term.shape)
         return matrix + np.float32(self.gain) * term
 
@@ -50,6 +65,14 @@ class _Additive(Change):
 
 class LoraChange(_Additive):
     forms = ({"down", "up"},)
+
+    def only(self, rows: Rows) -> Change:
+        if self.tensors.keys() != {"down", "up"}:
+            return super().only(rows)
+        down, up = self.tensors["down"], rows.of(self.tensors["up"])
+        # A LoRA that was fused from several has zeros where the others' components were.
+        used = up.reshape(*up.shape[:2], -1).any((0, 2)) if rows.pieces > 1 and up.any() else ...
+        return replace(self, tensors={"down": down[used], "up": up[:, used]})
 
     def _term(self) -> Array:
         return np.asarray(self._matrix("up") @ self._matrix("down"))

@@ -25,8 +25,8 @@ PEFT_FILE, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 PEFT_PREFIX = "base_model.model."
 
 _ROLES = {
-    "down": r"(?:lora_A|lora_down|lora(?:_linear_layer)?\.down)\.weight",
-    "up": r"(?:lora_B|lora_up|lora(?:_linear_layer)?\.up)\.weight",
+    "down": r"(?:lora_A(?:\.default)?|lora_down|lora(?:_linear_layer)?\.down)\.weight",
+    "up": r"(?:lora_B(?:\.default)?|lora_up|lora(?:_linear_layer)?\.up)\.weight",
     "magnitude": r"lora_magnitude_vector(?:\.weight)?",
     "oft_R": r"oft_R\.weight",
     "named": r"alpha|dora_scale|hada_w[12]_[ab]|lokr_w[12](?:_[ab])?|boft_[Rs]",
@@ -139,15 +139,20 @@ def _read_changes(
         return re.sub(f"^{re.escape(PEFT_PREFIX)}", f"{peft_component}.", name)
 
     changes = changes_in(weights, file.path, qualified)
-    known = {name: module for name in changes if (module := spellings.module(name))}
-    if len(set(known.values())) < len(known):
-        raise UserError(f"{file.path} adapts some layers twice, under two spellings.")
-    if strays := [name for name in changes if name not in known]:
+    found, strays = dict[str, Change](), []
+    for name, change in changes.items():
+        if not (parts := spellings.parts(name)):
+            strays.append(name)
+        for rows in parts:
+            if rows.module in found:
+                raise UserError(f"{file.path} adapts some layers twice, under two spellings.")
+            found[rows.module] = _with_alpha(change, rows.module, settings).only(rows)
+    if strays:
         raise UserError(
             f"{file.path} was trained on another architecture. These layers match nothing in "
             f"{base.name}:{listing(strays)}"
         )
-    return {known[name]: _with_alpha(c, known[name], settings) for name, c in changes.items()}
+    return found
 
 
 def _with_alpha(change: Change, module: str, settings: Mapping[str, Any]) -> Change:

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterable
 
-from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.pretrained import PretrainedModel, Rows
 
 
 class Spellings:
     """Dots and underscores are treated alike, since kohya's names replace dots with underscores."""
 
     def __init__(self, base: PretrainedModel, modules: Iterable[str]) -> None:
+        self._base = base
         self._modules = {_flat(name): module for name, module in base.adapter_names(modules)}
+        self._known = set(self._modules.values())
 
-    def module(self, name: str) -> str | None:
-        """The qualified name of the layer that `name` means."""
-        return self._modules.get(_flat(name))
+    def parts(self, name: str) -> list[Rows]:
+        """The layers that `name` means. There are several if the other trainer fuses them."""
+        if module := self._modules.get(_flat(name)):
+            return [Rows(module, (0,), 1)]
+        parts = self._base.fused_layers(name)
+        return parts if all(part.module in self._known for part in parts) else []
 
 
 def _flat(name: str) -> str:

@@ -10,8 +10,9 @@ import numpy as np
 from latentloom.adapters import reading
 from latentloom.adapters.changes import Adapter, Change, LoraChange
 from latentloom.families.pretrained import PretrainedModel
+from latentloom.families.registry import Family
 from latentloom.system.json_files import write_json
-from latentloom.weights.files import Weights, write_weights
+from latentloom.weights.files import Array, Weights, write_weights
 from latentloom.weights.lazy import cast
 
 _PEFT_NAMES = {
@@ -23,9 +24,9 @@ _PEFT_NAMES = {
 _KOHYA_NAMES = {"down": "lora_down.weight", "up": "lora_up.weight"}
 
 
-def write_for_diffusers(folder: Path, adapter: Adapter, dtype: str | None) -> None:
-    weights = {}
-    for module, change in adapter.changes.items():
+def write_for_diffusers(folder: Path, adapter: Adapter, family: Family, dtype: str | None) -> None:
+    weights = _for_both_programs(adapter, family)
+    for module, change in () if weights else adapter.changes.items():
         for role, tensor in _folded(change).items():
             # transformers ignores a DoRA magnitude without this suffix, while PEFT adds it itself.
             ending = ".weight" * (role == "magnitude" and module.startswith("text_encoder"))
@@ -85,9 +86,8 @@ def write_for_kohya(
     metadata: Mapping[str, str],
     dtype: str | None,
 ) -> None:
-    weights: Weights = {}
-    alphas: Weights = {}
-    for module, name in base.kohya_names(adapter.changes).items():
+    weights, alphas = _for_both_programs(adapter, type(base)), dict[str, Array]()
+    for module, name in () if weights else base.kohya_names(adapter.changes).items():
         change = adapter.changes[module]
         tensors, rank = dict(change.tensors), reading.rank_of(change.tensors)
         if rank:
@@ -96,6 +96,19 @@ def write_for_kohya(
             tensors["lokr_w1"] = tensors["lokr_w1"] * np.float32(change.gain)
         weights |= {f"{name}.{_KOHYA_NAMES.get(role, role)}": x for role, x in tensors.items()}
     write_weights(file, {**cast(weights, dtype), **alphas}, metadata)
+
+
+def _for_both_programs(adapter: Adapter, family: Family) -> Weights:
+    """A LoRA as both diffusers and ComfyUI load it. Empty if the family has no such form."""
+    if any(type(change) is not LoraChange for change in adapter.changes.values()):
+        return {}
+    folded = {module: _folded(change) for module, change in adapter.changes.items()}
+    layers = family.lora_layers({module: (x["down"], x["up"]) for module, x in folded.items()})
+    return {
+        f"{name}.{_PEFT_NAMES[role]}": array
+        for name, pair in (layers or {}).items()
+        for role, array in zip(("down", "up"), pair, strict=True)
+    }
 
 
 def _folded(change: Change) -> Weights:

@@ -10,6 +10,7 @@ class Architecture(NamedTuple):
     family: Family
     size: int
     components: dict[str, Config]
+    dtype: str
 
 
 ARCHITECTURES = {

@@ -13,6 +13,7 @@ from latentloom.families import layout
 from latentloom.weights.files import Shape
 from latentloom.weights.lazy import LazyArrays
 from latentloom.weights.streaming import stream_safetensors
+from latentloom.weights.torch_zip import teach_numpy_bfloat16
 
 
 def write_model(architecture: Architecture, folder: Path) -> None:
@@ -22,13 +23,16 @@ def write_model(architecture: Architecture, folder: Path) -> None:
     for component, config in architecture.components.items():
         shapes = meter.shapes(family, component, config)
         file = folder / component / layout.weight_file_name(component, ".safetensors")
-        _write_random(file, dict(sorted(shapes.items())))
+        _write_random(file, dict(sorted(shapes.items())), architecture.dtype)
 
 
-def _write_random(file: Path, shapes: dict[str, Shape]) -> None:
+def _write_random(file: Path, shapes: dict[str, Shape], dtype: str) -> None:
     """The writer takes tensors of one type in the order of their names."""
-    arrays = ahead(lambda item: random_weight(*item, seed=0), shapes.items(), workers=4)
-    layouts = {name: (np.dtype(np.float32), shape) for name, shape in shapes.items()}
+    teach_numpy_bfloat16()
+    arrays = ahead(
+        lambda item: random_weight(*item, seed=0).astype(dtype), shapes.items(), workers=4
+    )
+    layouts = {name: (np.dtype(dtype), shape) for name, shape in shapes.items()}
     stream_safetensors(file, LazyArrays(layouts, lambda _: next(arrays)))
 
 

@@ -17,7 +17,7 @@ from latentloom.config.settings import check
 from latentloom.config.shorthand import Shorthand
 from latentloom.families.registry import find_model
 from latentloom.inference.generator import require_at_least
-from latentloom.launch import summary
+from latentloom.launch import memory, summary
 from latentloom.launch.cluster import Cluster
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.processes import run_alone
@@ -86,7 +86,8 @@ def run(arguments: argparse.Namespace) -> None:
     hardware = launcher.probe(engine, arguments.device)
     with tempfile.TemporaryDirectory(prefix="latentloom-benchmark-") as work:
         job = prepare(_config(arguments, Path(work)), engine, hardware, cluster.ranks)
-        summary.show_plan(job)
+        savings, forecast = memory.planned(job)
+        summary.show_plan(job := job.replanned(**savings), forecast)
         job.base.download()
         figures = timing.measure(
             dataclasses.replace(job, saves=False), launcher, arguments.steady_only
@@ -124,6 +125,8 @@ def _config(arguments: argparse.Namespace, work: Path) -> dict[str, Any]:
     if not arguments.data:
         inputs.write_images(work / "data", 4, size)
     if architecture:
+        if engines.choose() not in architecture.family.engines:
+            raise UserError(f"{architecture.family.title} needs --engine torch.")
         log.info("Writing %s with random weights.", arguments.model)
         run_alone(partial(inputs.write_model, architecture, work / "model"))
     return dict(with_absolute_paths(resolved))

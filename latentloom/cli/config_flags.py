@@ -31,6 +31,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--data", help="a folder, shards, a URL or a dataset on the hub")
     add("--prompt", help="one prompt for all of the subject's images, in place of their captions")
     add("--trigger", help="a word to put in front of every caption")
+    add(
+        "--references",
+        help="to train an edit: a folder with the image before it, for each of --data",
+    )
     add("--class-data", help="the folder of class images, for prior preservation")
     add("--class-prompt", help="the prompt of the class images")
     add("--epochs", type=float, help="how many times to go through the images")

@@ -21,6 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--scale", type=float, action="append", help="one strength, or one for each (default 1)")
     add("--prompt", required=True)
     add("--negative-prompt", default="")
+    add("--reference", help="an image to edit, for a model that can")
     add("--num", type=int, default=1, help="how many images (default 1)")
     add(
         "--seed",

@@ -43,8 +43,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     count_tokens, limit = count_words, 75
+    overflow = "read in chunks"
     if arguments.model:
-        tokenizer = find_model(arguments.model, weights=False).load_tokenizer({})
+        base = find_model(arguments.model, weights=False)
+        tokenizer, overflow = base.load_tokenizer({}), "cut off" if base.cuts_captions else overflow
         count_tokens, limit = lambda text: len(tokenizer.ids(text)), tokenizer.limit
     columns = {"image_column": arguments.image_column, "caption_column": arguments.caption_column}
     source = open_source(arguments.data, Reading(split=arguments.split, **columns))
@@ -53,7 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     found = survey(source, thorough=True, limit=arguments.limit)
     findings = Findings(source, found, arguments.size, arguments.buckets, arguments.background)
 
-    lines = findings.lines(count_tokens, limit, is_exact=bool(arguments.model))
+    lines = findings.lines(count_tokens, limit, bool(arguments.model), overflow)
     log.info("\n".join([arguments.data, *lines]))
     if findings.good:
         sheet = arguments.sheet or root() / "contact_sheet.png"

@@ -24,7 +24,8 @@ def show_next_steps(job: Job) -> None:
         options = {"model": job.base.name, "revision": method.revision, "adapter": export}
         options |= {"base-config": method.base_config, "prediction-type": method.prediction_type}
         options["vae-path"] = method.vae_path
-    options["clip-skip"] = method.clip_skip
+    options |= {"clip-skip": method.clip_skip, "frozen-precision": method.frozen_precision}
+    options["reference"] = job.settings.train.samples.reference
     options["prompt"] = _a_prompt(job)
     options |= demo.sampling_for(job.base.name)
     options |= {

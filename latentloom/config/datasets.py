@@ -61,6 +61,7 @@ class _Common:
     keep_tokens: Natural = field(default=0, kw_only=True)
     templates: Literal["object", "style"] | None = field(default=None, kw_only=True)
     masks: str | None = field(default=None, kw_only=True)
+    references: str | None = field(default=None, kw_only=True)
     caption_column: str | None = field(default=None, kw_only=True)
     caption_per_line: bool = field(default=False, kw_only=True)
     trigger: Annotated[Prompt, Field(pattern=r"\S")] | None = field(default=None, kw_only=True)
@@ -77,6 +78,8 @@ class _Common:
     def __post_init__(self) -> None:
         if self.keep_tokens and not self.shuffle_tags:
             raise ValueError("keep_tokens needs shuffle_tags=True.")
+        if self.references and self.class_path:
+            raise ValueError("class images have no references. Leave one of the two out.")
         for name in ("class_prompt", "prior_loss_weight", "num_class_images"):
             if not self.class_path and getattr(self, name) not in (None, ""):
                 raise ValueError(f"{name} needs class images. Pass --class-data FOLDER.")
@@ -222,6 +225,8 @@ class TrainLoader:
     def __post_init__(self) -> None:
         if len({(d.size, len(d.loss_weights)) for d in self.dataset}) > 1:
             raise ValueError("all datasets need one size, and class images in all or in none.")
+        if len({bool(d.references) for d in self.dataset}) > 1:
+            raise ValueError("give every dataset references, or none of them.")
         if len({d.weight is None for d in self.dataset}) > 1:
             raise ValueError("give every dataset a weight, or none of them.")
 

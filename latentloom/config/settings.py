@@ -128,6 +128,14 @@ class Loss:
 
 
 @spec
+class Flow:
+    distribution: Literal["uniform", "logit_normal"] | None
+    shift: Annotated[Positive, Field(le=1000)] | Literal["resolution"] | None
+    logit_mean: float
+    logit_std: Positive
+
+
+@spec
 class MultiresNoise:
     iterations: Natural
     discount: Share
@@ -141,9 +149,10 @@ class Samples(Recurring):
     sampler: str | None
     num: Count
     seed: Natural
-    steps: Count
-    guidance: Annotated[float, Field(ge=1)]
+    steps: Count | None
+    guidance: Annotated[float, Field(ge=1)] | None
     negative_prompt: str
+    reference: str | None
 
 
 @spec
@@ -190,6 +199,7 @@ class Train:
     multires_noise: MultiresNoise
     min_timestep: Natural | None
     max_timestep: Count | None
+    flow: Flow
     loss: Loss
     deterministic: bool
     amp: Amp

@@ -38,6 +38,7 @@ class Shorthand:
     batch: int | None = None
     optimizer: str | None = None
     lr_scheduler: str | None = None
+    references: str | None = None
 
     def apply(self, config: DictConfig) -> None:
         if self.out is not None:
@@ -87,6 +88,7 @@ class Shorthand:
         flags = {
             "--data": ("instance_data_root", self.data),
             "--prompt": ("instance_prompt", self.prompt),
+            "--references": ("references", self.references),
             "--class-data": ("class_data_root", self.class_data),
             "--class-prompt": ("class_prompt", self.class_prompt),
         }

@@ -25,6 +25,7 @@ from latentloom.weights.files import Array
 # The conditions that the loss module takes for itself, and does not pass to the denoiser.
 DROPOUT_MASK = "dropout_mask"  # An adapter's mask, the same in every row. See `Dropout`.
 HUBER_THRESHOLD = "huber_threshold"
+REFERENCE = "reference"  # the image to edit, in the form of `Batch.image`. A denoiser gets latents.
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
@@ -117,6 +118,8 @@ class Batches:
         for row in loaded.rows:
             image, text = complete(row.image), complete(row.conditions["text"])
             conditions = row.conditions | self.base.text_conditions(text, text_length) | shared
+            if REFERENCE in conditions:
+                conditions[REFERENCE] = complete(conditions[REFERENCE])
             rows.append(row._replace(image=image, conditions=conditions))
         self.encodings.tick()
         return rows[0].with_arrays(map(np.stack, zip(*map(Batch.arrays, rows), strict=True)))
@@ -152,6 +155,19 @@ class Batches:
 
     def pixels_or_latent(self, row: Row) -> Array | Unencoded:
         return self.image(row)[0]
+
+    def reference(self, row: Row, view: View) -> Array | Unencoded:
+        """The row's reference, with the crop and flip of its image."""
+        references = row.images.references
+        assert references
+        if not self.encodings.covers("vae"):
+            return view.pixels(references.read(row.sample))
+        file, facts = references.each[row.sample]
+        if (found := self.encodings.get(self.latent_key(facts, view))) is not None:
+            return found
+        content = references.read(row.sample)
+        key = self.latent_key(facts_of(content), view)
+        return Unencoded("vae", key, view.pixels(content), str(file))
 
     def text(self, caption: str) -> Array | Unencoded:
         tokens = self.tokenizer(caption)
@@ -198,6 +214,8 @@ class Batches:
         weight = self._weight(row, view, level, (1, height, width) if self.is_masked else (1, 1, 1))
         conditions: dict[str, Any] = {"text": self.text(caption)}
         conditions |= self.base.image_conditions(size, view.corner, view.shape)
+        if row.images.references:
+            conditions[REFERENCE] = self.reference(row, view)
         if self.huber:
             conditions[HUBER_THRESHOLD] = np.full((1, 1, 1), self.huber.at(level), np.float32)
         timestep = np.float32(level.timestep)

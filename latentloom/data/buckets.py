@@ -12,9 +12,9 @@ from latentloom.data.images import Size
 WIDEST = 4  # The most extreme aspect ratio is 4:1.
 
 
-def choose_shapes(sizes: NDArray[Any], side: int, most: int) -> list[Size]:
+def choose_shapes(sizes: NDArray[Any], side: int, most: int, multiple: int = 8) -> list[Size]:
     """At most `most` shapes, from tall to wide, for images whose `sizes` are [n, 2]."""
-    candidates = _candidates(side)
+    candidates = _candidates(side, multiple)
     counts = np.bincount(nearest(sizes, candidates), minlength=len(candidates))
     aspects = _aspects(np.array(candidates))
     distance = np.abs(aspects[:, None] - aspects)
@@ -37,8 +37,9 @@ def nearest(sizes: NDArray[Any], shapes: Sequence[Size]) -> NDArray[np.intp]:
     return np.searchsorted(borders, np.round(_aspects(sizes), 9))
 
 
-def _candidates(side: int) -> list[Size]:
-    step = min(64, max(8, side // 64 * 8))  # 64 for sides of 512 px or more, as in other trainers
+def _candidates(side: int, multiple: int) -> list[Size]:
+    # It is 64 for sides of 512 px or more, as in other trainers.
+    step = max(multiple, min(64, side // 8) // multiple * multiple)
     wide = []
     for width in range(side + step, math.isqrt(WIDEST * side * side) + 1, step):
         height = side + (side * side // width - side) // step * step

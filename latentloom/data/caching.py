@@ -19,7 +19,9 @@ class Caching(NamedTuple):
     reasons: tuple[str, ...] = ()  # why each of the other components is not cached
 
 
-def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int) -> Caching:
+def choose(
+    settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int, text_bytes: int = 4
+) -> Caching:
     """Cache each component whose inputs repeat, and whose cache entries for `rows` rows fit."""
     if not settings.train.cache.enabled:
         return Caching()
@@ -39,7 +41,7 @@ def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int)
     captions = sum(map(_captions, corpus.subsets))
     needs = {
         "vae": min(rows, latents) * 2 * channels * height * width * 4,
-        "text_encoder": min(rows, captions) * math.prod(base.text_shape) * 4,
+        "text_encoder": min(rows, captions) * math.prod(base.text_shape) * text_bytes,
     }
     room, limit = settings.train.cache.max_gb * GB, "train.cache.max_gb"
     if sum(needs.values()) > free_bytes(root()) / 2 and (disk := _disk_share()) < room:
@@ -58,7 +60,10 @@ def choose(settings: Settings, corpus: Corpus, base: PretrainedModel, rows: int)
 
 
 def _views(subset: Subset, shapes: int) -> int:
-    images = len(subset.images.source) + subset.class_count * shapes
+    images = (
+        len(subset.images.source) * (2 if subset.images.references else 1)
+        + subset.class_count * shapes
+    )
     return images * (crop_places(subset.dataset) or 1) * (2 if subset.dataset.flip else 1)
 
 

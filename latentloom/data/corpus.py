@@ -16,6 +16,7 @@ from latentloom.data import buckets
 from latentloom.data.images import Size, facts_of
 from latentloom.data.masks import Masks
 from latentloom.data.order import Indices, Order, Shuffle
+from latentloom.data.pairs import References
 from latentloom.data.sources import is_on_disk, open_source
 from latentloom.data.sources.indexable import Indexable
 from latentloom.data.sources.interface import Reading, Source
@@ -38,6 +39,7 @@ class ImageSet:
     source: Source
     survey: Survey | None  # Shard sets are surveyed only if buckets need their image sizes.
     masks: Masks | None = None
+    references: References | None = None
 
     @property
     def length(self) -> int:
@@ -85,11 +87,18 @@ class Corpus:
                 + listing(opener.refused, most=None)
                 + opener.hint
             )
+        return cls(loader, subsets, [], opener.skipped).in_multiples_of(8)
+
+    def in_multiples_of(self, multiple: int) -> "Corpus":
+        """With the shapes to train on, whose sides are multiples of so many pixels."""
+        loader = self.loader
         shapes = [Size(loader.size, loader.size)]
         if loader.buckets:
-            sizes = [subset.images.survey.sizes for subset in subsets if subset.images.survey]
-            shapes = buckets.choose_shapes(np.concatenate(sizes), loader.size, loader.buckets)
-        return cls(loader, subsets, shapes, opener.skipped)
+            sizes = [subset.images.survey.sizes for subset in self.subsets if subset.images.survey]
+            shapes = buckets.choose_shapes(
+                np.concatenate(sizes), loader.size, loader.buckets, multiple
+            )
+        return dataclasses.replace(self, shapes=shapes)
 
     def __len__(self) -> int:
         """The number of samples in an epoch."""
@@ -127,6 +136,7 @@ class Corpus:
                 digest.update(images.survey.digests.tobytes())
             digest.update(source.fingerprint())
             digest.update(images.masks.digest if images.masks else b"")
+            digest.update(images.references.digest if images.references else b"")
         return digest.hexdigest()[:16]
 
     def _by_bucket(self, subset: Subset) -> list[Sequence[Indices]]:
@@ -167,6 +177,9 @@ class _Opener:
         if dataset.masks:
             masks = Masks.open(dataset.masks, images.source, images.survey)
             images = dataclasses.replace(images, masks=masks)
+        if dataset.references:
+            references = References.open(dataset.references, images.source, images.survey)
+            images = dataclasses.replace(images, references=references)
         if folder := dataset.class_path:
             if dataset.num_class_images and not is_on_disk(folder):
                 raise UserError(

@@ -9,6 +9,7 @@ from latentloom.families.pretrained import PretrainedModel
 from latentloom.system.cache_store import GB, Store, key_of
 from latentloom.system.errors import UserError
 from latentloom.weights.files import Array
+from latentloom.weights.torch_zip import teach_numpy_bfloat16
 
 IDLE_STEPS = 100
 
@@ -18,7 +19,7 @@ class Encode(Protocol):
         """Encode one image's pixels or one caption's tokens, and keep the encoders loaded."""
 
     def captions(self, tokens: Sequence[Array]) -> Iterator[tuple[int, Array]]:
-        """Yield each caption's index and encoding, and keep no encoder loaded."""
+        """Yield each caption's index and encoding, with one encoder loaded at a time."""
 
 
 class Unencoded(NamedTuple):
@@ -39,13 +40,17 @@ class Encodings:
         components: Collection[str],
         cap_gb: float,
         load_encoder: Callable[[], Encode],
+        text_is_bf16: bool = False,
     ) -> None:
         self.store = Store("encodings", cap_gb * GB)
         self.encoded = dict.fromkeys(components, 0)
         self._digests = {
             x: base.digest(x) if x == "vae" else base.text_digest() for x in components
         }
-        self._load_encoder = load_encoder
+        self._load_encoder, self._text_is_bf16 = load_encoder, text_is_bf16
+        if text_is_bf16 and self.covers("text_encoder"):
+            teach_numpy_bfloat16()
+            self._digests["text_encoder"] += " in bf16"
         self._encode: Encode | None = None
         self._idle = 0
 
@@ -56,7 +61,8 @@ class Encodings:
         return key_of(self._digests[component], *content)
 
     def get(self, key: str) -> Array | None:
-        return (self.store.load(key) or {}).get("value")
+        entry = self.store.load(key) or {}
+        return entry["bfloat16"].view("bfloat16") if "bfloat16" in entry else entry.get("value")
 
     def complete(self, item: Array | Unencoded) -> Array:
         """Encode and cache an `Unencoded` item. This uses the device, so it is main-thread only."""
@@ -83,7 +89,11 @@ class Encodings:
                 f"The model's {item.component} gives numbers that are not finite for {item.name}. "
                 "Its weights are damaged."
             )
-        self.store.save(item.key, {"value": value})
+        entry = {"value": value}
+        if self._text_is_bf16 and item.component == "text_encoder":
+            value = value.astype("bfloat16")
+            entry = {"bfloat16": value.view(np.uint16)}  # safetensors gives NumPy no bf16.
+        self.store.save(item.key, entry)
         self.encoded[item.component] += 1
         return value
 

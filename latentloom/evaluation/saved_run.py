@@ -43,4 +43,13 @@ def sampling_of(settings: Settings) -> Sampling:
     """How a run generates its samples."""
     samples, side = settings.train.samples, settings.dataloader.train.dataset[0].size
     width, height = samples.size or (side, None)
-    return Sampling(samples.steps, width, samples.guidance, samples.negative_prompt, height=height)
+    if not (samples.steps and samples.guidance):  # A run fills them in, unless they were edited.
+        raise UserError("The run's config.yaml needs train.samples.steps and guidance.")
+    return Sampling(
+        samples.steps,
+        width,
+        samples.guidance,
+        samples.negative_prompt,
+        height=height,
+        reference=samples.reference,
+    )

@@ -13,7 +13,7 @@ from latentloom.export.metadata import kohya_metadata
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.runs import outputs
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.runs.identity import base_of, method_of
+from latentloom.runs.identity import base_of, family_of, method_of
 from latentloom.system.errors import UserError
 from latentloom.weights.lazy import cast
 
@@ -121,7 +121,8 @@ class _Writer:
                     "onediff loads only a LoRA on the UNet's attention on its own. Add --merge."
                 )
             return lambda out: writing.write_attention_processors(out, adapter, export.dtype)
-        if export.format == "kohya" and method.kohya_module:
+        suits_uis = method.suits_uis(family_of(export.checkpoint))
+        if export.format == "kohya" and suits_uis:
             checkpoint = export.checkpoint
             return lambda out: writing.write_for_kohya(
                 out,
@@ -130,7 +131,7 @@ class _Writer:
                 kohya_metadata(checkpoint.run, checkpoint.steps, method, self._base, out),
                 export.dtype,
             )
-        remedy = "--format kohya, or " * bool(method.kohya_module)
+        remedy = "--format kohya, or " * suits_uis
         raise UserError(
             f"--format {export.format} cannot hold a {method.config.kind} adapter. For the image "
             f"UIs, use {remedy}--format single-file --merge."
@@ -141,6 +142,6 @@ class _Writer:
         if not method.diffusers_loads:
             writing.write_for_peft(out, adapter, method.peft_config(), dtype)
             return
-        writing.write_for_diffusers(out, adapter, dtype)
+        writing.write_for_diffusers(out, adapter, family_of(self._export.checkpoint), dtype)
         if writing.suits_attention_processors(adapter):
             writing.write_attention_processors(out, adapter, dtype)

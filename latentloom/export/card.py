@@ -10,7 +10,7 @@ import yaml
 
 from latentloom.adapters.methods.interface import Method
 from latentloom.runs.checkpoint import Checkpoint
-from latentloom.runs.identity import family_of, method_of
+from latentloom.runs.identity import LICENSE, family_of, method_of
 
 FILE = "README.md"
 
@@ -33,6 +33,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
     prompt = next(iter([*prompts_of(run), *triggers_of(run)]), None)
     header = {
         "base_model": config.model_path if config.revision else None,
+        **(license := run.get(LICENSE) or {}),
         "library_name": "diffusers",
         "pipeline_tag": "text-to-image",
         "instance_prompt": prompt,
@@ -55,7 +56,7 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         "---",
         yaml.safe_dump({k: v for k, v in header.items() if v}, sort_keys=False) + "---",
         f"\n# {method.title} of {series}\n",
-        "Trained with latentloom. The base model's license applies.\n",
+        f"Trained with latentloom. The base model's license applies{_named(license)}.\n",
         "| | |\n|---|---|",
         *(f"| {name} | {value} |" for name, value in facts.items() if value is not None),
     ]
@@ -68,21 +69,20 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
     return "\n".join(lines) + "\n"
 
 
+def _named(license: Mapping[str, str]) -> str:
+    name = license.get("license_name") or license.get("license") or ""
+    words = " ".join(name.replace("`", "").split())
+    return f": `{words}`" if words else ""
+
+
 def _code(
     checkpoint: Checkpoint, method: Method, is_whole: bool, base: str, prompt: str
 ) -> list[str]:
     config = method.config
     components = sorted({name.partition(".")[0] for name in checkpoint.weights})
     source = "HERE" if is_whole else repr(base)
-    # Without a dtype, transformers loads SDXL's text encoders in a different precision from the
-    # rest.
-    lines = [
-        "import torch",
-        "from diffusers import DiffusionPipeline",
-        "",
-        f"pipe = DiffusionPipeline.from_pretrained({source}, dtype=torch.float32)",
-    ]
+    lines = ["import torch", *family_of(checkpoint).card_loading(source)]
     if not is_whole:
         lines += method.card_code(components)
     lines += family_of(checkpoint).card_code(components * bool(config.new_tokens), config.usage)
-    return [*lines, f"image = pipe({prompt!r}).images[0]"]
+    return [*lines, f"image = pipe(prompt={prompt!r}).images[0]"]

@@ -45,7 +45,8 @@ def write_single_file(
 
 
 def _copy_descriptions(out: Path, base: PretrainedModel) -> None:
-    shutil.copyfile(base.folder / layout.INDEX, out / layout.INDEX)
+    index = out / layout.index_in(base.folder).name
+    shutil.copyfile(base.folder / index.name, index)
     for component in filter(base.has, (*base.weighted(), *base.weightless)):
         (out / component).mkdir()
         # A run's own tokenizer may be at the top level of a repository, among unrelated files.
@@ -58,6 +59,6 @@ def _copy_descriptions(out: Path, base: PretrainedModel) -> None:
         for file in files:
             shutil.copyfile(file, out / component / file.name)
     scheduler = out / "scheduler" / layout.config_name("scheduler")
-    for file, content in ((out / layout.INDEX, base.index), (scheduler, base.config("scheduler"))):
+    for file, content in ((index, base.index), (scheduler, base.config("scheduler"))):
         if read_json(file) != content:
             write_json(file, content)

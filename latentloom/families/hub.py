@@ -9,7 +9,7 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub import utils as hub_errors
 
-from latentloom.families import layout
+from latentloom.families import layout, licenses
 from latentloom.families.transfers import Repository, reason_for
 from latentloom.system import shipped
 from latentloom.system.errors import UserError
@@ -29,7 +29,7 @@ def is_offline() -> bool:
 
 def locate(name: str, revision: str | None = None, weighted: Sequence[str] = ()) -> Path:
     """Find a model's folder or single file. Only `weighted` components' weights are downloaded."""
-    return _locate(name, revision, weighted, layout.INDEX)
+    return _locate(name, revision, weighted, layout.INDEX, layout.MODULAR_INDEX)
 
 
 def locate_vae(name: str) -> Path:
@@ -91,7 +91,7 @@ def _unavailable(name: str, reason: str) -> str:
 
 def _download(repository: Repository, weighted: Sequence[str]) -> Path:
     files = repository.files()
-    wanted = set(filter(layout.is_description, files))
+    wanted = {file for file in files if layout.is_description(file) or file == licenses.CARD}
     for component in weighted:
         names = {posixpath.basename(f): f for f in files if posixpath.dirname(f) == component}
         if best := layout.best_weight_file(component or "vae", names):

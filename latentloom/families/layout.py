@@ -5,7 +5,13 @@ from pathlib import Path
 
 from latentloom.system.errors import UserError
 
-INDEX = "model_index.json"
+INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+
+
+def index_in(folder: Path) -> Path:
+    """A model that has only a modular pipeline has an index of another name."""
+    is_modular = (folder / MODULAR_INDEX).is_file() and not (folder / INDEX).is_file()
+    return folder / (MODULAR_INDEX if is_modular else INDEX)
 
 
 def config_name(component: str) -> str:
@@ -43,7 +49,7 @@ def weight_file_in(folder: Path, component: str) -> Path | None:
 
 def is_description(file: str) -> bool:
     """Whether `file` is a config or vocabulary, as opposed to weights."""
-    return file.endswith((".json", ".txt")) and ".index." not in file
+    return file.endswith((".json", ".txt", ".jinja", ".model")) and ".index." not in file
 
 
 def require_weight_file(folder: Path, component: str) -> Path:

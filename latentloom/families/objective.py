@@ -3,11 +3,12 @@
 import bisect
 import functools
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 _GRID = 2**30
+Distribution = Literal["uniform", "logit_normal"]
 
 
 class NoiseLevel(NamedTuple):
@@ -22,6 +23,16 @@ class NoiseLevel(NamedTuple):
     c_z: float
     c_noise: float
     weight: float = 1.0  # multiplies this sample's loss
+
+
+@dataclass(frozen=True)
+class FlowLevels:
+    """How a run draws the noise levels of a flow-matching model. None keeps the family's choice."""
+
+    distribution: Distribution | None = None
+    shift: float | Literal["resolution"] | None = None
+    logit_mean: float = 0.0
+    logit_std: float = 1.0
 
 
 class Objective(Protocol):

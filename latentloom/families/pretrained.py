@@ -2,13 +2,15 @@
 
 import enum
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from latentloom.families import hub, layout
-from latentloom.families.objective import Objective
+import numpy as np
+
+from latentloom.families import hub, layout, licenses
+from latentloom.families.objective import FlowLevels, Objective
 from latentloom.families.overrides import ModelOverrides
 from latentloom.families.tokenizer import Tokenizer
 from latentloom.system.cache_store import key_of
@@ -20,6 +22,7 @@ from latentloom.weights.files import Array, Shape, StoredWeights, open_weights, 
 Config = dict[str, Any]
 Pair = tuple[int, int]
 WeightsOf = Callable[[str], Mapping[str, Array]]  # a component's tensors, by their stored names
+LoraLayers = Mapping[str, tuple[Array, Array]]  # each layer's down and up matrix
 
 
 class FastPath(enum.Flag):
@@ -31,11 +34,26 @@ class FastPath(enum.Flag):
     ONNX_RUNTIME = enum.auto()
 
 
+class Rows(NamedTuple):
+    """Which rows of a fused layer belong to `module`: some of `pieces` equal pieces, in order."""
+
+    module: str
+    taken: tuple[int, ...]
+    pieces: int
+
+    def of(self, array: Array) -> Array:
+        if len(self.taken) == self.pieces == 1:
+            return array
+        parts = np.split(array, self.pieces)
+        return np.concatenate([parts[piece] for piece in self.taken])
+
+
 class Published(NamedTuple):
     """A released architecture, which the benchmark fills with random weights."""
 
     size: int
     components: dict[str, Config]
+    dtype: str = "float32"
 
 
 @dataclass(frozen=True)
@@ -49,18 +67,27 @@ class PretrainedModel(ABC):
     engines: ClassVar[tuple[str, ...]] = ("torch",)
     fast_paths: ClassVar[FastPath] = FastPath.NONE
     published: ClassVar[Mapping[str, Published]] = {}
+    suits_cuda_graphs: ClassVar[bool] = True
+    cuts_captions: ClassVar[bool] = False  # whether it drops the tokens past the tokenizer's limit
+    takes_references: ClassVar[bool] = False  # whether the denoiser can be shown an image to edit
+    # Its `describe_file` raises an error for other families' files, so it is asked last.
+    explains_other_files: ClassVar[bool] = False
+    fuses_adapters: ClassVar[bool] = False  # `lora_layers` joins layers, which only a LoRA allows.
 
     # Components are named after their folders in a diffusers model.
     denoiser: ClassVar[str] = "transformer"
     denoiser_title: ClassVar[str] = "transformer"
     text_encoders: ClassVar[tuple[str, ...]] = ("text_encoder",)
     inference_only: ClassVar[tuple[str, ...]] = ()  # These have weights that training never loads.
+    # The large text encoders. They are never adapted, and a run in bf16 runs and caches them in it.
+    language_models: ClassVar[tuple[str, ...]] = ()
     weightless: ClassVar[tuple[str, ...]] = ("scheduler", "tokenizer")
 
     # Groups of layers to adapt, as patterns for the ends of their names. The first is the default.
     adapter_groups: ClassVar[Mapping[str, tuple[str, ...]]]
     sampling_steps: ClassVar[int]
     guidance: ClassVar[float]
+    gpu_precision: ClassVar[str] = "fp16"  # for generating
     # By name, the scheduler configs that can replace the model's own. See `with_sampler`.
     samplers: ClassVar[Mapping[str, Config]] = {}
 
@@ -101,6 +128,19 @@ class PretrainedModel(ABC):
         """Refuse a model that can generate but would be trained wrongly. Returns any warnings."""
         self.objective(min_snr_gamma)
         return []
+
+    def check_method(self, trained: Collection[str]) -> None:  # noqa: B027
+        """Refuse to train these components, if the family cannot."""
+
+    @property
+    def usual_sampling(self) -> tuple[int, float]:
+        """The steps and the guidance to generate with, which differ for a distilled model."""
+        return self.sampling_steps, self.guidance
+
+    @property
+    def license(self) -> dict[str, str]:
+        """The keys about the license in the model's own card or header."""
+        return licenses.of_model(self.file, self.folder)
 
     def with_sampler(self, name: str | None) -> "PretrainedModel":
         """The model for generating with this sampler. None keeps its own."""
@@ -153,6 +193,9 @@ class PretrainedModel(ABC):
     @abstractmethod
     def objective(self, min_snr_gamma: float | None = None) -> Objective: ...
 
+    def flow_objective(self, levels: FlowLevels) -> Objective:
+        raise UserError(f"train.flow does not apply to {self.title}. Leave it out.")
+
     @abstractmethod
     def load_tokenizer(self, new_tokens: Mapping[str, int]) -> Tokenizer:
         """`new_tokens` says how many vectors each token from textual inversion has."""
@@ -186,7 +229,7 @@ class PretrainedModel(ABC):
 
     @property
     def index(self) -> Config:
-        return read_object(self.folder / layout.INDEX)
+        return read_object(layout.index_in(self.folder))
 
     def has(self, component: str) -> bool:
         return bool(self.index.get(component, [None])[0]) and (self.folder / component).is_dir()
@@ -261,6 +304,15 @@ class PretrainedModel(ABC):
         """Yield (name, module) for each name that another trainer may give one of `modules`."""
         return ((module, module) for module in modules)
 
+    def fused_layers(self, name: str) -> list[Rows]:
+        """The modules that another trainer's layer holds, if `adapter_names` lacks its name."""
+        return []
+
+    @classmethod
+    def lora_layers(cls, layers: LoraLayers) -> LoraLayers | None:
+        """A LoRA's layers under names that both diffusers and ComfyUI load, if there are such."""
+        return None
+
     def kohya_names(self, modules: Iterable[str]) -> dict[str, str]:
         """The name of each of `modules` in a LoRA file for the image UIs."""
         raise self._no_format("kohya")
@@ -279,6 +331,14 @@ class PretrainedModel(ABC):
     def write_for_onediff(self, out: Path, weights_of: WeightsOf, dtype: str | None) -> None:
         """Add the weights to a folder that already has the model's configs."""
         raise self._no_format("onediff")
+
+    @classmethod
+    def card_loading(cls, source: str) -> list[str]:
+        """Lines of a model card's example that load `pipe` from the expression `source`."""
+        # Without a dtype, transformers loads the text encoders in another precision than the rest.
+        dtype = "bfloat16" if cls.gpu_precision == "bf16" else "float32"
+        load = f"pipe = DiffusionPipeline.from_pretrained({source}, dtype=torch.{dtype})"
+        return ["from diffusers import DiffusionPipeline", "", load]
 
     @classmethod
     def card_code(cls, new_tokens_in: Iterable[str], overrides: ModelOverrides) -> list[str]:

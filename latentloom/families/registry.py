@@ -5,6 +5,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from latentloom.families import hub, layout
+from latentloom.families.flow import flux1, flux2, krea2, qwen_image, sd3, z_image
 from latentloom.families.overrides import ModelOverrides
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion import members
@@ -16,6 +17,12 @@ BUILT_IN: tuple[Family, ...] = (
     members.StableDiffusion1,
     members.StableDiffusion2,
     members.StableDiffusionXL,
+    sd3.StableDiffusion3,
+    flux1.Flux1,
+    flux2.Flux2Klein,
+    z_image.ZImage,
+    krea2.Krea2,
+    qwen_image.QwenImage,
 )
 # Families register by entry point, because a function call would not reach every rank's process.
 ENTRY_POINTS = "latentloom.families"
@@ -54,7 +61,7 @@ def find_model(
         raise UserError(f"{name} has its own configs. base_config is for a single file.")
     if not (commit or name.startswith("@")):
         name = str(found)
-    if not (folder / layout.INDEX).is_file():
+    if not layout.index_in(folder).is_file():
         raise UserError(
             f"{overrides.base_config or name} has no {layout.INDEX}, so it is not a whole "
             "diffusers model. Give a base model; a LoRA goes to --adapter."
@@ -67,14 +74,14 @@ def find_model(
 
 
 def _describe_file(path: Path, overrides: ModelOverrides) -> tuple[Path, ModelOverrides]:
-    for family in families():
+    for family in sorted(families(), key=lambda family: family.explains_other_files):
         if description := family.describe_file(path, overrides):
             return description
     raise _unsupported(path, "of an unknown family")
 
 
 def _family_of(name: str, folder: Path) -> Family:
-    index = read_object(folder / layout.INDEX)
+    index = read_object(layout.index_in(folder))
     for family in families():
         if family.recognizes(folder, index):
             return family

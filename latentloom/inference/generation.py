@@ -12,6 +12,7 @@ from latentloom import engines
 from latentloom.families.overrides import FrozenPrecision, ModelOverrides, Prediction
 from latentloom.families.registry import find_model
 from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least, sides_of
+from latentloom.inference.references import size_like
 from latentloom.runs.results import joined, read_patch
 from latentloom.system import limits
 from latentloom.system.errors import UserError
@@ -43,6 +44,7 @@ def generate(
     vae_path: str | None = None,
     sampler: str | None = None,
     frozen_precision: FrozenPrecision | None = None,
+    reference: Location | None = None,
 ) -> Iterator[Image.Image]:
     """Yield `num` images. Image i starts from the noise of `seed + i`, on any engine or batch."""
     for name, value, least in (("num", num, 1), ("seed", seed, 0), ("clip_skip", clip_skip, 1)):
@@ -58,8 +60,12 @@ def generate(
         base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path, frozen_precision
     )
     base = find_model(os.fspath(model), revision, overrides).with_sampler(sampler)
-    steps, guidance = steps or base.sampling_steps, guidance or base.guidance
-    how = Sampling(steps, width, guidance, negative_prompt, batch_size, height)
+    usual_steps, usual_guidance = base.usual_sampling
+    steps, guidance = steps or usual_steps, guidance or usual_guidance
+    edited = None if reference is None else os.fspath(reference)
+    if edited and size is None:
+        width, height = size_like(edited, base)
+    how = Sampling(steps, width, guidance, negative_prompt, batch_size, height, edited)
     how.check(base)
     patch = joined([read_patch(path, base, strength) for path, strength in wanted])
     kind = engines.device_for_inference(device)

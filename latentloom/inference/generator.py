@@ -15,10 +15,13 @@ from PIL import Image
 from latentloom import engines
 from latentloom.adapters.patch import WeightPatch
 from latentloom.config.fields import width_and_height
+from latentloom.data.batches import REFERENCE
+from latentloom.data.images import Size
 from latentloom.engines.interface import Generate
 from latentloom.families import layout
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.tokenizer import Prompt, Tokenizer
+from latentloom.inference.references import reference_pixels
 from latentloom.runs import capabilities
 from latentloom.system import limits
 from latentloom.system.errors import UserError, blaming
@@ -36,6 +39,7 @@ class Sampling:
     negative_prompt: str = ""
     batch_size: int = 4
     height: int | None = None  # None for a square
+    reference: str | None = None  # the file of an image to edit
 
     def __post_init__(self) -> None:
         for name, least in {"steps": 1, "size": 8, "guidance": 1, "batch_size": 1}.items():
@@ -52,6 +56,10 @@ class Sampling:
             if side > limits.IMAGE_SIDE:
                 raise UserError(f"size can be {limits.IMAGE_SIDE} at most, not {side}.")
             base.latent_shape(side)
+        if self.reference:
+            if not base.takes_references:
+                raise UserError(f"{base.title} cannot edit an image. Leave the reference out.")
+            reference_pixels(self.reference, Size(*self.sides(base)))
         if self.steps >= (timesteps := base.timesteps):
             raise UserError(
                 f"steps must be below the model's {timesteps} timesteps, not {self.steps}."
@@ -72,7 +80,7 @@ def sides_of(size: object) -> tuple[int, int] | tuple[None, None]:
 
 def check_scheduler(base: PretrainedModel) -> None:
     """Refuse a diffusers scheduler that needs an optional package which is not installed."""
-    with blaming(base.folder / layout.INDEX):
+    with blaming(layout.index_in(base.folder)):
         name = str(base.index["scheduler"][1])
     package = {"LMSDiscreteScheduler": "scipy", "DPMSolverSDEScheduler": "torchsde"}.get(name)
     package = package or ("scipy" if base.config("scheduler").get("use_beta_sigmas") else None)
@@ -116,6 +124,11 @@ class Sampler:
         channels, rows, _ = self._base.latent_shape(height)
         shape, seeds = (channels, rows, width // self._base.vae_factor), [r.seed for r in batch]
         noise = [generator(s, Stream.GENERATION).standard_normal(shape, np.float32) for s in seeds]
+        edited = (
+            {REFERENCE: reference_pixels(how.reference, Size(width, height))}
+            if how.reference
+            else {}
+        )
         images, blanked = self._generate(
             self._prompts(batch),
             np.stack(noise),
@@ -124,6 +137,7 @@ class Sampler:
             width=width,
             num_inference_steps=how.steps,
             guidance_scale=how.guidance,
+            **edited,
         )
         for flagged_seed in np.compress(blanked or [], seeds):
             log.warning("The safety checker blanked the image of seed %d.", flagged_seed)

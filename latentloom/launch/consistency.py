@@ -41,7 +41,7 @@ def check_consistency(job: Job, peers: Peers, flags: dict[str, Any]) -> Job:
         "train.evaluation": repr(dataclasses.replace(train.evaluation, data=None)),
         "train.evaluation.data": job.validation_corpus and job.validation_corpus.fingerprint(),
         "train.load_weight": bool(train.load_weight),
-        "train.samples": repr(train.samples),
+        "train.samples": repr(dataclasses.replace(train.samples, reference=None)),
         "train.adapter_files": repr(train.adapter_files),
         "train.keep_best": repr(dataclasses.replace(train.keep_best, dino=None, clip=None)),
     }

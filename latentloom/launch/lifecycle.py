@@ -185,8 +185,9 @@ def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
         folder.forget_training()
     elif checkpoint.steps < job.plan.steps:
         job = dataclasses.replace(job, resume_from=Checkpoint.open(folder.reopen(checkpoint)))
-    # Prompts that came from the captions are written out, for `evaluate`, `compare` and `report`.
-    resolved["train"]["samples"]["prompts"] = list(job.sample_prompts)
+    # What came from the data or the model is written out, for `evaluate`, `compare` and `report`.
+    filled = {x: getattr(job.settings.train.samples, x) for x in ("steps", "guidance", "reference")}
+    resolved["train"]["samples"] |= {"prompts": list(job.sample_prompts), **filled}
     with outputs.CONFIG.replacing(folder.config, "Move it away") as draft:
         draft.write_text(as_yaml(resolved), encoding="utf-8")
     folder.note(

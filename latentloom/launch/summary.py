@@ -177,6 +177,8 @@ def _data(subset: Subset) -> str:
     words = f"{quantity(count, 'image')} in {subset.images.source.kind}"
     if epoch > count:
         words += f", {epoch} with repeats"
+    if subset.dataset.references:
+        words += ", each with a reference"
     if subset.dataset.trigger:
         words += f", with the trigger {subset.dataset.trigger!r}"
     if subset.class_count:

@@ -72,9 +72,10 @@ def _make_trainable(
 def _unfreeze(
     method: FullFineTuning, base: PretrainedModel, components: Components, seed: int
 ) -> None:
-    for module in components.values():
-        for parameter in module.parameters():
-            parameter.requires_grad = True
+    for component, module in components.items():
+        for name, parameter in parameters_of(type(base), component, module).items():
+            # DDP would wait for the gradient of a layer that the loss does not depend on.
+            parameter.requires_grad = base.runs_layer(f"{component}.{name}")
 
 
 @_make_trainable.register

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from latentloom.config.settings import Loss
-from latentloom.data.batches import DROPOUT_MASK, HUBER_THRESHOLD, Batch
+from latentloom.data.batches import DROPOUT_MASK, HUBER_THRESHOLD, REFERENCE, Batch
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.model.boft import Rotations
 from latentloom.model.families.interface import family_model
@@ -49,9 +49,10 @@ class LatentDiffusion(nn.Module):
         conditions = dict(batch.conditions)
         mask, threshold = conditions.pop(DROPOUT_MASK, None), conditions.pop(HUBER_THRESHOLD, None)
         self._prepare_adapters(None if mask is None else mask.mean(0))
-        posterior = batch.image if self.vae is None else family.encode_images(self.vae, batch.image)
-        mean, std = posterior.chunk(2, dim=1)
+        mean, std = self._posterior(batch.image)
         z = family.normalize(mean + std * batch.posterior_noise)
+        if REFERENCE in conditions:
+            conditions[REFERENCE] = family.normalize(self._posterior(conditions[REFERENCE])[0])
 
         # Use getattr, because the properties below would bypass a OneFlow graph's proxies.
         if encoders := [getattr(self, name) for name in self.encoder_names]:
@@ -105,6 +106,10 @@ class LatentDiffusion(nn.Module):
         groups = self.family.blocks(self.denoiser), self._text_blocks()
         blocks = [block for group in groups for block in sorted(group, key=width)]
         return blocks[: math.ceil(share * len(blocks))]
+
+    def _posterior(self, image: torch.Tensor) -> Any:
+        both = image if self.vae is None else self.family.encode_images(self.vae, image)
+        return both.chunk(2, dim=1)
 
     def _prepare_adapters(self, kept: torch.Tensor | None) -> None:
         for prepare in (self.rotations, self.rank_masks):

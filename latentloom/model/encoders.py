@@ -35,7 +35,7 @@ class FrozenEncoders:
     def __call__(self, component: str, array: Array) -> Array:
         if component != "vae":
             parts = [self._run(name, [array]) for name in self._base.text_encoders]
-            return self._joined(parts)[0]
+            return self._joined(parts)[0][: len(array)]
         with torch.no_grad():
             pixels = torch.tensor(array[None], device=self._device)
             return _as_array(self._family.encode_images(self._module("vae"), pixels)[0])
@@ -45,26 +45,30 @@ class FrozenEncoders:
         batches, (*others, last) = list(self._batches(tokens)), self._base.text_encoders
         earlier: list[list[TextPart]] = [[] for _ in batches]
         for component in (*others, last):
-            self._modules.clear()
+            self._modules = {name: x for name, x in self._modules.items() if name == component}
             for batch, parts in zip(batches, earlier, strict=True):
                 parts.append(self._run(component, [tokens[index] for index in batch]))
                 if component == last:
-                    yield from zip(batch, self._joined(parts), strict=True)
+                    for index, text in zip(batch, self._joined(parts), strict=True):
+                        yield index, text[: len(tokens[index])]
                     parts.clear()
-        self._modules.clear()
 
     def _batches(self, tokens: Sequence[Array]) -> Iterator[list[int]]:
         by_length = defaultdict(list)
         for index, caption in enumerate(tokens):
-            by_length[len(caption)].append(index)
+            by_length[len(self._padded(caption))].append(index)
         for alike in by_length.values():
-            rows = self._rows(tokens[alike[0]])
+            rows = self._rows(self._padded(tokens[alike[0]]))
             yield from (alike[first : first + rows] for first in range(0, len(alike), rows))
+
+    def _padded(self, caption: Array) -> Array:
+        return self._base.text_conditions(caption, len(caption))["text"]
 
     def _rows(self, caption: Array) -> int:
         return max(1, self._batch_tokens // caption.size)
 
     def _run(self, component: str, captions: list[Array]) -> TextPart:
+        captions = list(map(self._padded, captions))
         filling = captions[:1] * (self._rows(captions[0]) - len(captions))
         with torch.no_grad():
             tokens = torch.tensor(np.stack(captions + filling), device=self._device)

@@ -40,6 +40,7 @@ OPTIMIZER = "optim.target"  # Absent for latentloom's AdamW.
 FAMILY = "family"
 _SHOWN = {"updates": "steps"}  # stored keys that messages and --allow-change know by another name
 TAGS = "tags"  # how many images have each tag, for the metadata of an adapter's file
+LICENSE = "license"  # the base model's, for the model card
 TOKENIZER_SOURCE = "tokenizer_folder"  # The value is None if the model's own tokenizer is used.
 # These keys say where files are, or what another entry covers. Only the content of files is
 # compared, so they may move.
@@ -50,6 +51,7 @@ _UNCOMPARED = (
     ),
     TOKENIZER_SOURCE,
     FAMILY,
+    LICENSE,
     TAGS,
 )
 # These keys do not change the loss beyond rounding, or are covered by another entry, like `data`.
@@ -64,7 +66,7 @@ _HARMLESS = re.compile(
     ) | dataloader\.train\.(
         num_workers | shard_cache_gb | max_bad_share | dataset\[\d+\]\.(
             folo?der_name | \w+_data_root | split | skip_bad | num_class_images | thres
-            | kohya_root | tokenizer\w*
+            | references | kohya_root | tokenizer\w*
         )
     ))(\.|$)""",
     re.VERBOSE,
@@ -80,6 +82,7 @@ def describe(
         "model.revision": base.revision,
         "model": _model_digest(base),
         FAMILY: base.family,
+        LICENSE: base.license,
         "tokenizer": base.tokenizer_digest(base.folder_of("tokenizer")),
         TOKENIZER_SOURCE: base.tokenizer and str(base.tokenizer),
         "data": corpus.fingerprint(),

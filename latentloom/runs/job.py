@@ -19,7 +19,7 @@ from latentloom.data.corpus import Corpus
 from latentloom.data.encodings import Encode, Encodings
 from latentloom.data.huber import HuberThreshold
 from latentloom.data.rows import Rows
-from latentloom.families.objective import Objective, TimestepRange
+from latentloom.families.objective import FlowLevels, Objective, TimestepRange
 from latentloom.families.pretrained import FastPath, PretrainedModel
 from latentloom.families.tokenizer import Tokenizer
 from latentloom.runs.checkpoint import Checkpoint
@@ -69,6 +69,11 @@ class Job:
         is_tuned_unet = FastPath.UNET_LAYERS in self.base.fast_paths
         return DEVICES[self.plan.hardware.device].compiles_blocks or not is_tuned_unet
 
+    @property
+    def text_is_bf16(self) -> bool:
+        """Whether captions are encoded and cached in bf16, which the denoiser rounds them to."""
+        return bool(self.base.language_models) and self.plan.precision == "bf16"
+
     def replanned(self, **changes: Any) -> "Job":
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, **changes))
 
@@ -89,6 +94,8 @@ class Job:
     def objective(self) -> Objective:
         train = self.settings.train
         objective = self.base.objective(train.min_snr_gamma)
+        if (levels := FlowLevels(**dataclasses.asdict(train.flow))) != FlowLevels():
+            objective = self.base.flow_objective(levels)
         if train.min_timestep is None and train.max_timestep is None:
             return objective
         return TimestepRange(objective, train.min_timestep or 0, train.max_timestep or math.inf)
@@ -105,7 +112,9 @@ class Job:
             self.objective(),
             base.latent_channels,
             base.vae_factor,
-            Encodings(base, self.caching.components, train.cache.max_gb, load_encoder),
+            Encodings(
+                base, self.caching.components, train.cache.max_gb, load_encoder, self.text_is_bf16
+            ),
             is_masked=any(subset.images.masks for subset in self.corpus.subsets),
             noise_offset=train.noise_offset,
             multires_noise=train.multires_noise if train.multires_noise.iterations else None,

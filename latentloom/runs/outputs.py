@@ -44,7 +44,7 @@ def export() -> Output:
     return Output(
         "an export",
         _has_our_card,
-        members=r"README\.md|model_index\.json|pytorch_lora_weights\.(safetensors|bin)"
+        members=r"README\.md|(modular_)?model_index\.json|pytorch_lora_weights\.(safetensors|bin)"
         r"|learned_embeds(_2)?\.safetensors"
-        rf"|({names})/([^/]+\.(json|txt)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
+        rf"|({names})/([^/]+\.(json|txt|jinja|model)|(diffusion_pytorch_|adapter_)?model\.safetensors)",
     )

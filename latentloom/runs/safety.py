@@ -96,11 +96,12 @@ def _inputs(job: Job) -> Iterator[tuple[str, Path]]:
         ("The tokenizer", base.tokenizer),
         ("model.lora_weights", settings.model.lora_weights),
         ("train.load_weight", job.first_weights and job.first_weights.folder),
+        ("train.samples.reference", settings.train.samples.reference),
         ("train.evaluation.data", settings.train.evaluation.data),
     ]
     for dataset in settings.dataloader.train.dataset:
         named += [("The data", before_pattern(dataset.path)[0]), ("masks", dataset.masks)]
-        named.append(("class_data_root", dataset.class_path))
+        named += [("class_data_root", dataset.class_path), ("references", dataset.references)]
     yield from ((key, Path(path)) for key, path in named if path)
     if settings.model.lora_weights:  # A run's folder stands for its export.
         yield "model.lora_weights", RunFolder(Path(settings.model.lora_weights)).export

@@ -12,7 +12,7 @@ from latentloom.families.overrides import FrozenPrecision
 from latentloom.runs.plan import Plan
 
 OFFLOAD_STEPS = 4
-_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "nf4": 0.5}
+WEIGHT_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1, "int8": 1, "nf4": 0.5}
 
 
 def with_less_memory(
@@ -61,13 +61,13 @@ def lossy_savings(settings: Settings, plan: Plan) -> list[LossySaving]:
             replace(settings, model=replace(settings.model, frozen_precision=name)),
         )
         for name in choices
-        if _BYTES[name] < now
+        if WEIGHT_BYTES[name] < now
     ]
 
 
 def frozen_bytes(settings: Settings, plan: Plan) -> float:
     """The size of a frozen weight in a block."""
-    return _BYTES[settings.model.frozen_precision or plan.precision]
+    return WEIGHT_BYTES[settings.model.frozen_precision or plan.precision]
 
 
 def _for_full_training(settings: Settings, plan: Plan) -> list[LossySaving]:

@@ -47,11 +47,8 @@ class Generation(BaseModel):
 def generation_for(server_config: ServerConfig) -> type[Generation]:
     """The request model with this server's limits and defaults, so that OpenAPI shows them."""
     limits = server_config.limits
-    base = server_config.base
-    usual: dict[str, Any] = {
-        "steps": base.sampling_steps,
-        "guidance": base.guidance,
-    } | demo.sampling_for(base.name)
+    base, (steps, guidance) = server_config.base, server_config.base.usual_sampling
+    usual: dict[str, Any] = {"steps": steps, "guidance": guidance} | demo.sampling_for(base.name)
     text = Field(max_length=limits.prompt_length)
 
     class ImageRequest(Generation):

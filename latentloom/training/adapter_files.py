@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 def check(job: Job) -> AdapterMethod:
     method = job.method
-    if not (isinstance(method, AdapterMethod) and method.kohya_module):
+    if not (isinstance(method, AdapterMethod) and method.suits_uis(type(job.base))):
         raise UserError(
             f"train.adapter_files writes kohya's format, which cannot hold this run's result "
             f"({method.title}). Set train.adapter_files.enabled=False."

@@ -70,7 +70,7 @@ class _Search:
 
     def __init__(self, batches: Batches, corpus: Corpus) -> None:
         self._batches, self.images, self.captions = batches, dict[str, Load](), dict[str, str]()
-        self._lacking: dict[object, tuple[dict[View, str], set[str]]] = {}
+        self._lacking: dict[object, tuple[dict[View, list[str]], set[str]]] = {}
         self._text_key = cache(lambda caption: batches.text_key(batches.tokenizer(caption)))
         self.unsettled = sum(
             len(images.source) * shapes
@@ -92,18 +92,25 @@ class _Search:
         elif not any(self._lacking[sample]):
             return
         views, texts = self._lacking[sample]
-        if views and (key := views.pop(row.view(survey.facts(row.sample).size), None)):
-            self.images.setdefault(key, partial(batches.pixels_or_latent, row))
+        if views and (view := row.view(survey.facts(row.sample).size)) in views:
+            loads = partial(batches.pixels_or_latent, row), partial(batches.reference, row, view)
+            for key, load in zip(views.pop(view), loads, strict=False):
+                self.images.setdefault(key, load)
         if texts and (caption := row.caption(own)) in texts:
             texts.remove(caption)
             self.captions[self._text_key(caption)] = caption
         self.unsettled -= not (views or texts)
 
-    def _views(self, row: Row, facts: Facts) -> dict[View, str]:
+    def _views(self, row: Row, facts: Facts) -> dict[View, list[str]]:
+        """For each view that is not cached, the keys of the image and of any reference."""
         encodings = self._batches.encodings
         views = row.possible_views(facts.size) if encodings.covers("vae") else ()
-        keys = {view: self._batches.latent_key(facts, view) for view in views}
-        return {view: key for view, key in keys.items() if key not in encodings.store}
+        references = row.images.references
+        files = [facts, references.each[row.sample][1]] if references else [facts]
+        keys = {view: [self._batches.latent_key(x, view) for x in files] for view in views}
+        return {
+            view: own for view, own in keys.items() if not all(x in encodings.store for x in own)
+        }
 
     def _texts(self, row: Row, own: tuple[str, ...]) -> set[str]:
         encodings = self._batches.encodings

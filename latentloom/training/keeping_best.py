@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping
+from pathlib import Path
 
 from latentloom.evaluation.scores import Scorer, overall_score, references, without_new_token
 from latentloom.runs import best
@@ -87,4 +88,5 @@ def _scale(job: Job) -> str:
         return key_of(data, train.evaluation.samples)[:8]
     samples, models = train.samples, (train.keep_best.dino, train.keep_best.clip)
     how = samples.num, samples.seed, samples.steps, samples.guidance, samples.size, samples.sampler
-    return key_of(models, job.sample_prompts, samples.negative_prompt, how)[:8]
+    edited = [Path(samples.reference).name] if samples.reference else []
+    return key_of(models, job.sample_prompts, samples.negative_prompt, how, *edited)[:8]

@@ -33,6 +33,7 @@ from latentloom.training.cautions import cautions
 from latentloom.training.writers import check_installed
 
 _DATA_FOLDERS = ("folder_name", "foloder_name", "instance_data_root", "data")
+_SAMPLE_STEPS = 20
 _MODELS = ("model_path", "base_config", "vae_path", "tokenizer_pretrained_folder")
 
 
@@ -49,7 +50,9 @@ def with_absolute_paths(node: Any, key: str = "") -> Any:
     path = os.path.abspath(os.path.expanduser(node))
     # The folder for class images may not exist yet. That does not make it a name on the hub.
     is_new = key in ("load_weight", "output_dir", "class_data_root") and not is_remote(node)
-    is_local = key == "lora_weights" or (key == "masks" and is_a_folder(node))
+    is_local = key in ("lora_weights", "references", "reference") or (
+        key == "masks" and is_a_folder(node)
+    )
     if is_new or is_local or (key in _DATA_FOLDERS and is_on_disk(node)):
         return path
     return path if key in _MODELS and os.path.exists(path) else node
@@ -68,14 +71,23 @@ def prepare(resolved: dict[str, Any], engine: str, hardware: Hardware, ranks: in
     base = dataclasses.replace(base, tokenizer=_other_tokenizer(loader, method.model_path, base))
     # Each of these calls raises an error for a model config that it cannot read.
     base.latent_shape(loader.size)
+    corpus = corpus.in_multiples_of(base.size_multiple)
+    for side in {side for shape in corpus.shapes for side in shape}:
+        base.latent_shape(side)
+    if loader.dataset[0].references and not base.takes_references:
+        raise UserError(f"{base.title} cannot be trained to edit. Leave the references out.")
+    settings = _with_sampling(settings, base, corpus)
+    plan = dataclasses.replace(plan, cuda_graphs=plan.cuda_graphs and base.suits_cuda_graphs)
     model_warnings = base.check_trainable(train.min_snr_gamma)
     if plan.uses_onnx_runtime and FastPath.ONNX_RUNTIME not in base.fast_paths:
         raise UserError(f"ONNX Runtime cannot train {base.title}. Use graph.backend=inductor.")
+    text_bytes = 2 if base.language_models and plan.precision == "bf16" else 4
     with blaming(f"A config in {base.folder}"):
-        caching = choose(settings, corpus, base, rows)
+        caching = choose(settings, corpus, base, rows, text_bytes)
     run = identity.describe(settings, plan, base, corpus)
     shown = tuple(train.samples.prompts or example_captions(corpus, train.samples.captions))
     validation = _validation(settings, corpus)
+    validation = validation and validation.in_multiples_of(base.size_multiple)
     job = Job(settings, plan, base, corpus, caching, run, validation, sample_prompts=shown)
     _check_method(job)
     _check_optimizer(job)
@@ -111,6 +123,19 @@ def _with_size(settings: Settings) -> Settings:
     return dataclasses.replace(settings, dataloader=Dataloader(loader.at_native_size(size)))
 
 
+def _with_sampling(settings: Settings, base: PretrainedModel, corpus: Corpus) -> Settings:
+    """Fill in the samples' settings that are left to the model and the data."""
+    samples, (steps, guidance) = settings.train.samples, base.usual_sampling
+    references = corpus.subsets[0].images.references
+    samples = dataclasses.replace(
+        samples,
+        steps=samples.steps or min(steps, _SAMPLE_STEPS),
+        guidance=samples.guidance or guidance,
+        reference=samples.reference or (str(references.each[0][0]) if references else None),
+    )
+    return dataclasses.replace(settings, train=dataclasses.replace(settings.train, samples=samples))
+
+
 def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
     evaluation, loader = settings.train.evaluation, corpus.loader
     if not evaluation.enabled:
@@ -127,6 +152,7 @@ def _validation(settings: Settings, corpus: Corpus) -> Corpus | None:
 
 def _check_method(job: Job) -> None:
     method, tokenizer = job.settings.model, job.tokenizer()
+    job.base.check_method(job.method.components(job.base))
     # Checking layer shapes needs the weights, and a model on the hub may not be downloaded yet.
     if job.base.revision is None or not method.has_adapter:
         job.method.check(job.base)
@@ -162,6 +188,7 @@ def _check_optimizer(job: Job) -> None:
 
 def _check_loss(job: Job) -> None:
     train, timesteps = job.settings.train, job.base.timesteps
+    job.objective()
     if not (train.min_timestep or 0) < (train.max_timestep or timesteps) <= timesteps:
         raise UserError(
             "train.min_timestep must be below train.max_timestep, which can be at most the "

@@ -80,4 +80,10 @@ def _model(job: Job) -> object:
 def _setup(job: Job) -> object:
     plan, shapes = job.plan, list(job.corpus.shapes)
     kernels = plan.hardware.device, plan.precision, job.settings.graph.tuned
-    return _model(job), kernels, job.caching.components, shapes
+    return (
+        _model(job),
+        kernels,
+        job.caching.components,
+        shapes,
+        bool(job.corpus.loader.dataset[0].references),
+    )

@@ -72,6 +72,11 @@ class AdapterMethod(Method):
     def check(self, base: PretrainedModel) -> None:
         self.layers(base)
 
+    def suits_uis(self, family: type[PretrainedModel]) -> bool:
+        """Whether one file for the image UIs can hold the adapter."""
+        is_lora = self.config.kind == "lora"
+        return bool(self.kohya_module) and (is_lora or not family.fuses_adapters)
+
     @property
     def gain(self) -> float:
         return 1.0

@@ -53,7 +53,9 @@ class Findings:
             return self.source.captions(index)
         return ()
 
-    def lines(self, count_tokens: Callable[[str], int], limit: int, is_exact: bool) -> list[str]:
+    def lines(
+        self, count_tokens: Callable[[str], int], limit: int, is_exact: bool, overflow: str
+    ) -> list[str]:
         name, source = self.source.name, self.source
         lengths = {i: max(map(count_tokens, self.captions(i)), default=-1) for i in self.good}
         uncaptioned = [name(i) for i, length in lengths.items() if length < 0]
@@ -79,7 +81,7 @@ class Findings:
                 else _counted(uncaptioned, "; text_to_image needs them")
             ),
             "long captions": ("" if is_exact else "at least ")
-            + _counted(long, f" over {limit} tokens, read in chunks"),
+            + _counted(long, f" over {limit} tokens, {overflow}"),
             "several lines": _counted(
                 source.of_several_lines,
                 " joined; caption_per_line=True takes one line at a time",

@@ -13,6 +13,7 @@ from torch._inductor import config as inductor
 from torch._inductor.exc import CppCompileError, InvalidCxxCompiler
 from torch.nn import functional
 
+from latentloom.families.pretrained import FastPath
 from latentloom.model.diffusion import LatentDiffusion
 from latentloom.runs.job import Job
 from latentloom.system.devices import DEVICES
@@ -51,6 +52,7 @@ def _compile_blocks(model: LatentDiffusion, job: Job, compiler: Callable[..., An
     # Code for dynamic sizes is tuned to the first size that it sees, and a resumed run can start
     # with a different one. So deterministic runs do not use it.
     any_size = is_cuda and len(job.corpus.shapes) > 1 and not job.settings.train.deterministic
+    any_size = any_size and FastPath.UNET_LAYERS in job.base.fast_paths
     in_denoiser = set(model.denoiser.modules())
     is_whole = not job.method.uses_peft  # Dynamo cannot trace all of PEFT.
     for module in (*blocks, *(_outer_norms(blocks, model.denoiser) if is_cuda else ())):

@@ -11,13 +11,14 @@ import torch
 from latentloom.data.batches import Batch
 from latentloom.engines.interface import Outcome, Pending
 from latentloom.engines.pytorch import compiling, malloc, meter, ranks, sharding, tuning
-from latentloom.engines.pytorch.arrays import as_array
+from latentloom.engines.pytorch.arrays import as_array, as_tensor
 from latentloom.engines.pytorch.checkpointing import checkpoint_blocks
 from latentloom.engines.pytorch.cuda_graphs import CudaGraphRunner
 from latentloom.engines.pytorch.fused_backward import FusedStepper
 from latentloom.engines.pytorch.hardware import DTYPES
 from latentloom.engines.pytorch.inference_loading import load_encoder
 from latentloom.engines.pytorch.live_pipeline import LivePipeline
+from latentloom.engines.pytorch.loading import Storage
 from latentloom.engines.pytorch.offload import Offloader
 from latentloom.engines.pytorch.onnx_runtime import route_through_onnx_runtime
 from latentloom.engines.pytorch.placement import Placement
@@ -192,7 +193,7 @@ class TorchEngine:
         return torch.autocast(kind, DTYPES[precision], precision != "fp32", False)
 
     def _staged(self, batch: Batch) -> list[Batch]:
-        return batch.map(torch.from_numpy).map(self._runtime.staged).split(self._plan.accumulation)
+        return batch.map(as_tensor).map(self._runtime.staged).split(self._plan.accumulation)
 
     def _sent(self, staged: Batch) -> Batch:
         return staged.map(self._runtime.sent)
@@ -238,7 +239,8 @@ def encoders(job: Job) -> FrozenEncoders:
 
 def encoders_on(job: Job, device: torch.device) -> FrozenEncoders:
     hardware = job.plan.hardware
-    load = partial(load_encoder, job.base, device, hardware.memory)
+    text = Storage(device, torch.bfloat16 if job.text_is_bf16 else torch.float32)
+    load = partial(load_encoder, job.base, text, hardware.memory)
     return FrozenEncoders(job.base, str(device), load, DEVICES[hardware.device].text_batch_tokens)
 
 

@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_map_only
 
 _CPU, _aten = torch.device("cpu"), torch.ops.aten
 _LARGEST_REAL = 2**16  # in bytes
+_READABLE = torch.bool, torch.int32, torch.int64  # These stay real at 64 times that size.
 _UNDECLARED_VIEWS = _aten._unsafe_view.default, _aten.unsafe_split.Tensor
 
 
@@ -110,8 +111,9 @@ class _Faking(TorchDispatchMode):
         def described(x: Tensor) -> _New | _Input:
             if numbers := [number for number, fake in enumerate(fakes) if fake is x]:
                 return _Input(numbers[0])
-            sizes.append(x.untyped_storage().nbytes())
-            return _New(tuple(x.shape), x.stride(), x.dtype, sizes[-1])
+            size = x.untyped_storage().nbytes()
+            sizes.append(size // 64 if x.dtype in _READABLE else size)
+            return _New(tuple(x.shape), x.stride(), x.dtype, size)
 
         with self._fake:
             args, kwargs = tree_map_only(Tensor, faked, (args, kwargs))

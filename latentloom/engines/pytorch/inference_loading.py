@@ -1,5 +1,6 @@
 """Load frozen components for generating images and for filling the cache."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import psutil
@@ -45,21 +46,31 @@ def load_vae(base: PretrainedModel, device: torch.device, decodes: bool) -> Any:
     return vae
 
 
-def load_encoder(base: PretrainedModel, device: torch.device, memory: int, component: str) -> Any:
+def load_encoder(base: PretrainedModel, storage: Storage, memory: int, component: str) -> Any:
     """A text encoder that would take over half of `memory` reads each block as it runs it."""
     if component == "vae":
-        return load_vae(base, device, decodes=False)
-    encoder, storage = (loader := Loader(base)).build(component), Storage(device, torch.float32)
-    size = sum(parameter.numel() for parameter in encoder.parameters()) * storage.dtype.itemsize
-    is_large = size > (memory or psutil.virtual_memory().total) / 2
-    slots = loader.slots(encoder, device)
-    for block in family_model(base).blocks(encoder) if is_large else ():
+        return load_vae(base, storage.device, decodes=False)
+    encoder, blocks_of = (loader := Loader(base)).build(component), family_model(base).blocks
+    if size_of([encoder], storage.dtype.itemsize) > (memory or psutil.virtual_memory().total) / 2:
+        load_by_block(loader, encoder, storage, blocks_of(encoder))
+    else:
+        load_frozen(loader, encoder, storage, [])
+    return encoder
+
+
+def size_of(modules: Iterable[nn.Module], bytes_each: float) -> float:
+    return bytes_each * sum(x.numel() for module in modules for x in module.parameters())
+
+
+def load_by_block(loader: Loader, module: Any, storage: Storage, blocks: list[Any]) -> None:
+    """Each block is read from its file whenever it runs, and is dropped afterward."""
+    slots = loader.slots(module, storage.device)
+    for block in blocks:
         layers = modules_in([block])
         _load_for_each_call(block, [slot for slot in slots if slot.layer in layers], storage)
         slots = [slot for slot in slots if slot.layer not in layers]
     for slot in slots:
         slot.load(storage)
-    return encoder
 
 
 def _load_for_each_call(block: nn.Module, slots: list[Slot], storage: Storage) -> None:

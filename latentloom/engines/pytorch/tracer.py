@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from latentloom.data.batches import HUBER_THRESHOLD, Batch
+from latentloom.data.batches import HUBER_THRESHOLD, REFERENCE, Batch
 from latentloom.data.images import Size
 from latentloom.engines.interface import ParameterCounts, SamplingPeaks, TrainingPeaks
+from latentloom.engines.pytorch import meter
 from latentloom.engines.pytorch.engine import TorchEngine, encoders_on
 from latentloom.engines.pytorch.fake_tensors import Memory, counting
 from latentloom.engines.pytorch.inference_loading import load_vae
-from latentloom.engines.pytorch.loading import without_parameters
 from latentloom.engines.pytorch.runtime import Runtime
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.model.families.interface import TILE_SIDE, family_model
@@ -121,6 +121,8 @@ def _batch(job: Job, rows: int, size: Size | None = None) -> Batch:
     conditions = base.text_conditions(text, base.text_shape[0])
     conditions |= base.image_conditions(size, (0, 0), size)
     shapes = image, (), latent, latent, *[(1, 1, 1)] * 5
+    if job.corpus.loader.dataset[0].references:
+        conditions[REFERENCE] = np.zeros(image, _FP32)
     conditions[HUBER_THRESHOLD] = np.zeros((1, 1, 1), _FP32)
     row = Batch._make([*(np.zeros(shape, _FP32) for shape in shapes), conditions])
     return row.map(lambda array: np.stack([array] * rows))
@@ -128,13 +130,9 @@ def _batch(job: Job, rows: int, size: Size | None = None) -> Batch:
 
 class _Zeros(StoredWeights):
     def __init__(self, base: PretrainedModel, component: str) -> None:
-        with without_parameters():
-            tensors = family_model(base).from_config(component, base.config(component)).state_dict()
+        shapes = meter.shapes(type(base), component, base.config(component))
         self.path = base.folder / component
-        self._names = self._layouts = {
-            base.stored_name(component, name): (_FP32, tuple(x.shape))
-            for name, x in tensors.items()
-        }
+        self._names = self._layouts = {name: (_FP32, shape) for name, shape in shapes.items()}
 
     def layouts(self) -> dict[str, Layout]:
         return self._layouts

@@ -45,6 +45,7 @@ class StableDiffusionArchitecture(PretrainedModel):
         "resnet": ("conv1", "conv2", "conv_shortcut", "time_emb_proj", "*samplers.0.conv"),
     }
     sampling_steps, guidance, samplers = 50, 7.5, SAMPLERS
+    explains_other_files = True
     is_xl: ClassVar[bool] = False
 
     @classmethod

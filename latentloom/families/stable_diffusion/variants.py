@@ -12,8 +12,7 @@ _BY_EXTRA_CHANNELS = {
     5: "an inpainting model",
 }
 _BY_TENSOR = {
-    "double_blocks.": "a FLUX model",
-    "joint_blocks.": "a Stable Diffusion 3 model",
+    "double_blocks.": "a relative of FLUX, or a part of one",
     "control_model.": "a ControlNet",
     "noise_augmentor.": "an unCLIP model",
 }
@@ -29,8 +28,8 @@ _UNTRAINABLE = {
 
 def unsupported(model: object, what: str) -> UserError:
     return UserError(
-        f"{model} is {what}. Only text-to-image models of Stable Diffusion 1.x, 2.x and XL are "
-        "supported."
+        f"{model} is {what}. Only text-to-image models are supported, of the families in "
+        "docs/recipes.md."
     )
 
 

@@ -18,4 +18,4 @@ train.warmup_ratio = 0
 train.scheduler = LazyCall(WarmupConstantLR)()
 train.log_period = 10
 train.adapter_files.enabled = True
-train.samples.update(captions=2, period=None, every_n_epochs=1, at_most=20, num=2, steps=20)
+train.samples.update(captions=2, period=None, every_n_epochs=1, at_most=20, num=2, steps=None)

@@ -1,0 +1,1 @@
+"""Flow-matching transformers. Each family is one file here, and one in `model/families/flow`."""
