@@ -60,5 +60,5 @@ def _copy_descriptions(out: Path, base: PretrainedModel) -> None:
             shutil.copyfile(file, out / component / file.name)
     scheduler = out / "scheduler" / layout.config_name("scheduler")
     for file, content in ((index, base.index), (scheduler, base.config("scheduler"))):
-        if read_json(file) != content:
+        if file.exists() and read_json(file) != content:
             write_json(file, content)

@@ -81,7 +81,7 @@ def sides_of(size: object) -> tuple[int, int] | tuple[None, None]:
 def check_scheduler(base: PretrainedModel) -> None:
     """Refuse a diffusers scheduler that needs an optional package which is not installed."""
     with blaming(layout.index_in(base.folder)):
-        name = str(base.index["scheduler"][1])
+        name = str(base.index["scheduler"][1]) if "scheduler" in base.index else ""
     package = {"LMSDiscreteScheduler": "scipy", "DPMSolverSDEScheduler": "torchsde"}.get(name)
     package = package or ("scipy" if base.config("scheduler").get("use_beta_sigmas") else None)
     if package and not importlib.util.find_spec(package):

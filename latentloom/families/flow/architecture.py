@@ -43,6 +43,8 @@ class FlowFamily(PretrainedModel):
     patch: ClassVar[int] = 2  # A token covers this many latents along each side.
     # Captions are padded to a multiple of this, with a mask. 0 means that they all have one length.
     text_step: ClassVar[int] = 0
+    # The scheduler's config, if the family's pipeline brings its own and its models have none.
+    built_in_scheduler: ClassVar[Config | None] = None
     names: ClassVar[Renaming] = Renaming({})
     file_mark: ClassVar[str]  # a tensor that only this family's single files have
     # If True, ComfyUI or diffusers loads a LoRA only under the original names.
@@ -71,16 +73,21 @@ class FlowFamily(PretrainedModel):
         if self.file and single_file.prefix_of(WeightFile(self.file), self.file_mark) is None:
             raise UserError(f"{self.file} is not a {self.title} model, as its base_config is.")
         for component in (*self.components, *self.weightless):
-            if not self.has(component):
+            if not (self.has(component) or (component == "scheduler" and self.built_in_scheduler)):
                 raise UserError(f"{self.name} has no {component}, which {self.title} needs.")
             if component in self.components and self.config(component).get("quantization_config"):
                 raise UserError(
                     f"The {component} of {self.name} is quantized. Use the model's bf16 version, "
                     "and set frozen_precision to save memory."
                 )
-        if (scheduler := self.index["scheduler"][1]) != SCHEDULER:
+        if self.has("scheduler") and (scheduler := self.index["scheduler"][1]) != SCHEDULER:
             raise UserError(f"{self.name} has the scheduler {scheduler}, and needs {SCHEDULER}.")
         return self
+
+    def config(self, component: str) -> Config:
+        if component == "scheduler" and self.built_in_scheduler and not self.has(component):
+            return dict(self.built_in_scheduler)
+        return super().config(component)
 
     def check_trainable(self, min_snr_gamma: float | None) -> list[str]:
         warning = (
