@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from latentloom.families.registry import family_named
 from latentloom.system.randomness import Stream, generator
 
 
@@ -28,6 +29,7 @@ FAMILIES = {
     "z-image": Habits(6.15, "FluxImg2ImgPipeline", guidance_offset=-1, patch=0),
     "krea2": Habits(12.82, "QwenImageImg2ImgPipeline", guidance_offset=-1),
     "qwen-image": Habits(20.43, "QwenImageImg2ImgPipeline", "true_cfg_scale"),
+    "flux3-klein": Habits(5.54, "Flux2KleinPipeline", takes_grid=True, negative=None),
 }
 
 
@@ -37,7 +39,12 @@ class Stock:
         import torch
 
         self.family, self.habits, self.options = family, FAMILIES[family], {}
-        self.pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
+        if family == "flux3-klein":  # It has only a modular pipeline. Load it as the card does.
+            code = "\n".join(family_named(family).card_loading(repr(str(folder))))
+            exec(code.replace("bfloat16", "float32"), names := {"torch": torch})
+            self.pipe = names["pipe"]
+        else:
+            self.pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
         self.pipe.set_progress_bar_config(disable=True)
 
     def laid_out(self, grid):
@@ -74,6 +81,8 @@ class Stock:
             return result
 
         options[habits.guidance] = guidance + habits.guidance_offset
+        if guider := getattr(pipe, "guider", None):
+            pipe.update_components(guider=type(guider)(options.pop(habits.guidance)))
         if habits.negative and guidance > 1:
             options[habits.negative] = ""
         height, width = (side * (8 if habits.patch != 1 else 16) for side in noise.shape[2:])

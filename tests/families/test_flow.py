@@ -129,7 +129,7 @@ def test_stock_diffusers_loads_the_lora_and_the_merged_model(
     family, flow_models, captioned, tmp_path
 ):
     model, run = flow_models / family, tmp_path / "run"
-    words = EAGER, "optim.lr=0.05", "model.lora_alpha=2", "model.adapter_layers=[transformer]"
+    words = EAGER, "optim.lr=0.3", "model.lora_alpha=2", "model.adapter_layers=[transformer]"
     flags = dict(model=model, data=captioned, size=32, steps=3, out=run)
     latentloom.train("lora", (*words, "train.samples.steps=1"), **flags, sample_prompt="a dog")
     assert list(run.glob("samples/*.png"))

@@ -174,6 +174,23 @@ def qwen_image():
     )
 
 
+def with_processor(name, layers):
+    """Qwen's own processor needs torchvision. For text, any other with its tokenizer will do."""
+    parts = qwen(t.Qwen3VLForConditionalGeneration, layers)
+    images, tokenizer = t.CLIPImageProcessorPil(), parts.pop("tokenizer")
+    return parts | {name: t.LlavaProcessor(images, tokenizer, chat_template=CHAT)}
+
+
+def flux3_klein():
+    (blocks := d.Flux3AutoBlocks()).sub_blocks.pop("prompt_upsampler")
+    (pipeline := blocks.init_pipeline()).update_components(
+        transformer=d.Flux3Transformer2DModel(**FOUR_AXES, joint_attention_dim=8 * TEXT),
+        vae=flux2_vae(),
+        **with_processor("tokenizer", 33),
+    )
+    return pipeline
+
+
 PIPELINES = {
     "sd3": sd3,
     "flux1": flux1,
@@ -181,6 +198,7 @@ PIPELINES = {
     "z-image": z_image,
     "krea2": krea2,
     "qwen-image": qwen_image,
+    "flux3-klein": flux3_klein,
 }
 for family, make in PIPELINES.items():
     torch.manual_seed(0)
