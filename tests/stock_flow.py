@@ -30,6 +30,7 @@ FAMILIES = {
     "krea2": Habits(12.82, "QwenImageImg2ImgPipeline", guidance_offset=-1),
     "qwen-image": Habits(20.43, "QwenImageImg2ImgPipeline", "true_cfg_scale"),
     "flux3-klein": Habits(5.54, "Flux2KleinPipeline", takes_grid=True, negative=None),
+    "qwen-image-2.1": Habits(7.12, "QwenImage21Pipeline", "true_cfg_scale", patch=1),
 }
 
 
@@ -56,9 +57,12 @@ class Stock:
 
     def latents(self, pixels, posterior_noise):
         import diffusers
+        import torch
         from torch.nn.functional import pixel_shuffle
 
         vae, kind = self.pipe.vae, getattr(diffusers, self.habits.encoder)
+        if self.family == "qwen-image-2.1":
+            pixels = torch.cat([pixels, torch.ones_like(pixels[:, :1])], dim=1)
         if is_video := "Qwen" in self.habits.encoder:
             pixels, posterior_noise = pixels[:, :, None], posterior_noise[:, :, None]
         posterior = vae.encode(pixels).latent_dist

@@ -5,7 +5,16 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from latentloom.families import hub, layout
-from latentloom.families.flow import flux1, flux2, flux3, krea2, qwen_image, sd3, z_image
+from latentloom.families.flow import (
+    flux1,
+    flux2,
+    flux3,
+    krea2,
+    qwen_image,
+    qwen_image_21,
+    sd3,
+    z_image,
+)
 from latentloom.families.overrides import ModelOverrides
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.families.stable_diffusion import members
@@ -24,6 +33,7 @@ BUILT_IN: tuple[Family, ...] = (
     krea2.Krea2,
     qwen_image.QwenImage,
     flux3.Flux3Klein,
+    qwen_image_21.QwenImage21,
 )
 # Families register by entry point, because a function call would not reach every rank's process.
 ENTRY_POINTS = "latentloom.families"

@@ -191,6 +191,15 @@ def flux3_klein():
     return pipeline
 
 
+def qwen_image_21():
+    return d.QwenImage21Pipeline(
+        transformer=d.QwenImage21Transformer2DModel(**THREE_AXES, context_in_dim=TEXT),
+        vae=d.AutoencoderKLQwenImage21(base_dim=4, decoder_base_dim=4, num_res_blocks=1),
+        scheduler=scheduler(dynamic=(8192, 0.9), shift_terminal=0.02),
+        **with_processor("processor", 2),
+    )
+
+
 PIPELINES = {
     "sd3": sd3,
     "flux1": flux1,
@@ -199,6 +208,7 @@ PIPELINES = {
     "krea2": krea2,
     "qwen-image": qwen_image,
     "flux3-klein": flux3_klein,
+    "qwen-image-2.1": qwen_image_21,
 }
 for family, make in PIPELINES.items():
     torch.manual_seed(0)
