@@ -6,11 +6,13 @@ import shutil
 import signal
 
 import numpy as np
+import openai
 import pytest
 from harness import (
     DATASET,
     EAGER,
     FP32,
+    PROMPT,
     Started,
     batches_of,
     have_ended,
@@ -26,6 +28,7 @@ from harness import (
     zero,
 )
 from PIL import Image, ImageOps
+from serving_samples import address_of, ask
 from stock_flow import FAMILIES, Stock, pixels_of
 
 from latentloom import UserError, engines, generate, train
@@ -251,3 +254,27 @@ def test_the_benchmark_s_transformer_has_the_published_size(family, flow_models)
     assert count / 1e9 == pytest.approx(
         FAMILIES[family].billions, rel=0.11 if family == "sd3" else 0.003
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["flux2-klein"])
+def test_an_epoch_s_file_is_compared_served_and_loaded_by_diffusers(flags, tmp_path):
+    words = EAGER, "train.samples.steps=1"
+    run = train("character", words, **flags, trigger="ohwx", epochs=1, lr=0.3, out=tmp_path / "run")
+    (file,) = run.path.glob("adapters/*.safetensors")
+    assert main(["compare", str(run.path)]) == 0
+    expected = pixels_of(*generate(flags["model"], PROMPT, adapter=file, size=32, steps=2))
+
+    stock = Stock("flux2-klein", flags["model"])
+    assert np.abs(stock.image(PROMPT, (32, 4, 4), 2, 4) - expected).max() > 5
+    stock.pipe.load_lora_weights(str(file.parent), weight_name=file.name)
+    assert np.abs(stock.image(PROMPT, (32, 4, 4), 2, 4) - expected).max() <= 1
+
+    words = "serve", f"--model={flags['model']}", "--port=0", f"--adapter=own={file}"
+    server = Started(*words, "--frozen-precision=int8")
+    try:
+        client = openai.OpenAI(base_url=f"http://{address_of(server)}/v1", api_key="none")
+        (served,) = ask(client, "own", 0, size="32x32", steps=2)
+    finally:
+        server.kill()
+    assert np.abs(served - expected).max() <= 3

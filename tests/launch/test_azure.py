@@ -119,6 +119,9 @@ def test_assets_patterns_and_indexes_become_inputs(submit, tmp_path):
     job = submit("text_to_image", "--model=owner/name", "--data=azureml:images:3")
     assert [entry["path"] for entry in job["inputs"].values()] == ["azureml:images:3"]
 
+    job = submit("lora", "--model=owner/name", "--data=azureml:a:1", "--references=azureml:b:1")
+    assert {entry["path"] for entry in job["inputs"].values()} == {"azureml:a:1", "azureml:b:1"}
+
     shards = put(tmp_path / "shards", {"0.tar": numbered_tar(range(2))})
     job = submit("text_to_image", "--demo", f"--data={shards}/*.tar")
     assert (job["inputs"]["data_0"]["path"], overrides_of(job)[key]) == (

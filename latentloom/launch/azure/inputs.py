@@ -17,6 +17,7 @@ OUTPUT = "${{outputs.run}}"
 _ASSET = "azureml:"  # a data asset's name and version, or a datastore's URI
 _MODELS = ("model_path", "base_config", "vae_path", "lora_weights", "load_weight")
 _DATA = ("folder_name", "foloder_name", "instance_data_root", "class_data_root", "masks", "data")
+_REFERENCES = ("references", "reference")
 _TOKENIZER = "tokenizer_pretrained_folder"
 
 
@@ -74,7 +75,7 @@ def _path_keys(node: Any, key: str = "") -> Iterator[tuple[Any, Any, str]]:
     """For each value that can be a path, yield its parent, its name there, and its full key."""
     for name, value in enumerate(node) if isinstance(node, list) else node.items():
         own = f"{key}.{name}".lstrip(".")
-        can_be_path = name in (*_MODELS, *_DATA) or own.endswith(f"{_TOKENIZER}.0")
+        can_be_path = name in (*_MODELS, *_DATA, *_REFERENCES) or own.endswith(f"{_TOKENIZER}.0")
         if isinstance(value, dict | list):
             yield from _path_keys(value, own)
         elif can_be_path and value and isinstance(value, str):
