@@ -163,7 +163,7 @@ def test_each_layer_is_planned_for_the_size_that_reaches_it():
     from latentloom.model.components import empty_component
 
     with torch.device("meta"):
-        family, _, components = ARCHITECTURES["sd15"]
+        family, _, components, _ = ARCHITECTURES["sd15"]
         unet, sides = empty_component(family, "unet", components["unet"]), {}
         for path, layer in unet.named_modules():
             if isinstance(layer, torch.nn.Conv2d):
@@ -191,7 +191,7 @@ def test_the_benchmark_s_unets_have_the_published_sizes(name, published):
     import torch
 
     with torch.device("meta"):
-        family, _, components = ARCHITECTURES[name]
+        family, _, components, _ = ARCHITECTURES[name]
         shapes = engines.meter("torch").shapes(family, "unet", components["unet"])
     assert sum(map(np.prod, shapes.values())) == published
 

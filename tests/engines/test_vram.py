@@ -23,7 +23,7 @@ def shapes_of(name, component):
     import torch
 
     with torch.device("meta"):
-        family, _, components = ARCHITECTURES[name]
+        family, _, components, _ = ARCHITECTURES[name]
         return engines.meter("torch").shapes(family, component, components[component])
 
 

@@ -16,7 +16,8 @@ from latentloom.training.memory_planner import forecasts
 from latentloom.training.traces import Traces
 
 pytestmark = pytest.mark.engine("torch")
-MIB, PLENTY = 2**20, 2**50
+PLENTY = 2**50
+DEMO = dict(model=DEMO_MODEL, data=DEMO_SUBJECT, prompt=PROMPT, size=32)
 
 
 @pytest.mark.parametrize(
@@ -102,6 +103,26 @@ def test_it_reads_no_weights_and_traces_nothing_twice(job, cache, monkeypatch, t
     assert forecasts(made, PLENTY) == expected
     with pytest.raises(TypeError):
         Traces(made).training(made.replanned(micro_batch=3))
+
+
+def test_a_trace_allocates_nothing_even_for_a_fused_optimizer():
+    import torch
+
+    from latentloom.engines.pytorch.fake_tensors import counting
+
+    with counting(like_cuda=False) as counted:
+        weight = torch.zeros(2**20, 2**20, requires_grad=True)
+        weight.grad = torch.ones_like(weight)
+        torch.optim.AdamW([weight], torch.tensor(0.1), fused=True).step()
+    assert counted.peak() == pytest.approx(16 * 2**40)
+
+
+def test_a_cpu_s_packed_weights_are_counted():
+    fast, plain = (
+        job_for("lora", "train.amp.enabled=False", f"graph.tuned={is_tuned}", **DEMO)
+        for is_tuned in (True, False)
+    )
+    assert Traces(fast).training(fast).between_steps > Traces(plain).training(plain).between_steps
 
 
 def test_a_run_whose_step_cannot_be_traced_starts_without_a_plan(job):

@@ -75,13 +75,16 @@ class _Input(NamedTuple):
 class _Faking(TorchDispatchMode):
     def __init__(self, memory: Memory) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._memory, self._fake = memory, FakeTensorMode()
+        # A fallback would run on real tensors, and could take as much RAM as the model.
+        self._memory, self._fake = memory, FakeTensorMode(allow_fallback_kernels=False)
         self._known: dict[Any, tuple[Any, int]] = {}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, inputs = kwargs or {}, list[Tensor]()
         if op.is_view or op in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags:
             return op(*args, **kwargs)
+        if op.name().startswith("mkldnn::_reorder"):  # oneDNN's layouts have no fake form.
+            op, args, kwargs = _aten.clone.default, args[:1], {}
         key = op, _described((args, *kwargs.items()), inputs)
         if any(x.is_meta for x in inputs) or str(kwargs.get("device")) == "meta":
             return op(*args, **kwargs)
@@ -102,6 +105,8 @@ class _Faking(TorchDispatchMode):
 
     def _worked_out(self, op: Any, args: Any, kwargs: Any) -> tuple[Any, int]:
         """The operation's results, with a description in place of each tensor, and their size."""
+        if not op._schema.returns:  # such as a fused optimizer
+            return None, 0
         fakes, sizes = list[Tensor](), list[int]()
 
         def faked(x: Tensor) -> Tensor:
