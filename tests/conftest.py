@@ -26,6 +26,7 @@ SLOWEST = {
     for name in (
         *("same_losses", "ray", "resume", "runs", "learning", "failures", "gpu", "vram"),
         *("export", "oneflow_engine", "both_engines", "machines", "speed", "formats"),
+        *("flow", "flow_runs", "memory_planner"),
     )
 }
 

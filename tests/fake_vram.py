@@ -28,6 +28,8 @@ class Vram(TorchDispatchMode):
         self._counted = weakref.WeakSet()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if "_fused_adamw" in operator.name():  # It has no fake form, and would run for real.
+            return None
         result = operator(*args, **kwargs or {})
         for x in tree_leaves(result):
             is_on_device = isinstance(x, torch.Tensor) and str(x.device) == DEVICE

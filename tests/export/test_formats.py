@@ -115,7 +115,7 @@ def test_the_model_card_s_code_loads_the_export(family, method, trained, monkeyp
     monkeypatch.chdir(run.base.parent)
     loading, drawing = re.search(r"```python\n(.*)\n(image.*?)\n```", card, re.S).groups()
     exec(loading, names := {"HERE": str(folder)})
-    assert drawing == f"image = pipe({PROMPT!r}).images[0]"
+    assert drawing == f"image = pipe(prompt={PROMPT!r}).images[0]"
     run.check(draw(names["pipe"]))
     if method == "full":
         run.check_generate(folder)
