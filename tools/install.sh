@@ -40,7 +40,8 @@ if ! python=$(find_python); then
 fi
 
 echo "Installing the $engine engine into .venvs/$engine. The first time, this takes a few minutes."
-"$python" -m venv ".venvs/$engine"
+# Another interpreter, put over an environment that exists, would break it.
+[[ -x .venvs/$engine/bin/pip ]] || "$python" -m venv ".venvs/$engine"
 install=(".venvs/$engine/bin/pip" install)
 [[ -z ${UV:-} ]] || install=("$UV" pip install --python ".venvs/$engine")
 "${install[@]}" --quiet --requirement "requirements/$engine.txt"
