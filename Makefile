@@ -21,6 +21,8 @@ lint: .venvs/torch/installed
 	.venvs/torch/bin/ruff check .
 	.venvs/torch/bin/ruff format --check .
 	.venvs/torch/bin/mypy
+	.venvs/torch/bin/mypy --platform win32
+	.venvs/torch/bin/mypy --platform darwin
 	.venvs/torch/bin/lint-imports
 
 install: .venvs/$(ENGINE)/installed

@@ -6,7 +6,6 @@ import io
 import multiprocessing
 import os
 import pickle
-import resource
 import subprocess
 import sys
 import tarfile
@@ -18,6 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import psutil
 from PIL import Image
 
 from latentloom import load_config
@@ -27,6 +27,7 @@ from latentloom.data.prefetch import load_steps
 from latentloom.runs.job import Job
 from latentloom.system.cache_store import KINDS, Store
 from latentloom.system.devices import Hardware
+from latentloom.system.host import peak_memory
 from latentloom.training.preflight import prepare
 
 T = TypeVar("T")
@@ -73,17 +74,17 @@ def as_large_as_sd15(component: str, _: Any) -> Any:
 
 def first_batch(data: Path) -> tuple[float, float, float]:
     """Seconds, the growth of peak memory in MB, and the MB that each rank is sent."""
-    before, began = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
+    before, began = peak_memory(), time.perf_counter()
     job = job_on(data, "train.cache.enabled=False")
     job.batches(lambda: cast(Any, as_large_as_sd15)).at(range(8))
     seconds = time.perf_counter() - began
-    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-    return seconds, grown / 1e3, len(pickle.dumps(job.corpus)) / 1e6
+    grown = peak_memory() - before
+    return seconds, grown / 1e6, len(pickle.dumps(job.corpus)) / 1e6
 
 
 def samples_a_second(data: Path) -> float:
     """On one core, in batches of 8, over an epoch whose entries are all in the cache."""
-    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+    psutil.Process().cpu_affinity(psutil.Process().cpu_affinity()[:1])
     job = job_on(data)
     batches = dataclasses.replace(job.batches(lambda: cast(Any, as_large_as_sd15)), vae_factor=8)
     for epoch in range(2):

@@ -5,9 +5,7 @@ Any further arguments go to `latentloom train`, after the recipe.
 
 import argparse
 import json
-import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -15,6 +13,8 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 STEPS_A_KILL = 4
 
@@ -37,11 +37,12 @@ def kill_once(command: list[str], out: Path, wait: float, in_training: bool) -> 
         if in_training:
             next(line for line in job.stdout if line.startswith("step"))
         time.sleep(wait)
-        ranks = Path(f"/proc/{job.pid}/task/{job.pid}/children").read_text().split()
-        for pid in (*map(int, ranks), job.pid):
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-    if job.returncode != -signal.SIGKILL:
+        has_ended = job.poll() is not None
+        with suppress(psutil.NoSuchProcess):
+            for rank in psutil.Process(job.pid).children():
+                rank.kill()
+        job.kill()
+    if has_ended:
         sys.exit(f"The run ended by itself, with status {job.returncode}.")
     if not in_training:
         return "starting"

@@ -1,4 +1,5 @@
 import gc
+import getpass
 import os
 import shutil
 import tempfile
@@ -19,7 +20,8 @@ gc.set_threshold(100_000)
 # Test files run side by side, and no test may reach a real hub.
 os.environ.update(OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 # Tests have caches of their own, and should not each compile afresh.
-os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", f"{tempfile.gettempdir()}/compiled-{os.getuid()}")
+COMPILED = os.path.join(tempfile.gettempdir(), f"compiled-{getpass.getuser()}")
+os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", COMPILED)
 # These start first, so that the workers end together.
 SLOWEST = {
     f"test_{name}"

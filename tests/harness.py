@@ -1,13 +1,11 @@
 """Run the product, and the other stack, the way that a user does."""
 
-import fcntl
 import hashlib
 import io
 import json
 import os
 import pickle
 import runpy
-import signal
 import subprocess
 import sys
 import tarfile
@@ -17,9 +15,10 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import filelock
 import numpy as np
+import psutil
 import pytest
-import warm
 from PIL import Image
 
 from latentloom import DreamBoothDataset, TrainLoader, TXTDataset, engines, load_config
@@ -30,7 +29,11 @@ from latentloom.launch.cluster import Cluster, free_port
 from latentloom.launch.processes import run_together
 from latentloom.system.atomic import written_aside
 from latentloom.system.devices import Hardware
+from latentloom.system.host import IS_WINDOWS
 from latentloom.training.preflight import prepare
+
+if not IS_WINDOWS:  # Windows cannot fork.
+    import warm
 
 ROOT = Path(__file__).resolve().parent.parent
 ENGINE = engines.choose()
@@ -84,12 +87,12 @@ class Started:
         module="latentloom",
         **variables,
     ):
-        self._folder = tempfile.TemporaryDirectory()
+        self._folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self._outputs = [Path(self._folder.name, name) for name in ("out", "err")]
         arguments, cwd = list(map(str, arguments)), cwd or os.getcwd()
         environment = os.environ | {k: str(v) for k, v in dict(late, **variables).items()}
         with self._outputs[0].open("a") as out, self._outputs[1].open("a") as err:
-            if cold or variables or module != "latentloom":
+            if cold or variables or module != "latentloom" or IS_WINDOWS:
                 command = [
                     *(network.prefix if network else ()),
                     sys.executable,
@@ -106,17 +109,21 @@ class Started:
 
     @property
     def stdout(self):
-        return self._outputs[0].read_text()
+        return self._outputs[0].read_text("utf-8")
 
     @property
     def stderr(self):
-        return self._outputs[1].read_text()
+        return self._outputs[1].read_text("utf-8")
 
     @property
     def ranks(self):
         return list(
             map(int, Path(f"/proc/{self.pid}/task/{self.pid}/children").read_text().split())
         )
+
+    @property
+    def descendants(self):
+        return [child.pid for child in psutil.Process(self.pid).children(recursive=True)]
 
     def wait_until(self, condition, pause=0.02):
         deadline = time.monotonic() + 400
@@ -134,7 +141,7 @@ class Started:
 
     def kill(self):
         if self._process.poll() is None:
-            os.kill(self.pid, signal.SIGKILL)
+            psutil.Process(self.pid).kill()
 
 
 def latentloom(*arguments, status=0, **options):
@@ -143,8 +150,8 @@ def latentloom(*arguments, status=0, **options):
 
 def have_ended(pids):
     def is_running(pid):
-        with suppress(OSError):
-            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        with suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
         return False
 
     for _ in range(200):
@@ -153,13 +160,14 @@ def have_ended(pids):
 
 
 def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return psutil.Process(pid).memory_info().rss
 
 
 def stock(script, *arguments):
     """Run one of tests/scripts/ on current diffusers, transformers and PEFT."""
     words = [str(ROOT / "tests/scripts" / script), *map(str, arguments)]
-    warm.call(_run_script, words) if ENGINE == "torch" else run(STOCK_PYTHON, *words)
+    can_fork = ENGINE == "torch" and not IS_WINDOWS
+    warm.call(_run_script, words) if can_fork else run(STOCK_PYTHON, *words)
 
 
 def _run_script(words):
@@ -173,8 +181,7 @@ def made_by(script):
     key = hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()[:12]
     folder = ROOT / ".venvs/test-models" / f"{Path(script).stem}-{key}"
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with open(f"{folder}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with filelock.FileLock(f"{folder}.lock"):
         if not folder.exists():
             with written_aside(folder) as draft:
                 draft.mkdir()

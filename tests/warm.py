@@ -11,7 +11,8 @@ import sys
 import types
 
 from latentloom import cli, engines
-from latentloom.launch import child, processes
+from latentloom.launch import child
+from latentloom.system.host import posix
 
 # What a command imports sooner or later.
 PRELOADED = ["latentloom.cli", "latentloom.launch.child"]
@@ -66,7 +67,7 @@ def _settle_in(environment):
     gc.set_threshold(100_000)
     os.environ.clear()
     os.environ.update(environment)
-    processes.subprocess = types.SimpleNamespace(Popen=_Fork, PIPE=None)
+    posix.subprocess = types.SimpleNamespace(Popen=_Fork, PIPE=None)
 
 
 def _launch(arguments, cwd, environment, stdout, stderr, network):
@@ -97,7 +98,7 @@ class _Fork:
         sys.stdin = os.fdopen(0)
         os.environ.update(env)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        child.main(command[3])
+        child.main(*command[3:5])
 
     def poll(self, flags=os.WNOHANG):
         if self.returncode is None and (ended := os.waitpid(self.pid, flags))[0]:

@@ -87,8 +87,10 @@ class Part:
         except subprocess.TimeoutExpired:
             raise Failed("It ran out of time.") from None
         finally:
-            with suppress(ProcessLookupError):  # Whatever is left would hold on to the GPU.
-                os.killpg(child.pid, signal.SIGKILL)
+            if sys.platform != "win32":
+                with suppress(ProcessLookupError):  # Whatever is left would hold on to the GPU.
+                    os.killpg(child.pid, signal.SIGKILL)
+            child.kill()
             child.wait()
             said = log.read_text(errors="replace")
             self.output += said

@@ -45,6 +45,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    console.use_utf8()
     name, arguments = _parse(list(sys.argv[1:] if argv is None else argv))
     # A config may import transformers, which would otherwise warn about its own installation.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

@@ -3,9 +3,9 @@
 import argparse
 import dataclasses
 import logging
-import tempfile
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from latentloom import engines
@@ -84,7 +84,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
     launcher = Launcher(cluster)
     hardware = launcher.probe(engine, arguments.device)
-    with tempfile.TemporaryDirectory(prefix="latentloom-benchmark-") as work:
+    with TemporaryDirectory(prefix="latentloom-benchmark-", ignore_cleanup_errors=True) as work:
         job = prepare(_config(arguments, Path(work)), engine, hardware, cluster.ranks)
         savings, forecast = memory.planned(job)
         summary.show_plan(job := job.replanned(**savings), forecast)

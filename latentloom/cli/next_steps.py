@@ -2,9 +2,9 @@
 
 import logging
 import os
-import shlex
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 from latentloom import demo
@@ -12,6 +12,7 @@ from latentloom.data.prompts import with_trigger
 from latentloom.data.vocabulary import example_captions
 from latentloom.runs.job import Job
 from latentloom.system.console import short_path
+from latentloom.system.host import quoted, quoted_program
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,13 @@ def show_next_steps(job: Job) -> None:
         "num": "4",
         "out": short_path(job.folder.path / "samples"),
     }
-    flags = [f"--{name}={shlex.quote(str(v))}" for name, v in options.items() if v is not None]
+    flags = [f"--{name}={quoted(str(v))}" for name, v in options.items() if v is not None]
     flags += ["--zero-terminal-snr"] * (method.zero_terminal_snr and not job.method.is_full)
     if job.settings.train.ema.enabled:
-        run, out = (shlex.quote(short_path(job.folder.path / name)) for name in ("", "ema"))
+        run, out = (quoted(short_path(job.folder.path / name)) for name in ("", "ema"))
         log.info("To export the EMA weights:\n  %s export %s --ema --out=%s", _command(), run, out)
     if len(job.folder.adapter_files()) > 1:
-        run = shlex.quote(short_path(job.folder.path))
+        run = quoted(short_path(job.folder.path))
         log.info("To see the adapter files side by side:\n  %s compare %s", _command(), run)
     log.info("Done. To generate from the result:\n  %s generate %s", _command(), " ".join(flags))
 
@@ -53,12 +54,10 @@ def _a_prompt(job: Job) -> str:
 
 def _command() -> str:
     """How to call this installation, whose environment may not be the active one."""
-    script = Path(sys.executable).with_name("latentloom")
+    script = Path(sysconfig.get_path("scripts"), f"latentloom{sysconfig.get_config_var('EXE')}")
     if not script.exists():
-        return f"{shlex.quote(sys.executable)} -m latentloom"
+        return f"{quoted_program(sys.executable)} -m latentloom"
     on_path = shutil.which("latentloom")
-    return (
-        "latentloom"
-        if on_path and os.path.samefile(on_path, script)
-        else shlex.quote(short_path(script))
-    )
+    if on_path and os.path.samefile(on_path, script):
+        return "latentloom"
+    return quoted_program(short_path(script))

@@ -15,6 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 from latentloom.config.embedded import Opaque, embedded_only, is_embeddable
 from latentloom.config.importing import documents, kohya
 from latentloom.config.lazy import TARGET, as_config, importable_name
+from latentloom.config.moved_runs import at_new_place
 from latentloom.config.overrides import apply_override, assign, escaped
 from latentloom.config.presets import is_trusted_optimizer
 from latentloom.config.python_files import get_config, load_python
@@ -117,7 +118,7 @@ def _load_yaml(file: Path) -> DictConfig:
     for name in content:
         if name not in SECTIONS:
             raise unknown_key("", name, SECTIONS)
-    return as_config({str(name): value for name, value in content.items()})
+    return as_config({str(name): value for name, value in at_new_place(content, file).items()})
 
 
 def _refuse_external_targets(node: Any, file: Path) -> None:

@@ -19,7 +19,8 @@ def get_config(name: str) -> DictConfig:
     """One of the shared configs, such as "common/train.py"."""
     file = shipped.CONFIGS / name
     if not file.is_file():
-        known = sorted(str(p.relative_to(shipped.CONFIGS)) for p in shipped.CONFIGS.rglob("*.py"))
+        files = shipped.CONFIGS.rglob("*.py")
+        known = sorted(x.relative_to(shipped.CONFIGS).as_posix() for x in files)
         raise UserError(f"get_config has no {name!r}. It has {', '.join(known)}.")
     return load_python(file)
 
@@ -56,7 +57,9 @@ def _blame(file: Path, error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     lines = [frame.lineno for frame in frames if frame.filename == str(file)]
     place = f"{file}, line {lines[-1]}" if lines else str(file)
-    return f"{place}: {type(error).__name__}: {error}"
+    is_path = isinstance(error, SyntaxError) and "unicodeescape" in str(error)
+    remedy = r'. Write a Windows path as r"C:\Users" or "C:/Users".' * is_path
+    return f"{place}: {type(error).__name__}: {error}{remedy}"
 
 
 class _Importer:

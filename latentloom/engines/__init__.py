@@ -14,7 +14,7 @@ from latentloom.engines.interface import Embedder, Engine, Meter, Pipeline, Port
 from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.job import Job
 from latentloom.system.devices import CHOICES, Hardware, Kind
-from latentloom.system.errors import UserError
+from latentloom.system.errors import UserError, refuse_on_windows
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,8 @@ def installed() -> str | None:
 
 
 def choose(wanted: str = "auto") -> str:
+    if wanted == "oneflow":
+        refuse_on_windows("The OneFlow engine", "Use --engine torch")
     found = installed()
     if found is None or wanted not in ("auto", found):
         missing = "torch" if wanted == "auto" else wanted

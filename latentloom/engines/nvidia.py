@@ -5,6 +5,8 @@ import re
 import subprocess
 from collections.abc import Sequence
 
+from latentloom.system import host
+
 # The oldest driver that supports each major version of CUDA.
 _OLDEST_DRIVERS = {11: 450, 12: 525, 13: 580}
 _QUERY = "nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"
@@ -52,10 +54,13 @@ def why_unused(framework: str, cuda: str | None) -> str:
         return ""
     name, driver = (word.strip() for word in line.rsplit(",", 1))
     if cuda is None:
-        return (
-            f"this build of {framework} has no CUDA, and cannot use the {name}. "
-            f"Install one that has, from {OTHER_BUILDS}"
-        )
+        remedy = f"Install one that has, from {OTHER_BUILDS}"
+        if host.IS_WINDOWS:  # pip would keep the installed build, whose version is the same.
+            remedy = (
+                "On Windows, pip installs such a build by default. Run `pip uninstall torch`, "
+                f"and then the command for Windows and CUDA from {OTHER_BUILDS}"
+            )
+        return f"this build of {framework} has no CUDA, and cannot use the {name}. {remedy}"
     oldest = _OLDEST_DRIVERS.get(int(cuda.partition(".")[0]), 0)
     if int(driver.partition(".")[0]) < oldest:
         other = f", or install a build for an older CUDA from {OTHER_BUILDS}"

@@ -1,6 +1,6 @@
 """The model card: what was trained, and the code that loads it. It names no local path."""
 
-import os
+import ntpath  # It splits the paths of either system, and a run may come from either.
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +24,7 @@ def triggers_of(run: Mapping[str, Any]) -> list[str]:
 
 
 def write(folder: Path, checkpoint: Checkpoint, format: str, is_whole: bool) -> None:
-    (folder / FILE).write_text(text(checkpoint, format, is_whole), encoding="utf-8")
+    (folder / FILE).write_bytes(text(checkpoint, format, is_whole).encode())
 
 
 def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
@@ -39,14 +39,14 @@ def text(checkpoint: Checkpoint, format: str, is_whole: bool) -> str:
         "instance_prompt": prompt,
         "tags": [series.lower().replace(" ", "-"), "latentloom", method.hub_tag],
     }
-    base = config.model_path if config.revision else os.path.basename(config.model_path)
+    base = config.model_path if config.revision else ntpath.basename(config.model_path)
     facts = {
         "Steps": checkpoint.steps,
         "Samples": run["samples"],
         "Global batch": run["train.global_batch_size"],
         "Size": f"{run['dataloader.train.dataset[0].size']} px",
         "Learning rate": run["optim.lr"],
-        "VAE": config.vae_path and os.path.basename(config.vae_path),
+        "VAE": config.vae_path and ntpath.basename(config.vae_path),
         "Frozen weights during training": config.frozen_precision,
         "Clip skip": config.clip_skip,
         "Prediction": config.prediction_type,

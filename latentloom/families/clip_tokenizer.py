@@ -78,7 +78,7 @@ class TokenizerFiles:
         write_json(folder / "added_tokens.json", self.added)
         write_json(folder / "tokenizer_config.json", settings | specials)
         merges = ["#version: 0.2", *map(" ".join, self.merges)]
-        (folder / "merges.txt").write_text("\n".join(merges) + "\n", encoding="utf-8")
+        (folder / "merges.txt").write_bytes(("\n".join(merges) + "\n").encode())
         (folder / "tokenizer.json").unlink(missing_ok=True)
 
 

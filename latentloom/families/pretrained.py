@@ -292,7 +292,8 @@ class PretrainedModel(ABC):
 
     @classmethod
     def tokenizer_files(cls, folder: Path) -> list[Path]:
-        return sorted(file for file in folder.glob("*") if file.is_file())
+        # Windows compares paths without case, which would change the digest.
+        return sorted((file for file in folder.glob("*") if file.is_file()), key=str)
 
     @classmethod
     def tokenizer_digest(cls, folder: Path) -> str:

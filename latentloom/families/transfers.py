@@ -1,7 +1,7 @@
 """List and download a repository's files on the Hugging Face hub, with either engine's client."""
 
 import glob
-import os
+import posixpath
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -43,8 +43,8 @@ class Repository:
         """Download `files`, and return the folder of the snapshot that holds them."""
         patterns = list(map(glob.escape, files))
         if len(files) > _MATCHED_AT_MOST:  # The client matches each file against each pattern.
-            kinds = {(os.path.dirname(file), os.path.splitext(file)[1]) for file in files}
-            patterns = [os.path.join(glob.escape(parent), f"*{end}") for parent, end in kinds]
+            kinds = {(posixpath.dirname(file), posixpath.splitext(file)[1]) for file in files}
+            patterns = [posixpath.join(glob.escape(parent), f"*{end}") for parent, end in kinds]
         snapshot = partial(
             huggingface_hub.snapshot_download,
             self.name,

@@ -4,7 +4,7 @@ import os
 import socket
 from dataclasses import dataclass
 
-from latentloom.system.errors import UserError
+from latentloom.system.errors import UserError, refuse_on_windows
 
 LIBAI_PORT = 12345
 _MOST = 2**16 - 1
@@ -22,6 +22,10 @@ class Cluster:
     port: int = 0  # 0 means any free port
     first_device: int = 0
     has_store: bool = False  # whether torchrun's own store already uses that port
+
+    def __post_init__(self) -> None:
+        if self.ranks > 1:  # PyTorch has no NCCL there.
+            refuse_on_windows("Training on several GPUs or machines", "Train on one device")
 
     @classmethod
     def from_environment(cls, ranks_here: int) -> "Cluster":

@@ -75,7 +75,7 @@ def validate(config: DictConfig, options: RunOptions) -> None:
         job.base.download()
         weights = job.first_weights.folder if job.first_weights else "the base model"
         log.info("Evaluating %s.", weights)
-        with tempfile.TemporaryDirectory() as logs:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as logs:
             launcher.run(partial(validate_rank, job.replanned(compiled=False)), Path(logs).joinpath)
         launcher.finish(job)
 
@@ -189,7 +189,7 @@ def _open_folder(job: Job, resolved: dict[str, Any]) -> Job:
     filled = {x: getattr(job.settings.train.samples, x) for x in ("steps", "guidance", "reference")}
     resolved["train"]["samples"] |= {"prompts": list(job.sample_prompts), **filled}
     with outputs.CONFIG.replacing(folder.config, "Move it away") as draft:
-        draft.write_text(as_yaml(resolved), encoding="utf-8")
+        draft.write_bytes(as_yaml(resolved).encode())
     folder.note(
         *summary.plan_lines(job),
         *(f"Skipped: {line}" for line in job.corpus.skipped),

@@ -1,13 +1,13 @@
 """A connection between two launchers. It carries JSON and files, and never a pickle."""
 
-import fcntl
 import json
-import select
+import selectors
 import socket
 import struct
-import sys
 from contextlib import suppress
 from typing import Any, BinaryIO
+
+import psutil
 
 from latentloom.system.errors import UserError
 
@@ -15,7 +15,6 @@ _LENGTH = struct.Struct("!I")
 _LONGEST, _BLOCK = 1 << 26, 1 << 20
 # A machine that is switched off sends nothing. These settings detect that within two minutes.
 _KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 6}
-_SIOCGIFADDR = 0x8915  # from Linux's sockios.h
 
 
 class Lost(Exception):
@@ -46,9 +45,9 @@ class Link:
 
     @property
     def has_news(self) -> bool:
-        poll = select.poll()
-        poll.register(self.socket, select.POLLIN)
-        return bool(poll.poll(0))
+        with selectors.DefaultSelector() as selector:
+            selector.register(self.socket, selectors.EVENT_READ)
+            return bool(selector.select(0))
 
     def send_file(self, file: BinaryIO, size: int) -> None:
         with suppress(ConnectionError, TimeoutError):
@@ -63,13 +62,9 @@ class Link:
     def interface(self) -> str | None:
         """The name of the network interface at this end, unless that is the loopback."""
         own = self.socket.getsockname()[0].removeprefix("::ffff:")
-        if sys.platform == "linux" and not own.startswith("127."):
-            with socket.socket() as probe:
-                for _, name in socket.if_nameindex():
-                    with suppress(OSError):  # This interface may have no address.
-                        answer = fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))
-                        if socket.inet_ntoa(answer[20:24]) == own:
-                            return name
+        for name, addresses in psutil.net_if_addrs().items():
+            if any(x.family == socket.AF_INET and x.address == own for x in addresses):
+                return None if own.startswith("127.") else str(name)
         return None
 
     def _read(self, size: int) -> bytes:

@@ -38,7 +38,7 @@ def planned(job: Job, is_dry_run: bool = False) -> tuple[dict[str, Any], list[st
 
 def _in_a_child(job: Job, ram: int) -> list[Forecast]:
     """A trace imports the model's libraries, which would stay in the launcher's RAM."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         run_alone(partial(_write_forecasts, job, ram, file := Path(folder, "forecasts")))
         found: list[Forecast] = pickle.loads(file.read_bytes())
     return found

@@ -11,12 +11,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from latentloom.launch.failures import ChildFailed, ChildKilled, ChildOutOfMemory, likeliest_cause
+from latentloom.system import host
 from latentloom.system.errors import UserError, is_out_of_memory
+from latentloom.system.open_files import move
 from latentloom.system.stopping import Stopped, StopRequest, on_signal
 
 Task = Callable[[StopRequest], None]
@@ -24,10 +26,11 @@ Children = dict[str, "subprocess.Popen[bytes]"]
 TAIL_LINES = 40
 # How the abort messages of C++, glog (in OneFlow), Rust and Python begin.
 _ABORTING = re.compile(r"terminate called|F\d{4,8} |memory allocation of|Fatal Python error")
+_FAULTS = ("Fatal Python error", "Windows fatal exception")  # how faulthandler's reports begin
 # Give the child our own import path. `-m` would put the current folder first, whatever it holds.
 _START = (
-    "import sys; sys.path[:] = sys.argv[2:]; "
-    "from latentloom.launch.child import main; main(sys.argv[1])"
+    "import sys; sys.path[:] = sys.argv[3:]; "
+    "from latentloom.launch.child import main; main(*sys.argv[1:3])"
 )
 
 log = logging.getLogger(__name__)
@@ -35,7 +38,7 @@ log = logging.getLogger(__name__)
 
 def run_alone(task: Callable[[], None]) -> None:
     """Run `task` in one child, and keep its log only as part of a failure's message."""
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         run_together(
             partial(_ignore_stop, task), {"the worker": {}}, lambda _: Path(folder, "log.txt")
         )
@@ -52,21 +55,17 @@ def run_together(
     `watch` is called repeatedly while they run, and may raise a failure of its own.
     """
     with ExitStack() as stack:
-        mailbox = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        mailbox = Path(stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True)))
         (mailbox / "task").write_bytes(pickle.dumps(task))
         received: list[int] = []
         stack.enter_context(on_signal(received.append))
         children: Children = {}
         for name, environment in environments.items():
             _set_aside(log_of(name))
-            children[name] = subprocess.Popen(
-                [sys.executable, "-c", _START, mailbox, *sys.path],
-                env={**os.environ, **environment},
-                stdin=subprocess.PIPE,  # A child ends when this closes, even if we are killed.
-                stderr=stack.enter_context(log_of(name).open("w")),
-                start_new_session=True,
-            )
-            stack.callback(_end, children[name])
+            command = [sys.executable, "-c", _START, str(mailbox), name, *map(str, sys.path)]
+            output = stack.enter_context(log_of(name).open("wb"))
+            child = host.child_process(command, {**os.environ, **environment}, output)
+            children[name] = stack.enter_context(child)
 
         stop, relayed = StopRequest(mailbox), False
         while len(list(mailbox.glob("*.done"))) < len(children):
@@ -91,7 +90,7 @@ def _set_aside(file: Path) -> None:
     """Keep the previous attempt's log, which may explain why that attempt failed."""
     file.parent.mkdir(parents=True, exist_ok=True)
     if file.exists():
-        file.replace(file.with_suffix(f".previous{file.suffix}"))
+        move(file, file.with_suffix(f".previous{file.suffix}"))
 
 
 def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[str], Path]) -> None:
@@ -110,15 +109,11 @@ def _raise_first_failure(mailbox: Path, children: Children, log_of: Callable[[st
     had_trained = StopRequest(mailbox).is_worth_waiting
     if codes:
         # OneFlow aborts when it loses a peer, so prefer a child that did not abort as the cause.
-        name = min(codes, key=lambda name: (codes[name] == -signal.SIGABRT, codes[name]))
-        output = log_of(name).read_text(errors="replace")
-        code = codes[name]
-        how = f"exited with status {code}" if code >= 0 else f"was ended by {_signal_name(-code)}"
-        raise failure_of(f"{name} {how}", output, code, had_trained)
+        name = min(codes, key=lambda name: (codes[name] in host.ABORTED, codes[name]))
+        output, code = log_of(name).read_text("utf-8", "replace"), codes[name]
+        raise failure_of(f"{name} {host.describe_exit(code)}", output, code, had_trained)
     if reports:
-        pid = int(reports[0].stem.partition("-")[2])
-        name = next(name for name, child in children.items() if child.pid == pid)
-        raise failure_of(f"{name} failed", text, None, had_trained)
+        raise failure_of(f"{reports[0].stem.partition('-')[2]} failed", text, None, had_trained)
 
 
 def failure_of(
@@ -128,10 +123,10 @@ def failure_of(
     lines = output.splitlines()
     if line := next(filter(is_out_of_memory, reversed(_cause_lines(lines, code))), None):
         return ChildOutOfMemory(f"{what}, out of memory", f" {line.strip()}", had_trained)
-    if code == -signal.SIGKILL:
+    if code in host.KILLED:
         return ChildKilled(f"{what}, which usually means that memory ran out", had_trained)
     # faulthandler prints the innermost call first, so the start of its stack matters most.
-    faults = [number for number, line in enumerate(lines) if line.startswith("Fatal Python error")]
+    faults = [number for number, line in enumerate(lines) if line.startswith(_FAULTS)]
     shown = lines[faults[0] :][:TAIL_LINES] if faults else lines[-TAIL_LINES:]
     return ChildFailed(what, "\n".join([" Its last output:", *shown]))
 
@@ -143,20 +138,8 @@ def _cause_lines(lines: list[str], code: int | None) -> list[str]:
     """
     if code is None:
         return [line for line in lines if not line.startswith("  ")]  # without the source code
-    if code >= 0:
-        return [line for line in lines if line.strip()][-1:]
-    aborts = [number for number, line in enumerate(lines) if _ABORTING.match(line)]
-    return lines[aborts[0] :] if aborts and code == -signal.SIGABRT else []
-
-
-def _signal_name(number: int) -> str:
-    with suppress(ValueError):
-        return signal.Signals(number).name
-    return f"signal {number}"
-
-
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    # Kill the whole process group even if the child has exited, since compiler workers outlive it.
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(child.pid, signal.SIGKILL)
-    child.communicate()
+    if code in host.ABORTED:
+        aborts = [number for number, line in enumerate(lines) if _ABORTING.match(line)]
+        return lines[aborts[0] :] if aborts else []
+    # Any other code is a signal on POSIX, or an exception on Windows.
+    return [line for line in lines if line.strip()][-1:] if 0 <= code < 256 else []

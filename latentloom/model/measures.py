@@ -1,7 +1,5 @@
 """Benchmark measurements that work the same way on PyTorch and OneFlow."""
 
-import resource
-import sys
 import time
 
 import torch
@@ -29,8 +27,3 @@ def matmul_flops(device: str, precision: str) -> float:
         product[0, 0].item()  # waits for the device
         seconds.append((time.perf_counter() - began) / repeats)
     return 2 * side**3 / min(seconds)
-
-
-def host_peak_bytes() -> int:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak * (1 if sys.platform == "darwin" else 1024)

@@ -1,7 +1,5 @@
 """What a run keeps in its folder."""
 
-import errno
-import fcntl
 import logging
 import re
 from collections.abc import Iterator
@@ -10,12 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import filelock
+
 from latentloom.runs import best
 from latentloom.runs.checkpoint import STATE, Checkpoint, Damaged
 from latentloom.runs.outputs import CHECKPOINT, EVALUATION_IMAGES, steps_of_adapter_file
 from latentloom.system.atomic import PARTIAL, remove_abandoned, sync, write_text
 from latentloom.system.errors import UserError, listing
 from latentloom.system.json_files import read_json, read_records
+from latentloom.system.open_files import FileInUse, append, delete, move
 
 FINAL = "model_final"
 
@@ -106,8 +107,7 @@ class RunFolder:
         return self.path / "logs" / f"{name}.txt"
 
     def note(self, *lines: str) -> None:
-        with self.log.open("a", encoding="utf-8", errors="backslashreplace") as file:
-            file.write("".join(f"{line}\n" for line in lines))
+        append(self.log, "".join(f"{line}\n" for line in lines))
 
     @property
     def holds_results(self) -> bool:
@@ -128,14 +128,13 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         """Lock the folder. The OS frees the lock when the process ends, so it never goes stale."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with self.lock.open("a") as file:
+        with self.lock.open("ab") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except OSError as error:
-                if error.errno in (errno.EAGAIN, errno.EACCES):
+                if not filelock.lock_descriptor(file.fileno(), blocking=False):
                     raise UserError(
                         f"Another run is using {self.path}. Stop it, or pass --out another folder."
-                    ) from None
+                    )
+            except OSError:
                 log.warning("%s cannot be locked: keep other runs out of it.", self.path)
             yield
 
@@ -147,7 +146,7 @@ class RunFolder:
         """The checkpoint that `last_checkpoint` names or, failing that, the newest intact one."""
         folders = self.checkpoints()[::-1]
         with suppress(OSError, UnicodeError):
-            named = self._pointer.read_text().strip()
+            named = self._pointer.read_text("utf-8").strip()
             folders.sort(key=lambda folder: folder.name != named)
         faults = []
         for folder in folders:
@@ -179,7 +178,7 @@ class RunFolder:
         sync(self.draft, self.metrics)
         # This is never the checkpoint that this run resumed from. See `reopen`.
         CHECKPOINT.remove(target)
-        self.draft.rename(target)
+        move(self.draft, target)
         sync(self.path)
         write_text(self._pointer, target.name)
         earlier = [folder for number, folder in self._periodic().items() if number < steps]
@@ -188,15 +187,18 @@ class RunFolder:
         for old in earlier[:-keep] if keep else ():
             if foreign_file := CHECKPOINT.foreign_file(old):
                 log.warning("Not pruning %s: latentloom did not make %s.", old.name, foreign_file)
-            else:
-                CHECKPOINT.remove(old)
+                continue
+            try:
+                CHECKPOINT.remove(old, is_needed=False)
+            except FileInUse:
+                log.warning("Not pruning %s yet: another program is using it.", old.name)
 
     def reopen(self, checkpoint: Checkpoint) -> Path:
         """Rename `model_final` to its step number, since an extended run will write a new one."""
         if checkpoint.folder.name != FINAL:
             return checkpoint.folder
         CHECKPOINT.remove(numbered := self.path / _name(checkpoint.steps))
-        checkpoint.folder.rename(numbered)
+        move(checkpoint.folder, numbered)
         write_text(self._pointer, numbered.name)
         return numbered
 
@@ -206,7 +208,7 @@ class RunFolder:
             CHECKPOINT.remove(folder)
         EVALUATION_IMAGES.remove(self.evaluation_images)
         for file in self.records():
-            file.unlink(missing_ok=True)
+            delete(file)
 
     def tidy(self) -> None:
         remove_abandoned(self.path)

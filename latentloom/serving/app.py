@@ -26,7 +26,12 @@ from latentloom.system.errors import UserError, is_out_of_memory
 from latentloom.system.version import __version__
 
 T = TypeVar("T")
-_PAGE = {"/": "index.html", "/page.js": "page.js", "/page.css": "page.css"}
+# The types are given because Windows' registry often calls a script plain text.
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
 
 log = logging.getLogger(__name__)
@@ -82,8 +87,10 @@ def create_app(server_config: ServerConfig) -> FastAPI:
         )
 
     async def page(request: Request) -> FileResponse:
-        file = Path(__file__).with_name("page") / _PAGE[request.scope["path"]]
-        return FileResponse(file, headers={"Content-Security-Policy": _POLICY})
+        name, media_type = _PAGE[request.scope["path"]]
+        file = Path(__file__).with_name("page") / name
+        headers = {"Content-Security-Policy": _POLICY}
+        return FileResponse(file, headers=headers, media_type=media_type)
 
     for path in _PAGE:
         app.add_route(path, page, include_in_schema=False)

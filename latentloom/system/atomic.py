@@ -1,13 +1,16 @@
 """Write files and folders atomically, so that they appear complete or not at all."""
 
-import os
 import re
 import shutil
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+
+from latentloom.system import host
+from latentloom.system.open_files import FileInUse, move, patiently
 
 # Drafts are hidden, so that listings of images and checkpoints skip those of a killed process.
 PARTIAL = ".partial-"
@@ -27,15 +30,32 @@ def written_aside(target: Path) -> Iterator[Path]:
         yield draft
         sync(draft, *draft.rglob("*"))
         if draft.is_dir() and target.is_dir():
-            target.rename(workspace / f"{target.name}.old")
-        draft.replace(target)
+            _swap(draft, target, workspace / f"{target.name}.old")
+        else:
+            move(draft, target)
     finally:
-        shutil.rmtree(workspace, ignore_errors=True)
+        discard(workspace)
+
+
+def _swap(draft: Path, target: Path, aside: Path) -> None:
+    move(target, aside)
+    try:
+        move(draft, target)
+    except BaseException:
+        move(aside, target)
+        raise
+
+
+def discard(workspace: Path) -> None:
+    """Delete a hidden draft, or else leave it for `remove_abandoned`."""
+    with suppress(OSError, FileInUse):
+        patiently(partial(shutil.rmtree, workspace), is_needed=False)
+    shutil.rmtree(workspace, ignore_errors=True)
 
 
 def write_text(target: Path, text: str) -> None:
     with written_aside(target) as draft:
-        draft.write_text(text, encoding="utf-8")
+        draft.write_bytes(text.encode())
     sync(target.parent)
 
 
@@ -44,14 +64,10 @@ def remove_abandoned(folder: Path, older_than: float = 0) -> None:
     for workspace in (x for x in folder.glob(f"{PARTIAL}*") if _DRAFT.fullmatch(x.name)):
         with suppress(FileNotFoundError):
             if not older_than or time.time() - workspace.stat().st_mtime > older_than:
-                shutil.rmtree(workspace, ignore_errors=True)
+                discard(workspace)
 
 
 def sync(*paths: Path) -> None:
     """Wait until these files, or the names in these folders, would survive a power cut."""
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+        patiently(partial(host.sync, path))

@@ -1,6 +1,5 @@
 """The on-disk cache, which ranks and runs share. docs/files.md describes its layout."""
 
-import fcntl
 import functools
 import hashlib
 import logging
@@ -11,11 +10,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+import filelock
 import safetensors
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from latentloom.system.atomic import remove_abandoned, written_aside
+from latentloom.system.open_files import FileInUse, patiently
 
 FORMAT = 1
 KINDS = ("encodings", "shards", "indexes")
@@ -61,13 +62,14 @@ class Store:
         except OSError:
             return None
         with suppress(OSError):  # The cache may be read-only.
-            os.utime(file.fileno())
+            os.utime(file.name)
         return file
 
     def add(self, key: str, write: Callable[[Path], object]) -> BinaryIO:
-        with written_aside(Path(self._path(key))) as draft:
+        """Write an entry and open it. If it is evicted at once, this raises FileNotFoundError."""
+        with written_aside(path := Path(self._path(key))) as draft:
             write(draft)
-            file = draft.open("rb")
+        file = patiently(lambda: path.open("rb"))  # Windows cannot move a file that is open.
         self._uncounted += os.fstat(file.fileno()).st_size
         if self._uncounted >= self.cap * _SLACK:
             self.trim(self.cap * (1 - _SLACK))
@@ -85,6 +87,8 @@ class Store:
         content = safetensors.numpy.save(dict(arrays))
         try:
             self.add(key, lambda draft: draft.write_bytes(content)).close()
+        except FileInUse:  # Another process has written the same entry, and is reading it.
+            pass
         except OSError as error:
             if not self._has_warned:
                 log.warning(
@@ -99,9 +103,9 @@ class Store:
         """Let one process create an entry while the others wait for it."""
         folder = Path(self._path(key)).parent
         folder.mkdir(parents=True, exist_ok=True)
-        with (folder / ".lock").open("a") as file:
+        with (folder / ".lock").open("ab") as file:
             with suppress(OSError):  # Without locks the work is merely done twice.
-                fcntl.flock(file, fcntl.LOCK_EX)
+                filelock.lock_descriptor(file.fileno())
             yield
 
     def entries(self) -> list[Entry]:
@@ -123,8 +127,8 @@ class Store:
         for entry in sorted(self.entries(), reverse=True):
             size -= entry.size
             if size < 0:
-                with suppress(FileNotFoundError):
-                    os.unlink(entry.path)
+                with suppress(FileNotFoundError, FileInUse):
+                    patiently(functools.partial(os.unlink, entry.path), is_needed=False)
 
     def _path(self, key: str) -> str:
         return f"{self.folder}/{key[:2]}/{key}"

@@ -9,11 +9,13 @@ import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import TextIO, TypeVar
 
 from tqdm import tqdm
+
+from latentloom.system import host
 
 T = TypeVar("T")
 FIRST_LINE_SECONDS, PLAIN_LINE_SECONDS = 3, 30
@@ -26,6 +28,13 @@ class _Plain(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
         return prefix + record.getMessage()
+
+
+def use_utf8() -> None:
+    """Write UTF-8 to a pipe or file on Windows, whose legacy code pages lack most characters."""
+    for stream in (sys.stdout, sys.stderr):
+        if host.IS_WINDOWS and isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
 
 
 def show_log(stream: TextIO) -> None:
@@ -64,6 +73,7 @@ def take_screen() -> None:
     """Keep standard output for the log, and send all other printing to standard error."""
     show_log(os.fdopen(os.dup(_STDOUT), "w"))
     os.dup2(_STDERR, _STDOUT)
+    sys.stdout = sys.stderr
 
 
 def short_path(path: Path) -> str:
@@ -92,12 +102,32 @@ def silenced() -> Iterator[None]:
         with open(os.devnull, "w") as void:
             for descriptor in saved:
                 os.dup2(void.fileno(), descriptor)
-        yield
+        with ExitStack() as stack:
+            if host.IS_WINDOWS:
+                _replace_console_streams(stack)
+            yield
     finally:
         _flush()
         for descriptor, original in saved.items():
             os.dup2(original, descriptor)
             os.close(original)
+
+
+def _replace_console_streams(stack: ExitStack) -> None:
+    """Python's streams for a Windows console fail once their descriptors lead elsewhere.
+
+    The replacements are never closed, because a library may keep one for its log.
+    """
+    out, err = (
+        os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
+        for descriptor in (_STDOUT, _STDERR)
+    )
+    for handler in log.handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stdout:
+            stack.callback(handler.setStream, handler.setStream(out))
+    for stream, redirect in ((out, redirect_stdout), (err, redirect_stderr)):
+        stack.enter_context(redirect(stream))
+        stack.callback(stream.flush)
 
 
 def _flush() -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from latentloom.system import host
 from latentloom.system.cache_store import indexes, key_of
 from latentloom.system.console import counted
 
@@ -19,10 +20,11 @@ _SETTLED_SECONDS = 2
 def stamp_of(file: Path | str) -> str | None:
     """A string that changes whenever the file does, or None if the file is too new to tell."""
     status = os.stat(file)
-    if time.time() - status.st_ctime < _SETTLED_SECONDS:
+    # The change time catches a file that was replaced by a copy with the same modification time.
+    changed = host.change_time_ns(file, status)
+    if time.time() - changed / 1e9 < _SETTLED_SECONDS:
         return None
-    # The ctime catches a file that was replaced by a copy with the same modification time.
-    return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{file} {status.st_size} {status.st_mtime_ns} {changed}"
 
 
 def file_digest(file: Path) -> str:

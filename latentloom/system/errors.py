@@ -7,13 +7,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
+from latentloom.system import host
+
 LISTED_AT_MOST = 20
 _NO_MEMORY = re.compile(
     r"out.of.memory|can(no|')t allocate memory|bad_alloc|MemoryError|memory allocation of"
     # These messages come from oneDNN; from cuBLAS, cuDNN and cuSOLVER; and from PyTorch when no
     # cuDNN workspace fits in VRAM.
     r"|could not create a primitive|_STATUS_\w*ALLOC(ATION)?_FAILED|unable to find an engine"
-    r"|unable to find a valid cuDNN algorithm",
+    r"|unable to find a valid cuDNN algorithm"
+    # These come from PyTorch and from C++ on Windows, and from Windows itself.
+    r"|not enough memory|bad allocation|paging file is too small|(WinError|os error) 1455\b",
     re.IGNORECASE,
 )
 
@@ -69,6 +73,11 @@ def blaming(source: object) -> Iterator[None]:
             f"{source} is damaged, or was written for another program "
             f"({type(error).__name__}: {str(error)[:200]})."
         ) from None
+
+
+def refuse_on_windows(what: str, remedy: str) -> None:
+    if host.IS_WINDOWS:
+        raise UserError(f"{what} does not work on Windows. {remedy}, or use Linux or WSL 2.")
 
 
 def is_out_of_memory(message: str) -> bool:

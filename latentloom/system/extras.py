@@ -2,7 +2,7 @@
 
 import importlib.util
 
-from latentloom.system.errors import UserError
+from latentloom.system.errors import UserError, refuse_on_windows
 
 MODULES = {
     "azure": ("azure.ai.ml", "azure.identity"),
@@ -10,9 +10,12 @@ MODULES = {
     "ray": ("ray", "pandas"),
     "serve": ("fastapi", "uvicorn"),
 }
+_NOT_ON_WINDOWS = ("onnxruntime", "ray")
 
 
 def require(extra: str, purpose: str) -> None:
+    if extra in _NOT_ON_WINDOWS:
+        refuse_on_windows(purpose, "Leave it out")
     if not all(map(_is_installed, MODULES[extra])):
         raise UserError(f"{purpose} needs `pip install '.[{extra}]'`, in latentloom's folder.")
 

@@ -9,6 +9,7 @@ from typing import Any
 from latentloom.system.atomic import write_text
 from latentloom.system.errors import UserError, blaming
 from latentloom.system.nesting import parse_json
+from latentloom.system.open_files import append
 
 
 def read_json(file: Path) -> Any:
@@ -27,7 +28,7 @@ def read_object(file: Path) -> dict[str, Any]:
 
 
 def write_json(file: Path, content: Any) -> None:
-    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    file.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8", newline="\n")
 
 
 def read_records(file: Path) -> list[dict[str, Any]]:
@@ -40,8 +41,7 @@ def read_records(file: Path) -> list[dict[str, Any]]:
 
 
 def add_record(file: Path, record: dict[str, Any]) -> None:
-    with file.open("a") as lines:
-        lines.write(json.dumps(record) + "\n")
+    append(file, json.dumps(record) + "\n")
 
 
 def keep_records(file: Path, keep: Callable[[dict[str, Any]], bool]) -> list[dict[str, Any]]:

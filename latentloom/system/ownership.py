@@ -5,14 +5,15 @@ Each kind of output is recognized by its content, because older outputs would la
 
 import os
 import re
-import shutil
+import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from latentloom.system.atomic import PARTIAL, written_aside
+from latentloom.system.atomic import PARTIAL, discard, written_aside
 from latentloom.system.errors import UserError
+from latentloom.system.open_files import move
 
 # File managers leave these in any folder that they show.
 _LITTER = re.compile(r"\.DS_Store|\._.+|Thumbs\.db|desktop\.ini")
@@ -62,11 +63,11 @@ class Output:
             yield draft
             self.require_own(path, remedy)
 
-    def remove(self, folder: Path) -> None:
+    def remove(self, folder: Path, is_needed: bool = True) -> None:
         """Rename `folder` and then delete it, so that a kill never leaves it half deleted."""
         self.require_own(folder, "Move it away")
         if folder.exists():
-            shutil.rmtree(folder.rename(folder.with_name(f"{PARTIAL}{folder.name}")))
+            discard(move(folder, folder.with_name(PARTIAL + secrets.token_hex(4)), is_needed))
 
 
 def starts_with(pattern: bytes) -> Callable[[Path], object]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-SIGNALS = (signal.SIGTERM, signal.SIGINT)
+from latentloom.system.host import STOP_SIGNALS
 
 
 class Stopped(Exception):
@@ -30,7 +30,7 @@ class StopRequest:
     @property
     def number(self) -> int:
         """The number of the signal that requested the stop, or 0 if none has."""
-        return next((n for n in SIGNALS if self._asked.with_suffix(f".{n}").exists()), 0)
+        return next((n for n in STOP_SIGNALS if self._asked.with_suffix(f".{n}").exists()), 0)
 
     def announce_progress(self) -> None:
         self._worth_saving.touch()
@@ -46,7 +46,7 @@ def on_signal(handle: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = {n: signal.signal(n, lambda number, _: handle(number)) for n in SIGNALS}
+    before = {n: signal.signal(n, lambda number, _: handle(number)) for n in STOP_SIGNALS}
     try:
         yield
     finally:

@@ -19,13 +19,14 @@ def cache_id() -> str:
 
     A copy of the folder has the same ID. The entries that it then lacks are filled in later.
     """
-    mark, fresh = root() / "id", secrets.token_hex(8)
+    mark, fresh = root() / "id.txt", secrets.token_hex(8)
     with suppress(OSError):
         mark.parent.mkdir(parents=True, exist_ok=True)
-        # A symlink is created atomically with its content, and only the first attempt succeeds.
-        mark.symlink_to(fresh)
-    with suppress(OSError):
-        return os.readlink(mark)
+        with mark.open("ab") as file:
+            if not file.tell():  # If several processes get here at once, the first line counts.
+                file.write(f"{fresh}\n".encode())
+    with suppress(OSError, ValueError):
+        return mark.read_text("ascii").partition("\n")[0] or fresh
     return fresh
 
 

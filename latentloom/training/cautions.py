@@ -91,8 +91,9 @@ def _about_captions(subset: Subset, key: str) -> Iterator[str]:
 def _about_kohya_folders(subset: Subset) -> Iterator[str]:
     dataset = subset.dataset
     if isinstance(dataset, TXTDataset) and (folders := dataset.kohya_folders):
-        root, used = Path(folders["img"]).parent, {dataset.path, dataset.class_path}
-        others = sorted(x.name for x in root.glob("[!.]*") if str(x) not in used)
+        root, used = Path(folders["img"]).parent, (dataset.path, dataset.class_path)
+        places = {Path(folder) for folder in used if folder}
+        others = sorted(x.name for x in root.glob("[!.]*") if x not in places)
         if others := [name for name in others if name not in ("log", "model")]:
             yield f"{root} is laid out as by kohya, so this passes over:{listing(others, most=5)}"
     elif "reg" in kohya_folders(dataset.path):

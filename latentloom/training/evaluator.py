@@ -11,6 +11,7 @@ from latentloom.runs.job import Job
 from latentloom.system.atomic import written_aside
 from latentloom.system.errors import is_out_of_memory
 from latentloom.system.json_files import add_record, keep_records, read_records
+from latentloom.system.open_files import delete
 from latentloom.training import adapter_files, keeping_best
 from latentloom.training.data_loader import DataLoader
 from latentloom.training.samples import Rows, as_grid, generate_samples
@@ -40,7 +41,7 @@ class Evaluator:
                 keep_records(job.folder.validation, lambda record: record["updates"] < again)
             for steps, file in job.folder.grids().items():
                 if steps > job.first_step:
-                    file.unlink()
+                    delete(file)
             self._keeper = keeping_best.BestKeeper(job) if keep_best.enabled else None
 
     def is_due(self, steps: int) -> bool:

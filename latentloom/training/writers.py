@@ -65,7 +65,7 @@ class _WeightsAndBiases:
             self._run = wandb.init(
                 project=writers.wandb_project,
                 name=writers.wandb_name,
-                id=name_file.read_text(),
+                id=name_file.read_text("utf-8"),
                 resume="allow",
                 dir=job.folder.path,
                 config=job.identity,

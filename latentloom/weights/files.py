@@ -1,7 +1,6 @@
 """Weight files as mappings from names to arrays."""
 
 import json
-import os
 import re
 from abc import abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -148,7 +147,7 @@ def shards_of(path: Path) -> list[Path]:
     if path.suffix != ".json":
         return [path]
     with blaming(path):  # `with_name` refuses a name that leads out of the folder.
-        return sorted(map(path.with_name, set(read_object(path)["weight_map"].values())))
+        return list(map(path.with_name, sorted(set(read_object(path)["weight_map"].values()))))
 
 
 def open_weights(path: Path) -> StoredWeights:
@@ -181,8 +180,10 @@ def write_weights(
         try:
             safetensors.numpy.save_file(packed, path, metadata={"format": "pt", **(metadata or {})})
         except safetensors.SafetensorError as error:
-            if code := re.search(r"os error (\d+)", str(error)):
-                raise OSError(int(code[1]), os.strerror(int(code[1])), str(path)) from None
+            if found := re.search(r"([^:]*) \(os error (\d+)\)", str(error)):
+                # Windows takes the last argument, and other systems ignore it.
+                code, reason = int(found[2]), found[1].strip()
+                raise OSError(code, reason, str(path), code) from None
             raise
         path.chmod(mode)
     else:

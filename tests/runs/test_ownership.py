@@ -168,6 +168,7 @@ def test_only_these_modules_delete_or_replace_a_path():
     """A further one needs a guard from ownership.py, and a line in docs/files.md."""
     calls = re.compile(
         r"rmtree\(|unlink\(|\.rename\(|written_aside\(|[^.]write_text\(| (draft|file)\.replace\("
+        r"| (move|delete|discard)\("
     )
     found = set()
     for file in (ROOT / "latentloom").rglob("*.py"):
@@ -179,5 +180,5 @@ def test_only_these_modules_delete_or_replace_a_path():
         *("training/evaluator", "training/saving", "training/writers"),
         *("launch/child", "launch/launcher", "launch/peers", "launch/processes"),
         *("launch/ray/driver", "launch/ray/mailbox", "runs/folder", "runs/memory_plan"),
-        *("cli/cache", "inference/saving"),
+        *("cli/cache", "inference/saving", "system/open_files"),
     }

@@ -1,7 +1,7 @@
 """Recognize a dataset's layout from its path, and open it as a `Source`."""
 
 import dataclasses
-import os
+import posixpath
 import re
 from pathlib import Path
 
@@ -44,10 +44,10 @@ def open_source(path: str, reading: Reading) -> Source:
         return _open_folder(local, reading)
     if local.is_file():
         return _open_file(local, reading)
-    files = find_files(path if is_remote(path) else str(local))
+    files = find_files(path if is_remote(path) else local.as_posix())
     if not files:
         raise UserError(f"The data is {path}, which is not a folder, a shard or a pattern of any.")
-    shared = len(os.path.commonpath([os.path.dirname(file.url) for file in files]))
+    shared = len(posixpath.commonpath([posixpath.dirname(file.url) for file in files]))
     by_name = {file.url[shared:]: file for file in files}
     chosen = [by_name[name] for name in in_split(list(by_name), reading.split, path)]
     if (source := _open_shards(chosen, reading)) is not None:
@@ -66,7 +66,7 @@ def _open_folder(folder: Path, reading: Reading, metadata: str | None = None) ->
     if images and (shard := next(filter(_is_shard, names), None)):
         raise UserError(
             f"{folder} holds both images ({images[0]}) and shards ({shard}). Move one kind "
-            f"away, or name the shards with a pattern such as '{folder}/*.tar'."
+            f"away, or name the shards with a pattern such as '{folder / '*.tar'}'."
         )
     if images:
         source = read_folder(folder, names, images, reading, metadata)
@@ -75,7 +75,7 @@ def _open_folder(folder: Path, reading: Reading, metadata: str | None = None) ->
     if (shards := _open_shards(files, reading)) is not None:
         used = {file.url for file in shards.files()}
         unused = (f.url for f in files if f.url not in used and not _DESCRIBES_SHARDS.search(f.url))
-        shards.passed_over = [*unused, *(f"{folder}/{name}" for name in held_out)]
+        shards.passed_over = [*unused, *(str(folder / name) for name in held_out)]
         return shards
     archive = next((name for name in names if name.lower().endswith((".zip", ".7z", ".rar"))), None)
     remedy = f"Unpack {archive} first" if archive else "Pass another folder to --data"

@@ -1,5 +1,6 @@
 """Find each image's captions among the other files of its folder."""
 
+import os
 import posixpath
 import unicodedata
 from collections.abc import Collection, Iterator
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from latentloom.data.sources import json_captions
 from latentloom.data.sources.interface import Reading
-from latentloom.data.sources.listing import CAPTION_SUFFIXES
+from latentloom.data.sources.listing import CAPTION_SUFFIXES, path_in
 from latentloom.data.sources.tables import TABLE_NAMES, read_table
 from latentloom.data.text import NotText, as_captions
 from latentloom.system.errors import UserError
@@ -68,7 +69,7 @@ class Captions:
         if image in self.listed:
             return self.listed[image]
         fields = None if text else self._beside(image, [".json"])
-        place = f"{self._root}/{text or fields}"
+        place = path_in(self._root, text or fields or "")
         try:
             if text:
                 return [Found(place, as_captions(read_file(place)))]
@@ -86,7 +87,7 @@ class Captions:
                 "--data the file to train on."
             )
         self.used.update(by_file)
-        found = [Found(f"{self._root}/{file}, {image},", own) for file, own in by_file.items()]
+        found = [Found(f"{self._root / file}, {image},", own) for file, own in by_file.items()]
         return found[:1] or [Found("", ())]
 
     def _beside(self, image: str, suffixes: Collection[str]) -> str | None:
@@ -98,13 +99,14 @@ class Captions:
         folders = [posixpath.dirname(table) for table in tables]
         if twice := [t for t, f in zip(tables, folders, strict=True) if folders.count(f) > 1]:
             raise UserError(f"{root} has both {twice[0]} and {twice[1]}. Keep one.")
-        known = _Names(self._images if tables else [])
+        known, prefix = _Names(self._images if tables else []), f"{root.as_posix()}/"
         for table, folder in zip(tables, folders, strict=True):
             for row in read_table(root / table, self._reading, self.problems):
                 # The path is only looked up among the folder's images, so no row can reach outside
                 # it.
-                path = posixpath.normpath(posixpath.join(folder, row.file.replace("\\", "/")))
-                if image := known.find(path.removeprefix(f"{root}/")):
+                named = row.file.replace("\\", "/")
+                path = named if os.path.isabs(named) else posixpath.join(folder, named)
+                if image := known.find(posixpath.normpath(path).removeprefix(prefix)):
                     yield image, Found(row.place, row.captions)
                 else:
                     self.problems.append(

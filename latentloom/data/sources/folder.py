@@ -13,6 +13,7 @@ import numpy as np
 from latentloom.data.order import Indices
 from latentloom.data.sources.captions import Captions, Unusable, read_file
 from latentloom.data.sources.interface import Reading, Record, Source
+from latentloom.data.sources.listing import path_in
 from latentloom.data.text import NotText, as_captions, on_one_line
 from latentloom.system.console import counted
 from latentloom.system.digests import stamp_of
@@ -52,7 +53,7 @@ class Folder(Source):
             raise BadSample(f"cannot be read ({error.strerror})") from None
 
     def name(self, index: int) -> str:
-        return f"{self.root}/{self.entries[index].name}"
+        return path_in(self.root, self.entries[index].name)
 
     def stamp(self, index: int) -> str | None:
         try:
@@ -70,7 +71,7 @@ class Folder(Source):
         return ascii([entry[1:] for entry in self.entries]).encode()
 
     def passed_over_paths(self) -> Sequence[str]:
-        return [f"{self.root}/{name}" for name in self.passed_over]
+        return [path_in(self.root, name) for name in self.passed_over]
 
     def files_under(self) -> tuple[Path, list[str]]:
         return self.root, [entry.name for entry in self.entries]

@@ -1,6 +1,7 @@
 """Download a dataset from the Hugging Face hub. It is then read like any folder."""
 
 import os
+import posixpath
 import re
 from pathlib import Path
 
@@ -64,7 +65,7 @@ def _snapshot(path: str, split: str | None) -> Path:
 
 def _wanted(files: list[str], folder: str, split: str | None, path: str) -> list[str]:
     """The files to download. If there are shards, take only those, not the card's images."""
-    files = in_split([f for f in files if f.startswith(os.path.join(folder, ""))], split, path)
+    files = in_split([f for f in files if f.startswith(posixpath.join(folder, ""))], split, path)
     if not files:
         raise UserError(f"{path} has no files on the hub.")
     shards = [f for f in files if f.endswith(_SHARDS) and not f.endswith("metadata.parquet")]

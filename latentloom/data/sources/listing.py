@@ -40,6 +40,11 @@ def list_files(folder: Path) -> list[str]:
     return list(_walk(str(folder), "", frozenset(), Counter()))
 
 
+def path_in(folder: Path, name: str) -> str:
+    """The full path of one of `list_files`, as the system writes it. `Path` would be slower."""
+    return f"{folder}/{name}".replace("/", os.sep)
+
+
 def is_label(name: str) -> bool:
     return name.lower().endswith(_LABELS)
 

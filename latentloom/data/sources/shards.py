@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple
 from latentloom.data.sources.interface import Reading, Record, Source
 from latentloom.data.sources.storage import File, Unpack, fetch, is_remote
 from latentloom.data.text import NotText, on_one_line
+from latentloom.system import host
 from latentloom.system.cache_store import GB, Store
 from latentloom.system.errors import BadSample, UserError, quantity
 
@@ -37,7 +38,7 @@ class Bytes:
         # A damaged header can claim any size.
         if size < 0 or offset + size > os.fstat(self.file.fileno()).st_size:
             raise BadSample("lies past the end of its shard")
-        return os.pread(self.file.fileno(), size, offset)
+        return host.read_at(self.file, offset, size)
 
 
 class ShardSet(Source):

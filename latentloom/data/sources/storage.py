@@ -2,6 +2,7 @@
 
 import glob
 import os
+import posixpath
 import re
 import shutil
 import time
@@ -13,6 +14,7 @@ from typing import Any, BinaryIO, NamedTuple, TypeVar
 from braceexpand import braceexpand
 
 from latentloom.data.sources.listing import is_litter
+from latentloom.system import host
 from latentloom.system.cache_store import Store, key_of
 from latentloom.system.errors import UserError, listing
 
@@ -24,18 +26,19 @@ _CHANGE_MARKS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified", 
 
 
 class File(NamedTuple):
-    url: str  # or a local path
+    url: str  # or a local path, with forward slashes on every system
     size: int
     stamp: str  # changes with the content
 
 
 def is_remote(path: str) -> bool:
-    return "://" in path
+    return "://" in path[2:]  # A single letter is a drive.
 
 
 def local_file(path: Path) -> File:
     status = path.stat()
-    return File(str(path), status.st_size, f"{status.st_mtime_ns} {status.st_ctime_ns}")
+    stamp = f"{status.st_mtime_ns} {host.change_time_ns(path, status)}"
+    return File(path.as_posix(), status.st_size, stamp)
 
 
 def find_files(pattern: str) -> list[File]:
@@ -131,7 +134,7 @@ def _find_remote(url: str) -> list[File]:
                 str(next((info[mark] for mark in _CHANGE_MARKS if mark in info), "")),
             )
             for name, info in found.items()
-            if info["type"] == "file" and not is_litter(name[len(os.path.dirname(path)) :])
+            if info["type"] == "file" and not is_litter(name[len(posixpath.dirname(path)) :])
         ]
 
     # Retry only briefly: at the start of a run, the user wants to hear of a wrong URL soon.
@@ -175,5 +178,6 @@ def _with_retries(
 
 def before_pattern(path: str) -> tuple[str, str]:
     """Split a local path into its literal folders and the glob or brace pattern below them."""
-    pattern = None if os.path.exists(path) else re.search(r"/[^/]*[*?\[{].*", path)
+    slashed = path.replace(os.sep, "/")
+    pattern = None if os.path.exists(path) else re.search(r"/[^/]*[*?\[{].*", slashed)
     return (path[: pattern.start()] or "/", pattern[0]) if pattern else (path, "")

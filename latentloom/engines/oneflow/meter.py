@@ -9,7 +9,8 @@ from latentloom.runs.job import Job
 
 mock.enable()
 
-from latentloom.model.measures import host_peak_bytes, matmul_flops, shapes  # noqa: E402
+from latentloom.model.measures import matmul_flops, shapes  # noqa: E402
+from latentloom.system import host  # noqa: E402
 
 __all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
 
@@ -18,7 +19,7 @@ def peak_bytes(device: str) -> Any:
     """On a GPU, report the VRAM in use now: a graph allocates at the start and keeps it."""
     if device == "cuda":
         return flow._oneflow_internal.GetCUDAMemoryUsed() * 2**20
-    return host_peak_bytes()
+    return host.peak_memory()
 
 
 def flops_per_image(job: Job) -> None:

@@ -10,11 +10,13 @@ from pathlib import Path
 import torch
 
 from latentloom.engines import nvidia
+from latentloom.system import host
 from latentloom.system.devices import Hardware
 from latentloom.system.errors import UserError
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HABANA = "habana_frameworks"
+_TRITON_WINDOWS = "https://github.com/triton-lang/triton-windows"
 
 
 def probe(wanted: str, gpus: range) -> Hardware:
@@ -29,8 +31,7 @@ def probe(wanted: str, gpus: range) -> Hardware:
         has_bf16 = torch.backends.mps.is_macos_or_newer(14, 0)
         return Hardware("mps", "Apple GPU", 1, has_bf16, "torch.compile is a prototype on MPS")
     unused = nvidia.why_unused("PyTorch", torch.version.cuda) if wanted in ("auto", "cuda") else ""
-    usual = "clang++" if sys.platform == "darwin" else "g++"
-    return Hardware("cpu", "CPU", 0, _cpu_has_bf16(), _missing_tool("C++", "CXX", usual), unused)
+    return Hardware("cpu", "CPU", 0, _cpu_has_bf16(), _obstacle_on_cpu(), unused)
 
 
 def _cuda(gpus: range) -> Hardware:
@@ -47,13 +48,10 @@ def _cuda(gpus: range) -> Hardware:
                 f"{nvidia.OTHER_BUILDS} (older GPUs need an older CUDA), or pass --device cpu."
             )
     generation = min(major for major, _ in capabilities.values())
-    if generation < 7 or not importlib.util.find_spec("triton"):
-        cannot_compile = "torch.compile needs Triton and a GPU of compute capability 7.0 or more"
-    else:
-        cannot_compile = _missing_tool("C", "CC", "gcc", "clang")  # for Triton's launchers
     name = torch.cuda.get_device_name(used[0])
     # Asking for the free memory would leave a CUDA context in the launcher, which takes VRAM.
     memory = min(torch.cuda.get_device_properties(index).total_memory for index in used)
+    cannot_compile = _obstacle_on_gpu(generation)
     return Hardware("cuda", name, count, generation >= 8, cannot_compile, memory=memory)
 
 
@@ -67,6 +65,26 @@ def _count_gaudis() -> int:
 def _cpu_has_bf16() -> bool:
     """Count only native instructions, because emulated bf16 is slower than fp32."""
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def _obstacle_on_cpu() -> str:
+    if host.IS_WINDOWS and not shutil.which(os.environ.get("CXX") or "cl"):
+        return (
+            "torch.compile needs a C++ compiler (install Visual Studio's Build Tools, and use "
+            "their x64 Native Tools prompt)"
+        )
+    usual = {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++")
+    return _missing_tool("C++", "CXX", usual)
+
+
+def _obstacle_on_gpu(generation: int) -> str:
+    has_triton = importlib.util.find_spec("triton")
+    if host.IS_WINDOWS and generation >= 7:  # Triton for Windows brings its own C compiler.
+        missing = f"torch.compile needs Triton (install it from {_TRITON_WINDOWS})"
+        return "" if has_triton else missing
+    if generation < 7 or not has_triton:
+        return "torch.compile needs Triton and a GPU of compute capability 7.0 or more"
+    return _missing_tool("C", "CC", "gcc", "clang")  # for Triton's launchers
 
 
 def _missing_tool(language: str, variable: str, *usual: str) -> str:

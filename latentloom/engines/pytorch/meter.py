@@ -12,8 +12,9 @@ from latentloom.engines.pytorch.loading import without_parameters
 from latentloom.families.pretrained import Config
 from latentloom.families.registry import Family
 from latentloom.model.families.interface import family_model, model_class
-from latentloom.model.measures import host_peak_bytes, matmul_flops
+from latentloom.model.measures import matmul_flops
 from latentloom.runs.job import Job
+from latentloom.system import host
 from latentloom.weights.files import Shape
 
 __all__ = ["flops_per_image", "matmul_flops", "peak_bytes", "shapes"]
@@ -27,7 +28,7 @@ def shapes(family: Family, component: str, config: Config) -> dict[str, Shape]:
 
 def peak_bytes(device: str) -> int:
     """On a GPU, report the allocator's peak reserved VRAM, which includes the CUDA graphs."""
-    return torch.cuda.max_memory_reserved() if device == "cuda" else host_peak_bytes()
+    return torch.cuda.max_memory_reserved() if device == "cuda" else host.peak_memory()
 
 
 def flops_per_image(job: Job) -> float:

@@ -49,7 +49,8 @@ def write_job(
         _write_code(draft / "code", inputs.config)
         (draft / "image").mkdir()
         shutil.copy(Path(__file__).with_name("Dockerfile"), draft / "image")
-        (draft / "image/requirements.txt").write_text("\n".join([*_packages(inputs.config), ""]))
+        requirements = "\n".join([*_packages(inputs.config), ""])
+        (draft / "image/requirements.txt").write_bytes(requirements.encode())
         (draft / FILE).write_text(yaml.safe_dump(job, sort_keys=False), encoding="utf-8")
     return folder / FILE
 

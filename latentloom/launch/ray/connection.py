@@ -4,6 +4,7 @@ import logging
 import os
 import secrets
 import site
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -87,7 +88,7 @@ def _start_private(start: Callable[..., object], home: Path, workers: int) -> No
     for_workers = {
         "HOME": str(Path.home()),
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, cores // workers)),
-        "GLOO_SOCKET_IFNAME": "lo" if os.uname().sysname == "Linux" else "lo0",
+        "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     }
     with variables(HOME=str(home), PYTHONUSERBASE=site.getuserbase()):
         start(

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import socket
 import threading
 from collections.abc import Mapping
 
@@ -61,7 +62,7 @@ def _check_paths(job: Job) -> None:
     paths = [str(job.base.folder), *(before_pattern(path)[0] for path in data)]
     if missing := next((path for path in paths if not os.path.exists(path)), None):
         raise UserError(
-            f"Ray's worker on {os.uname().nodename} cannot see {missing}. The model and the data "
+            f"Ray's worker on {socket.gethostname()} cannot see {missing}. The model and the data "
             "need the same paths on every machine."
         )
 
