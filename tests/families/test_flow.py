@@ -175,7 +175,8 @@ def test_after_overfitting_the_stock_pipeline_generates_the_image(
     size = (base := find_model(str(model := flow_models / family))).size_multiple
     if base.text_step == 128:  # This padding is masked.
         monkeypatch.setattr(type(base), "text_step", 8)
-    flags = dict(model=model, data=write_noise_images(tmp_path, 1), prompt="a", size=size)
+    data = write_noise_images(tmp_path, 1, (size, size))  # Any other shape would have many crops.
+    flags = dict(model=model, data=data, prompt="a", size=size)
     row = batches_of(job_for("dreambooth", *words, **flags)).at([0]).map(torch.tensor)
     target = stock.laid_out(stock.latents(row.image, 0 * row.noise))
 
