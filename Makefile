@@ -3,7 +3,7 @@ ENGINE ?= torch
 BIN = .venvs/$(ENGINE)/bin
 DEMO = output/demo_$(ENGINE)
 
-.PHONY: demo test test-lowest lint install
+.PHONY: demo test test-lowest test-windows lint install
 
 demo: install
 	$(BIN)/latentloom train prior_preservation --demo --overwrite --out $(DEMO)
@@ -16,6 +16,11 @@ test: install .venvs/torch/installed .venvs/rclone
 # The rehearsal of the GPU's paths, on the oldest versions that pyproject.toml admits.
 test-lowest: .venvs/lowest/installed
 	.venvs/lowest/bin/pytest --numprocesses 2 tests/engines/test_gpu.py $(ARGS)
+
+# The built wheel on Windows' own Python, under Wine.
+test-windows: .venvs/torch/installed .venvs/windows/ready .venvs/powershell
+	tools/wine.sh install
+	.venvs/torch/bin/pytest --wine --capture=no tests/systems/test_wine.py tests/systems/test_powershell.py $(ARGS)
 
 lint: .venvs/torch/installed
 	.venvs/torch/bin/ruff check .
@@ -31,6 +36,13 @@ install: .venvs/$(ENGINE)/installed
 .venvs/rclone:
 	@! command -v micromamba >/dev/null || \
 		micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge rclone=1.73
+
+.venvs/powershell:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --channel conda-forge powershell=7
+
+.venvs/windows/ready: requirements/windows.txt requirements/torch.txt pyproject.toml
+	@tools/wine.sh setup
+	@touch $@
 
 .venvs/torch/installed: requirements/cuda.txt
 .venvs/oneflow/installed: $(wildcard startup/*.p*)

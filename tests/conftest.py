@@ -11,6 +11,7 @@ from hypothesis import settings
 
 from latentloom.cli import main
 from latentloom.system import console
+from latentloom.system.host import IS_WINDOWS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -31,10 +32,18 @@ SLOWEST = {
         *("flow", "flow_runs", "memory_planner"),
     )
 }
+# The other files use Linux's signals, namespaces and links.
+ON_WINDOWS = ("systems/test_*.py", "weights/test_*.py")
+
+
+def pytest_ignore_collect(collection_path):
+    if IS_WINDOWS and collection_path.match("test_*.py"):
+        return not any(map(collection_path.match, ON_WINDOWS)) or None
 
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="run the GPU's tests, and no others")
+    parser.addoption("--wine", action="store_true", help="run the tests that start Wine too")
     parser.addoption("--slow", action="store_true", help="run the slow tests too")
 
 
@@ -48,8 +57,9 @@ def pytest_collection_modifyitems(config, items):
         is_wanted = not item.get_closest_marker("gpu")
         if config.getoption("gpu"):
             is_wanted = bool(item.get_closest_marker("gpu") or item.get_closest_marker("rehearsed"))
-        if item.get_closest_marker("slow"):
-            is_wanted = is_wanted and config.getoption("slow")
+        for extra in filter(item.get_closest_marker, ("slow", "wine")):
+            is_wanted = is_wanted and config.getoption(extra)
+        is_wanted = is_wanted and (IS_WINDOWS or not item.get_closest_marker("windows"))
         return is_wanted and all(mark.args == (ENGINE,) for mark in item.iter_markers("engine"))
 
     config.hook.pytest_deselected(items=[item for item in items if not runs_here(item)])

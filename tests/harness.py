@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import runpy
+import signal
 import subprocess
 import sys
 import tarfile
@@ -47,6 +48,8 @@ EAGER = "graph.enabled=False"
 FP32 = "train.amp.enabled=False"  # Some CPUs have bf16, in which layouts round differently.
 DATASET = "dataloader.train.dataset[0]"
 CPU = Hardware("cpu", "CPU")
+# On Windows, Ctrl-C goes to every process in a console.
+OWN_CONSOLE = dict(creationflags=subprocess.CREATE_NEW_CONSOLE) if IS_WINDOWS else {}
 TEXT = "model.train_text_encoder=True"
 METHODS = {
     "full": ("dreambooth", TEXT, "train.ema.enabled=True"),
@@ -64,7 +67,7 @@ def run(*command, status=0, cwd=None, **variables):
         cwd=cwd,
         env=os.environ | {name: str(value) for name, value in variables.items()},
         capture_output=True,
-        text=True,
+        encoding="utf-8",
         timeout=900,
     )
     assert done.returncode == status, done.stdout + done.stderr
@@ -101,7 +104,7 @@ class Started:
                     *arguments,
                 ]
                 self._process = subprocess.Popen(
-                    command, cwd=cwd, env=environment, stdout=out, stderr=err
+                    command, cwd=cwd, env=environment, stdout=out, stderr=err, **OWN_CONSOLE
                 )
             else:
                 self._process = warm.Command(arguments, cwd, environment, *self._outputs, network)
@@ -146,6 +149,13 @@ class Started:
 
 def latentloom(*arguments, status=0, **options):
     return Started(*arguments, **options).finish(status)
+
+
+def press_ctrl_c(pid):
+    if IS_WINDOWS:
+        run(sys.executable, ROOT / "tests/scripts/press_ctrl_c.py", pid)
+    else:
+        os.kill(pid, signal.SIGINT)
 
 
 def have_ended(pids):

@@ -11,6 +11,7 @@ uv=${UV:-uv}
 export PATH=/usr/lib/wine:$PATH WINEPREFIX=$home/prefix WINEDEBUG=-all LC_ALL=C.UTF-8
 # Use Microsoft's C runtime, which comes with Python, and do without Mono and Gecko.
 export WINEDLLOVERRIDES="mscoree,mshtml=;ucrtbase,vcruntime140,vcruntime140_1,msvcp140,vcomp140=n,b"
+unset PYTHONDONTWRITEBYTECODE # Compiling the imports would double the time of every command.
 export KMP_AFFINITY=disabled # Intel's OpenMP asks about the processor in a way that Wine lacks.
 
 # Wine gets a network with only a loopback. Its server, and so every program, ends with the command.

@@ -22,6 +22,7 @@ from latentloom.weights.streaming import stream_safetensors
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.bin"])
 @pytest.mark.parametrize("umask", [0o022, 0o002, 0o077])
+@pytest.mark.skipif(os.name != "posix", reason="Windows has no such permissions")
 def test_a_written_file_has_the_permissions_of_any_new_file(name, umask, tmp_path):
     before = os.umask(umask)
     try:
