@@ -10,6 +10,7 @@ import pytest
 import yaml
 from harness import (
     EAGER,
+    ENGINE,
     ROOT,
     latentloom,
     metrics,
@@ -91,7 +92,8 @@ def test_inspect_finds_the_photos_and_their_shapes(followed):
 def test_it_trains_on_each_caption_and_the_trigger(followed):
     printed = followed.printed("train")
     assert "with the trigger 'ohwx'" in printed and "--prompt replaces" not in printed
-    assert re.search(r"New in the cache: .*captions 5\b", printed)
+    # PyTorch also encodes the two sample prompts and the negative one beforehand.
+    assert re.search(rf"New in the cache: .*captions {8 if ENGINE == 'torch' else 5}\b", printed)
 
 
 def test_each_epoch_has_its_file_its_grid_and_its_row_in_the_comparison(followed):

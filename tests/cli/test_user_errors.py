@@ -91,7 +91,11 @@ def test_every_broken_image_is_named(refusal, tmp_path):
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        ("model_index.json", {"text_encoder_2": ["transformers", "CLIPTextModel"]}, "2.x and XL"),
+        (
+            "model_index.json",
+            {"text_encoder_2": ["transformers", "CLIPTextModel"]},
+            "of the families",
+        ),
         ("unet/config.json", {"in_channels": 9}, "Only text-to-image"),
         ("scheduler/scheduler_config.json", {"prediction_type": "sample"}, "prediction_type"),
         ("unet/diffusion_pytorch_model.safetensors", None, "unet has no diffusion_pytorch_model"),

@@ -112,8 +112,9 @@ def test_a_lora_of_another_family_is_refused(flow_models, tmp_path):
     halves = {f"{stem}.lora_{x}.weight": np.ones((6, 6), np.float32) for x in "AB"}
     save_file(halves, file := tmp_path / "lora.safetensors")
     for family in ("z-image", "flux1"):
-        with pytest.raises(UserError, match=r"double_blocks|to_q"):
-            read_patch(file, find_model(str(flow_models / family)), 1)
+        base = find_model(str(flow_models / family))
+        with pytest.raises(UserError, match=r"(?s)another architecture.*(double_blocks|to_[qkv])"):
+            dict(PatchedWeights(base, "transformer", read_patch(file, base, 1)))
 
 
 def test_a_distilled_model_names_its_base(flow_models, tmp_path):
