@@ -1,28 +1,26 @@
 """Build the HTML report from the files in the run's folder. All of the user's text is escaped."""
 
-import base64
-import io
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
-from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from PIL import Image
 
 from latentloom.evaluation.charts import Line, binned, chart
+from latentloom.evaluation.report_samples import samples_section
 from latentloom.evaluation.scores import COLUMNS
-from latentloom.runs.folder import RunFolder
+from latentloom.runs.folder import FINAL, RunFolder, checkpoint_name
+from latentloom.runs.progress import Progress
 from latentloom.system.json_files import read_json, read_records
 from latentloom.system.ownership import Output, starts_with
 
-MOST_GRIDS, WIDEST_GRID, TREND_POINTS = 24, 1536, 30
+TREND_POINTS = 30
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --line: light-dark(#1f5fbf, #7fb2ff); --faint: #8884 }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1100px; margin: 2em auto; padding: 0 1em }
-h1, li { overflow-wrap: anywhere }
+h1, li, p { overflow-wrap: anywhere } .wide { overflow-x: auto }
+.alert { padding: .5em 1em; border-left: 4px solid #d97706; background: #d9770622 }
 section { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr));
   gap: 1.5em }
 figure { margin: 0 } figcaption { font-weight: 600 } svg, img { width: 100% }
@@ -48,6 +46,7 @@ def page(folder: RunFolder) -> str:
     config = folder.config.read_text(encoding="utf-8")
     seconds = sum(record["step_time"] for record in metrics)
     skipped = metrics[-1]["skipped_updates"] if metrics else 0
+    progress, grids = Progress.of(folder, len(metrics)), folder.grids()
     return "\n".join(
         [
             '<!doctype html><html lang="en"><meta charset="utf-8">',
@@ -55,9 +54,10 @@ def page(folder: RunFolder) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
             f"<p>{len(metrics)} steps in {seconds / 60:.1f} minutes, {skipped} skipped.</p>",
+            f'<p class="{"alert" * (progress.state != "finished")}">{progress}</p>',
             f"<section>{_curves(metrics, read_records(folder.validation))}</section>",
-            _scores(read_json(folder.scores)) if folder.scores.exists() else "",
-            _samples(folder.grids(), config),
+            _scores(read_json(folder.scores), progress) if folder.scores.exists() else "",
+            samples_section(grids, _prompts(config) if grids else ()),
             f"<h2>Config</h2><pre>{escape(config)}</pre></html>\n",
         ]
     )
@@ -78,40 +78,29 @@ def _curves(metrics: Sequence[Record], validation: Sequence[Record]) -> str:
     )
 
 
-def _scores(content: Record) -> str:
+def _scores(content: Record, progress: Progress) -> str:
     keys = [key for key in COLUMNS if key in content["scores"][0]]
     rows = [f"<tr>{_each('th', ['Checkpoint', 'Steps', *map(COLUMNS.get, keys)])}</tr>"]
     for row in content["scores"]:
         is_best = row["checkpoint"] == content["best"]
-        name = row["checkpoint"] + " (best)" * is_best
+        name = row["checkpoint"]
+        if name == FINAL and row["updates"] < max(progress.saved_steps, progress.steps):
+            name = checkpoint_name(row["updates"])  # Extending the run has renamed it.
+        name += " (best)" * is_best
         cells = _each("td", [name, row["updates"], *(f"{row[key]:.4f}" for key in keys)])
         rows.append(f'<tr class="{"best" * is_best}">{cells}</tr>')
     settings = content["settings"]
     models = escape(" and ".join(filter(None, (settings["dino"], settings["clip"]))))
     about = f"<p>By {models}, for these prompts:</p><ul>{_each('li', settings['prompts'])}</ul>"
-    return f"<h2>Scores</h2><table>{''.join(rows)}</table>{about}"
+    if (scored := content["scores"][-1]["updates"]) < progress.saved_steps:
+        remedy = "Run latentloom evaluate again to score the later checkpoints."
+        about = f'<p class="alert">These scores end at step {scored:,}. {remedy}</p>{about}'
+    return f'<h2>Scores</h2><div class="wide"><table>{"".join(rows)}</table></div>{about}'
 
 
-def _samples(grids: Mapping[int, Path], config: str) -> str:
-    if not grids:
-        return ""
+def _prompts(config: str) -> Sequence[str]:
     prompts = OmegaConf.select(OmegaConf.create(config), "train.samples.prompts", default=[])
-    # Select grids counting back from the last one, which matters most and must be shown.
-    shown = list(grids.items())[:: -math.ceil(len(grids) / MOST_GRIDS)][::-1]
-    figures = "".join(_figure(f"After {steps} steps", file) for steps, file in shown)
-    rows = _each("li", [prompts] if isinstance(prompts, str) else prompts)
-    about = f"<p>A column for each seed, and a row for each prompt:</p><ol>{rows}</ol>"
-    return f"<h2>Samples</h2>{about}<section>{figures}</section>"
-
-
-def _figure(caption: str, file: Path) -> str:
-    with Image.open(file) as grid:
-        is_small = grid.width < 512
-        grid.thumbnail((WIDEST_GRID, 16 * WIDEST_GRID))
-        grid.save(content := io.BytesIO(), "WEBP", lossless=is_small, quality=85)
-    source = f"data:image/webp;base64,{base64.b64encode(content.getvalue()).decode()}"
-    image = f'<img class="{"small" * is_small}" alt="{caption}" src="{source}">'
-    return f"<figure><figcaption>{caption}</figcaption>{image}</figure>"
+    return [prompts] if isinstance(prompts, str) else prompts
 
 
 def _each(tag: str, texts: Iterable[object]) -> str:

@@ -71,7 +71,7 @@ class RunFolder:
         """The checkpoint that `train.keep_best` has chosen, if there is one."""
         if not (steps := best.best_steps(read_records(self.best_scores))):
             return None
-        for folder in (self.path / _name(steps), self.path / FINAL):
+        for folder in (self.path / checkpoint_name(steps), self.path / FINAL):
             with suppress(UserError, KeyError, TypeError):
                 if read_json(folder / STATE)["updates"] == steps:
                     return folder
@@ -138,6 +138,13 @@ class RunFolder:
                 log.warning("%s cannot be locked: keep other runs out of it.", self.path)
             yield
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a run holds the lock."""
+        with suppress(OSError), self.lock.open("rb") as file:
+            return not filelock.lock_descriptor(file.fileno(), blocking=False)
+        return False
+
     def checkpoints(self) -> list[Path]:
         """The checkpoint folders, oldest first."""
         return [*self._periodic().values(), *self.path.glob(FINAL)]
@@ -174,7 +181,7 @@ class RunFolder:
 
     def publish(self, steps: int, final: bool, keep: int | None) -> None:
         """Turn the synced draft into the latest checkpoint. A kill at any line loses nothing."""
-        target = self.path / (FINAL if final else _name(steps))
+        target = self.path / (FINAL if final else checkpoint_name(steps))
         sync(self.draft, self.metrics)
         # This is never the checkpoint that this run resumed from. See `reopen`.
         CHECKPOINT.remove(target)
@@ -197,7 +204,7 @@ class RunFolder:
         """Rename `model_final` to its step number, since an extended run will write a new one."""
         if checkpoint.folder.name != FINAL:
             return checkpoint.folder
-        CHECKPOINT.remove(numbered := self.path / _name(checkpoint.steps))
+        CHECKPOINT.remove(numbered := self.path / checkpoint_name(checkpoint.steps))
         move(checkpoint.folder, numbered)
         write_text(self._pointer, numbered.name)
         return numbered
@@ -230,5 +237,5 @@ def is_finished(checkpoint: Path) -> bool:
     return False
 
 
-def _name(steps: int) -> str:
+def checkpoint_name(steps: int) -> str:
     return f"model_{steps - 1:07d}"

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from latentloom.data.corpus import Corpus
 from latentloom.engines.interface import Engine
+from latentloom.runs.grids import save_grid
 from latentloom.runs.job import Job
 from latentloom.system.atomic import written_aside
 from latentloom.system.errors import is_out_of_memory
@@ -110,7 +111,7 @@ class Evaluator:
             self._keeper.score_samples(steps, rows)
         grid = as_grid(rows)
         with written_aside(file) as draft:
-            grid.save(draft)
+            save_grid(grid, self._job.sample_prompts, draft)
         log.info("Samples after %d steps: %s", steps, file)
         for writer in self._writers:
             writer.image(steps, grid)
