@@ -5,6 +5,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from latentloom.config.shorthand import RUN_CLASS_FOLDER, Shorthand, datasets, is_captioned
+from latentloom.families.pretrained import PretrainedModel
 from latentloom.system import shipped
 
 SIZE = 32
@@ -46,6 +47,12 @@ def apply(config: DictConfig) -> None:
     config.train.samples.update(sampling_for(shipped.DEMO_MODEL_NAME))
     if not writes_epochs:
         config.train.samples.period = 50
+
+
+def usual_sampling(base: PretrainedModel) -> tuple[int, float]:
+    """The default steps and guidance of `generate` and of the server."""
+    own = sampling_for(base.name)
+    return (own["steps"], own["guidance"]) if own else base.usual_sampling
 
 
 def sampling_for(model: str) -> dict[str, Any]:

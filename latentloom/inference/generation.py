@@ -8,7 +8,7 @@ from typing import Literal
 
 from PIL import Image
 
-from latentloom import engines
+from latentloom import demo, engines
 from latentloom.families.overrides import FrozenPrecision, ModelOverrides, Prediction
 from latentloom.families.registry import find_model
 from latentloom.inference.generator import ImageGenerator, Sampling, require_at_least, sides_of
@@ -60,7 +60,7 @@ def generate(
         base_config, prediction_type, zero_terminal_snr, clip_skip, vae_path, frozen_precision
     )
     base = find_model(os.fspath(model), revision, overrides).with_sampler(sampler)
-    usual_steps, usual_guidance = base.usual_sampling
+    usual_steps, usual_guidance = demo.usual_sampling(base)
     steps, guidance = steps or usual_steps, guidance or usual_guidance
     edited = None if reference is None else os.fspath(reference)
     if edited and size is None:

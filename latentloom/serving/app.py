@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import dataclasses
 import io
 import logging
 import secrets
@@ -13,16 +12,18 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, JSONResponse, Response
+from PIL import Image
 from starlette.exceptions import HTTPException
 
-from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator, Sampling
-from latentloom.serving import messages
+from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator
+from latentloom.serving import links, messages
 from latentloom.serving.auth import AuthMiddleware
-from latentloom.serving.batcher import Batcher, Generated
+from latentloom.serving.batcher import Batcher
 from latentloom.serving.errors import APIError, Error
+from latentloom.serving.orders import order_of
 from latentloom.serving.server_config import ServerConfig
-from latentloom.system.errors import UserError, is_out_of_memory
+from latentloom.system.errors import is_out_of_memory
 from latentloom.system.version import __version__
 
 T = TypeVar("T")
@@ -32,13 +33,20 @@ _PAGE = {
     "/page.js": ("page.js", "text/javascript"),
     "/page.css": ("page.css", "text/css"),
 }
+_REASONS = {
+    "extra_forbidden": "This server has no such parameter",
+    "string_pattern_mismatch": "Give a width and a height, such as 512x768, or auto",
+}
 _POLICY = "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'"
 
 log = logging.getLogger(__name__)
 
 
-def create_app(server_config: ServerConfig) -> FastAPI:
-    """Load the model and build the app."""
+def create_app(server_config: ServerConfig, is_replica: bool = False) -> FastAPI:
+    """Load the model and build the app.
+
+    A replica gives data URLs, because a link to one of its images might lead to another replica.
+    """
     generator = MultiAdapterGenerator(
         server_config.base, server_config.patches(), server_config.precision, server_config.device
     )
@@ -59,20 +67,36 @@ def create_app(server_config: ServerConfig) -> FastAPI:
     )
     app.state.batcher = batcher
     limited: Any = messages.generation_for(server_config)
+    linked = links.LinkedImages()
 
-    @app.post("/v1/images/generations")
+    def url_of(content: bytes, kind: str, request: Request) -> str:
+        if is_replica:
+            return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+        return str(request.url_for("image", name=linked.add(content, kind)))
+
+    @app.post("/v1/images/generations", response_model_exclude_none=True)
     async def generate(body: limited, request: Request) -> messages.Pictures:
-        how = _checked(body, server_config)
+        order, kind, data = order_of(body, server_config), body.output_format, []
         first = secrets.randbelow(2**32) if body.seed is None else body.seed
         wanted = [
             GenerationRequest(body.prompt, body.negative_prompt, first + n) for n in range(body.n)
         ]
-        generating = asyncio.wrap_future(batcher.submit(body.model, how, wanted))
-        generated = await _while_connected(generating, request)
-        data = await asyncio.to_thread(_encoded, generated, first, body.output_format)
+        generating = asyncio.wrap_future(batcher.submit(order.model, order.sampling, wanted))
+        for seed, (image, blanked) in enumerate(await _while_connected(generating, request), first):
+            content = await asyncio.to_thread(_encoded, image, order.size, kind)
+            data.append(answer := messages.Picture(seed=seed, blanked=blanked))
+            if body.wants_urls:
+                answer.url = url_of(content, kind, request)
+            else:
+                answer.b64_json = base64.b64encode(content).decode()
+        ignored = [name for name in ("quality", "style", "user") if getattr(body, name)]
         return messages.Pictures(
-            created=int(time.time()), data=data, output_format=body.output_format
+            created=int(time.time()), data=data, output_format=kind, ignored=ignored
         )
+
+    @app.get(links.FOLDER + "{name}", include_in_schema=False)
+    async def image(name: str) -> Response:
+        return Response(linked.get(name), media_type=f"image/{name.rpartition('.')[2]}")
 
     @app.get("/v1/models")
     async def models() -> messages.Models:
@@ -97,22 +121,6 @@ def create_app(server_config: ServerConfig) -> FastAPI:
     return app
 
 
-def _checked(body: messages.Generation, server_config: ServerConfig) -> Sampling:
-    if body.model not in server_config.models:
-        message = f"There is no such model. This server has {', '.join(server_config.models)}."
-        raise APIError(404, "model_not_found", message, "model")
-    try:
-        how = body.sampling()
-        width, height = how.sides(server_config.base)
-        if max(width, height) > server_config.limits.size:
-            raise UserError(f"A side can have {server_config.limits.size} pixels at most.")
-        how.check(server_config.base)
-    except UserError as error:
-        raise APIError(400, "invalid_value", str(error).replace("--size ", ""), "size") from None
-    # Make the size explicit, so that requests for the same size can be batched together.
-    return dataclasses.replace(how, size=width, height=height)
-
-
 async def _while_connected(work: Awaitable[T], request: Request) -> T:
     """Wait for `work`. If the client disconnects, cancel it to free its place in the queue."""
     generating, leaving = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
@@ -131,21 +139,16 @@ async def _while_connected(work: Awaitable[T], request: Request) -> T:
         leaving.cancel()
 
 
-def _encoded(generated: list[Generated], first_seed: int, kind: str) -> list[messages.Picture]:
-    images = []
-    for seed, (image, blanked) in enumerate(generated, start=first_seed):
-        image.save(file := io.BytesIO(), kind, quality=95)
-        text = base64.b64encode(file.getvalue()).decode()
-        images.append(messages.Picture(b64_json=text, seed=seed, blanked=blanked))
-    return images
+def _encoded(image: Image.Image, size: tuple[int, int], kind: str) -> bytes:
+    image.resize(size, Image.Resampling.LANCZOS).save(file := io.BytesIO(), kind, quality=95)
+    return file.getvalue()
 
 
 async def _answer(_: Request, error: Any) -> JSONResponse:
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
         param = next((step for step in fault["loc"][1:] if isinstance(step, str)), None)
-        is_unknown = fault["type"] == "extra_forbidden"
-        reason = "This server has no such parameter" if is_unknown else fault["msg"]
+        reason = _REASONS.get(fault["type"], fault["msg"])
         error = APIError(400, "invalid_value", f"{param or 'The body'}: {reason}.", param)
     elif isinstance(error, HTTPException):
         error = APIError(error.status_code, "invalid_request", f"{error.detail}.")

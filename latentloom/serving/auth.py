@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from latentloom.serving import links
 from latentloom.serving.errors import APIError
 from latentloom.serving.server_config import ServerConfig, is_loopback
 
@@ -34,10 +35,14 @@ class AuthMiddleware:
         if key := self._server_config.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             has_key = secrets.compare_digest(given.encode("latin-1"), key.encode())
-            if scope["path"] not in self._open_paths and not (
-                has_key and scheme.lower() == "bearer"
-            ):
-                raise APIError(401, "invalid_api_key", "Send the API key as a Bearer token.")
+            # An image's link is its own secret, and clients fetch it without the key.
+            is_open = scope["path"] in self._open_paths or scope["path"].startswith(links.FOLDER)
+            is_sent = scheme.lower() == "bearer"
+            if not is_open and not (has_key and is_sent):
+                fault = (
+                    "The API key is wrong." if is_sent else "Send the API key as a Bearer token."
+                )
+                raise APIError(401, "invalid_api_key", fault)
         # Without a key, any site that a local browser visits could point its own host name at this
         # server (DNS rebinding).
         elif not _is_local(headers.get("host", "localhost")):

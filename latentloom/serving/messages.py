@@ -30,7 +30,11 @@ class Generation(BaseModel):
     guidance: float
     negative_prompt: str = ""
     output_format: Format = "png"
-    response_format: Literal["b64_json"] = "b64_json"
+    response_format: Literal["b64_json", "url"] | None = Field(
+        None, description="Default: b64_json, or url under a name of DALL-E, as at OpenAI"
+    )
+    quality: str = Field("", description="No effect")
+    style: str = Field("", description="No effect")
     user: str = Field("", description="No effect")
 
     @model_validator(mode="before")
@@ -38,6 +42,11 @@ class Generation(BaseModel):
     def _without_nulls(cls, body: Any) -> Any:
         """OpenAI's clients send null for a default."""
         return {k: v for k, v in body.items() if v is not None} if isinstance(body, dict) else body
+
+    @property
+    def wants_urls(self) -> bool:
+        usual = "url" if self.model.startswith("dall-e-") else "b64_json"
+        return (self.response_format or usual) == "url"
 
     def sampling(self) -> Sampling:
         width, height = (None, None) if self.size == "auto" else map(int, self.size.split("x"))
@@ -47,22 +56,22 @@ class Generation(BaseModel):
 def generation_for(server_config: ServerConfig) -> type[Generation]:
     """The request model with this server's limits and defaults, so that OpenAPI shows them."""
     limits = server_config.limits
-    base, (steps, guidance) = server_config.base, server_config.base.usual_sampling
-    usual: dict[str, Any] = {"steps": steps, "guidance": guidance} | demo.sampling_for(base.name)
+    usual_steps, usual_guidance = demo.usual_sampling(server_config.base)
     text = Field(max_length=limits.prompt_length)
 
     class ImageRequest(Generation):
         prompt: Annotated[str, text]
         negative_prompt: Annotated[str, text] = ""
         n: int = Field(1, ge=1, le=limits.count)
-        steps: int = Field(min(usual["steps"], limits.steps), ge=1, le=limits.steps)
-        guidance: float = Field(usual["guidance"], ge=1, le=100)
+        steps: int = Field(min(usual_steps, limits.steps), ge=1, le=limits.steps)
+        guidance: float = Field(usual_guidance, ge=1, le=100)
 
     return ImageRequest
 
 
 class Picture(BaseModel):
-    b64_json: str
+    b64_json: str | None = None
+    url: str | None = None
     seed: int
     blanked: bool = Field(description="Whether the model's safety checker made it black")
 
@@ -71,6 +80,7 @@ class Pictures(BaseModel):
     created: int
     data: list[Picture]
     output_format: Format
+    ignored: list[str] = Field(description="The request's fields that had no effect")
 
 
 class Model(BaseModel):

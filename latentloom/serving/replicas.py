@@ -71,4 +71,4 @@ class _Replica:
 
         self._server_config.base.download()
         device = engines.device_for_inference(self._device)
-        return create_app(dataclasses.replace(self._server_config, device=device))
+        return create_app(dataclasses.replace(self._server_config, device=device), is_replica=True)

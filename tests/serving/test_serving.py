@@ -5,16 +5,17 @@ import http.client
 import io
 import json
 import os
-import re
 import shutil
 import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlsplit
 
 import numpy as np
 import openai
 import pytest
+from browser import needs_chromium, page_in_chromium
 from harness import (
     PROMPT,
     Started,
@@ -30,6 +31,8 @@ from serving_samples import KEY, adapter_files, address_of, ask, nearest, refere
 from latentloom import generate
 from latentloom.families.registry import find_model
 from latentloom.inference.generator import GenerationRequest, MultiAdapterGenerator, Sampling
+from latentloom.serving import links
+from latentloom.serving.errors import APIError
 from latentloom.serving.server_config import ServerConfig
 
 QUEUE = 6
@@ -146,6 +149,47 @@ def test_a_mixed_batch_on_an_ancestral_scheduler_is_each_image_alone(family, fam
             assert np.abs(np.asarray(image, int) - alone).max() <= 1
 
 
+@pytest.mark.engine("torch")
+def test_the_defaults_are_those_of_generate(client):
+    (answer,) = client.images.generate(prompt=PROMPT, extra_body={"seed": 0}).data
+    image = Image.open(io.BytesIO(base64.b64decode(answer.b64_json)))
+    assert np.array_equal(image, *generate("@demo", PROMPT))
+
+
+def test_langchain_s_request_gets_a_link_that_needs_no_key(server, client):
+    usual = dict(prompt=PROMPT, n=1, size="1024x1024", model="dall-e-2", quality="standard")
+    answer = client.images.generate(**usual, extra_body={"seed": 3, "steps": 2})
+    (connection := http.client.HTTPConnection(server.address)).request("GET", path_of(answer))
+    response = connection.getresponse()
+    assert response.getheader("Content-Type") == "image/png" and answer.ignored == ["quality"]
+    wanted = Image.fromarray(ask(client, "base", 3)[0]).resize((1024, 1024), Image.LANCZOS)
+    assert np.array_equal(Image.open(io.BytesIO(response.read())), wanted)
+    assert call(server.address, path_of(answer) + "x")[1]["error"]["code"] == "image_not_found"
+
+
+def path_of(answer):
+    return urlsplit(answer.data[0].url).path
+
+
+@pytest.mark.parametrize("size", ["512x512", "1792x1024", "1024x1536", "8x1792"])
+def test_open_webui_s_request_gets_the_size_that_it_asks_for(size, server):
+    body = dict(model="dall-e-2", prompt="x", n=1, size=size, response_format="b64_json", steps=1)
+    (answer,) = call(server.address, body=body)[1]["data"]
+    image = Image.open(io.BytesIO(base64.b64decode(answer["b64_json"])))
+    assert f"{image.width}x{image.height}" == size and "url" not in answer
+
+
+def test_links_expire_by_age_and_by_size(monkeypatch):
+    monkeypatch.setattr(links, "MOST_BYTES", 5)
+    kept = links.LinkedImages()
+    first, second, third = (kept.add(content, "png") for content in (b"11", b"22", b"33"))
+    assert (kept.get(second), kept.get(third)) == (b"22", b"33")
+    for name, seconds in ((first, 3600), (third, 0)):
+        monkeypatch.setattr(links, "SECONDS", seconds)
+        with pytest.raises(APIError, match="no such image"):
+            kept.get(name)
+
+
 def test_sizes_formats_and_seeds(client):
     options = dict(
         prompt="", extra_body={"steps": 1}, size="48x16", output_format="webp", user=None
@@ -160,8 +204,9 @@ def test_sizes_formats_and_seeds(client):
     ("body", "status", "cause"),
     [
         (dict(size="72x32"), 400, "64 pixels at most"),
+        (dict(size="1x32"), 400, "at least 8"),
         (dict(size="32x20"), 400, "multiple of 8"),
-        (dict(size="big"), 400, "size: "),
+        (dict(size="big"), 400, "size: Give a width and a height, such as"),
         (dict(steps=151), 400, "steps: Input should be less than or equal to 150"),
         (dict(steps="2"), 400, "steps: "),
         (dict(n=9), 400, "n: Input should be less than or equal to 8"),
@@ -171,7 +216,8 @@ def test_sizes_formats_and_seeds(client):
         (dict(prompt="a" * 2001), 400, "2000 characters"),
         (dict(prompt="\ud800"), 400, "prompt: "),
         ({"\ud800": 1}, 400, ""),
-        (dict(response_format="url"), 400, "'b64_json'"),
+        (dict(response_format="file"), 400, "'b64_json' or 'url'"),
+        (dict(model="dall-e-3", size="4096x32"), 400, "1792 pixels at most"),
         (dict(adapter="/etc/hostname"), 400, "adapter: This server has no such parameter"),
         (dict(model="../red.safetensors"), 404, "This server has base, red"),
         (dict(user="a" * 70_000), 413, "65536 bytes"),
@@ -188,7 +234,7 @@ def test_a_bad_request_is_told_why(server, body, status, cause):
 
 
 def test_the_key_guards_the_api(server, client):
-    with pytest.raises(openai.AuthenticationError):
+    with pytest.raises(openai.AuthenticationError, match="The API key is wrong"):
         client.with_options(api_key=KEY[:-1]).models.list()
     assert call(server.address, body={"prompt": "x"}, Authorization="Bearer é")[0] == 401
     assert call(server.address, "/health", Authorization="")[0] == 200
@@ -258,37 +304,72 @@ def test_a_port_in_use_is_named(refusal):
         assert f"port {port}" in refusal("serve", "--model=@demo", f"--port={port}")
 
 
-@pytest.mark.engine("torch")
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
-def test_the_page_draws_in_a_browser(server, client):
-    from playwright.sync_api import expect, sync_playwright
-
-    prompt, errors = '<img src=x onerror="document.title=1"> a circle', []
-    with sync_playwright() as playwright:
-        offline = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=[offline]
-        )
-        page = browser.new_page()
-        page.on("pageerror", lambda error: errors.append(error))
+@pytest.fixture
+def page(server):
+    """The server's page, with the key entered and a model chosen."""
+    with page_in_chromium() as page:
         page.goto(f"http://{server.address}/")
-        page.get_by_label("API key").fill(KEY)
-        page.get_by_label("API key").blur()
+        enter(page, {"API key": KEY, "Prompt": "a circle", "Steps": "2", "Seed": "5"})
         page.get_by_label("Model").select_option("blue")
-        fields = {"Prompt": prompt, "Steps": "2", "Seed": "5", "Size": "20x20"}
-        for label, text in fields.items():
-            page.get_by_label(label, exact=True).fill(text)
-        page.get_by_role("button").click()
-        expect(page.get_by_role("status")).to_have_text(re.compile("multiple of 8"), timeout=30_000)
+        yield page
 
-        page.get_by_label("Size").fill("")
-        page.get_by_role("button").click()
-        expect(page.locator("figcaption")).to_have_text(f"{prompt} (blue, seed 5)", timeout=30_000)
-        expect(page.locator("img")).to_have_js_property("naturalWidth", 32)
-        source = page.locator("img").get_attribute("src")
-        assert page.title() == "latentloom" and not errors
-    shown = Image.open(io.BytesIO(base64.b64decode(source.partition(",")[2])))
-    assert np.array_equal(shown, ask(client, "blue", 5, prompt=prompt)[0])
+
+def enter(page, fields):
+    for label, text in fields.items():
+        page.get_by_label(label, exact=True).fill(text)
+        page.get_by_label(label, exact=True).blur()
+
+
+def says(page, words):
+    page.get_by_role("status").get_by_text(words).wait_for()
+
+
+@pytest.mark.engine("torch")
+@needs_chromium
+def test_the_page_generates_saves_and_keeps_images(page, client):
+    prompt, saved, asked = '<img src=x onerror="document.title=1"> a circle', [], []
+    for count, text in enumerate((prompt, "a square")):
+        enter(page, {"Prompt": text})
+        page.get_by_role("button", name="Generate").click()
+        page.locator("figure").nth(count).wait_for()
+        assert page.locator("figcaption").first.text_content() == f"{text} (blue, seed 5)"
+        with page.expect_download() as download:
+            page.get_by_role("link", name="Save").first.click()
+        assert np.array_equal(Image.open(download.value.path()), *ask(client, "blue", 5, text))
+        saved.append(download.value.suggested_filename)
+    assert len({*saved}) == 2 and page.title() == "latentloom"
+
+    enter(page, {"Images": "8", "Steps": "1", "Size": "8x8"})
+    for count in range(10, 51, 8):
+        page.get_by_role("button", name="Generate").click()
+        page.locator("figure").nth(count - 1).wait_for()
+    page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.accept()))
+    page.reload()
+    assert asked == ["beforeunload"]
+
+
+@pytest.mark.engine("torch")
+@needs_chromium
+def test_the_page_says_what_went_wrong(page):
+    generate = page.get_by_role("button", name="Generate")
+    for key, words in (("no", "key is wrong"), ("", "Enter this server's"), ("鍵", "key is wrong")):
+        enter(page, {"API key": key})
+        says(page, words)
+    with page.expect_response("**/v1/models"):
+        enter(page, {"API key": KEY})
+    for size, words in (("20x20", "multiple of 8"), ("big", "such as 512x768")):
+        enter(page, {"Size": size})
+        generate.click()
+        says(page, words)
+    assert page.get_by_label("Model").input_value() == "blue"
+
+    page.route("**/generations", lambda _: None)  # It never gets an answer.
+    generate.click()
+    page.get_by_role("button", name="Cancel").click()
+    says(page, "Canceled.")
+    page.route("**/generations", lambda route: route.abort())
+    generate.click()
+    says(page, "The server does not answer")
 
 
 def test_a_stalled_client_does_not_keep_the_server_from_ending():

@@ -1,22 +1,32 @@
-const KEPT_IMAGES = 48;
+const WRONG_KEY = "That API key is wrong.";
+const NO_ANSWER = "The server does not answer. Check that latentloom serve is still running.";
 
 const find = (selector, within = document) => within.querySelector(selector);
 const form = find("form");
 const status = find("[role=status]");
 const key = find("#key input");
 
-async function call(path, body) {
+let generating; // the AbortController of the request that is under way
+
+async function call(path, body, signal) {
   const headers = { "Content-Type": "application/json" };
-  if (key.value) headers.Authorization = `Bearer ${key.value}`;
+  const token = key.value.trim();
+  // No key has other characters, and fetch would refuse some of them in words of its own.
+  if (/[^!-~]/.test(token)) throw new Error(WRONG_KEY);
+  if (token) headers.Authorization = `Bearer ${token}`;
   const options = body ? { method: "POST", body: JSON.stringify(body) } : {};
-  const response = await fetch(path, { headers, ...options });
+  const response = await fetch(path, { headers, signal, ...options }).catch(() => {
+    throw new Error(signal?.aborted ? "Canceled." : NO_ANSWER);
+  });
   if (response.status === 401) {
     find("#key").hidden = false;
-    throw new Error("Enter this server's API key.");
+    throw new Error(token ? WRONG_KEY : "Enter this server's API key.");
   }
   // A proxy in front of the server answers in its own words.
-  const answer = await response.json().catch(() => ({}));
-  if (!response.ok) throw new Error(answer.error?.message ?? `Error ${response.status}.`);
+  const answer = await response.json().catch(() => null);
+  if (signal?.aborted) throw new Error("Canceled.");
+  if (!response.ok) throw new Error(answer?.error?.message ?? `Error ${response.status}.`);
+  if (!answer) throw new Error(NO_ANSWER);
   return answer;
 }
 
@@ -45,35 +55,54 @@ async function showDefaults() {
 
 async function showModels() {
   const { data } = await call("v1/models");
-  form.elements.model.replaceChildren(...data.map(({ id }) => new Option(id)));
+  const { model } = form.elements;
+  const option = ({ id }) => new Option(id, id, false, id === model.value);
+  model.replaceChildren(...data.map(option));
 }
 
 async function generate() {
-  const body = {};
+  const body = { response_format: "b64_json" };
   for (const { name, type, value } of form.elements) {
     if (name && value) body[name] = type === "number" ? Number(value) : value;
   }
-  const { data } = await call("v1/images/generations", body);
-  const gallery = find("main");
-  gallery.prepend(...data.map((image) => figureOf(image, body)));
-  while (gallery.children.length > KEPT_IMAGES) gallery.lastElementChild.remove();
+  const { data } = await call("v1/images/generations", body, generating.signal);
+  find("main").prepend(...data.map((image) => figureOf(image, body)));
+  find("#keeping").hidden = false;
 }
 
 function figureOf({ b64_json, seed, blanked }, { prompt, model = "base" }) {
-  const figure = find("template").content.cloneNode(true);
+  const figure = find("template").content.firstElementChild.cloneNode(true);
   const source = `data:image/png;base64,${b64_json}`;
   Object.assign(find("img", figure), { src: source, alt: prompt });
-  Object.assign(find("a", figure), { href: source, download: `${model}-seed${seed}.png` });
+  const download = `${model}-seed${seed}-${digestOf(b64_json)}.png`;
+  Object.assign(find("a", figure), { href: source, download });
+  find("a", figure).addEventListener("click", () => figure.classList.remove("unsaved"));
   const note = blanked ? ", blanked by the safety checker" : "";
   find("figcaption", figure).textContent = `${prompt} (${model}, seed ${seed}${note})`;
   return figure;
 }
 
+// Tells the names of different images apart. Browsers offer no digest over plain HTTP.
+function digestOf(text) {
+  let digest = 0;
+  for (let i = 0; i < text.length; i++) digest = (Math.imul(digest, 31) + text.charCodeAt(i)) >>> 0;
+  return digest.toString(16).padStart(8, "0");
+}
+
+function setGenerating(controller) {
+  generating = controller;
+  find("#generate").hidden = Boolean(controller);
+  find("#cancel").hidden = !controller;
+}
+
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  find("button").disabled = true;
+  if (generating) return; // Enter submits the form even while its button is hidden.
+  setGenerating(new AbortController());
   await reporting("Generating…", generate);
-  find("button").disabled = false;
+  setGenerating(null);
 });
+find("#cancel").addEventListener("click", () => generating?.abort());
 key.addEventListener("change", () => reporting("", showModels));
+addEventListener("beforeunload", (event) => find(".unsaved") && event.preventDefault());
 reporting("", () => showDefaults().then(showModels));
