@@ -10,8 +10,9 @@ from harness import EAGER, FP32, latentloom, metrics
 from latentloom.runs.folder import RunFolder
 from latentloom.system.shipped import DEMO_SUBJECT
 
-STEPS = 60
+STEPS = 120  # Pressing Ctrl-C on Windows takes many steps.
 DEMO = "train", "lora", "--demo", f"--steps={STEPS}", EAGER, FP32, "train.checkpointer.period=10"
+DEMO += ("--lr=1e-3",)  # The demo's own learning rate magnifies every difference in rounding.
 PLACE = "mes modèles d'été 写真"
 # Under `make test-windows`, the two systems leave their runs here for each other.
 EXCHANGE = Path(os.environ["EXCHANGE"]) if "EXCHANGE" in os.environ else None
