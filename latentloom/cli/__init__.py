@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from latentloom.cli import (
     benchmark,
     cache,
+    caption,
     class_images,
     compare,
     evaluate,
@@ -36,6 +37,7 @@ COMMANDS = {
     "compare": compare,
     "report": report,
     "inspect": inspect,
+    "caption": caption,
     "benchmark": benchmark,
     "cache": cache,
     "class-images": class_images,

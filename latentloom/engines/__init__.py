@@ -10,7 +10,15 @@ from types import ModuleType
 from typing import cast
 
 from latentloom.data.encodings import Encode
-from latentloom.engines.interface import Embedder, Engine, Meter, Pipeline, PortStore, Tracer
+from latentloom.engines.interface import (
+    Captioner,
+    Embedder,
+    Engine,
+    Meter,
+    Pipeline,
+    PortStore,
+    Tracer,
+)
 from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.job import Job
 from latentloom.system.devices import CHOICES, Hardware, Kind
@@ -89,6 +97,11 @@ def tracer(job: Job) -> Tracer:
 
 def embedder(name: str, device: str) -> Embedder:
     return cast(Embedder, _module("torch", "embedder").Embedder(name, device))
+
+
+def captioner(name: str, device: str, instruction: str | None, max_tokens: int) -> Captioner:
+    model = _module("torch", "captioner").Captioner(name, device, instruction, max_tokens)
+    return cast(Captioner, model)
 
 
 def port_store(address: str, port: int) -> PortStore:

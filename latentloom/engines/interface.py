@@ -165,6 +165,12 @@ class Embedder(Protocol):
     def texts(self, texts: Sequence[str]) -> Array: ...
 
 
+class Captioner(Protocol):
+    """An image-to-text model. It returns one text for each image."""
+
+    def __call__(self, images: Sequence[Image]) -> list[str]: ...
+
+
 class PortStore(Protocol):
     """A client of torchrun's store, used to share one port number."""
 

@@ -1,0 +1,52 @@
+"""Write a caption for each image in a folder that has none."""
+
+import argparse
+import logging
+from functools import partial
+
+from latentloom import engines
+from latentloom.cli import device_flag
+from latentloom.data.caption_files import caption_files
+from latentloom.inference.captioning import Captioning, caption_images, require_none
+from latentloom.inference.generator import require_at_least
+from latentloom.launch.processes import run_alone
+from latentloom.system.errors import UserError, quantity
+from latentloom.system.ownership import expanded
+
+MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
+
+log = logging.getLogger(__name__)
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("folder", type=expanded, metavar="DIR")
+    add("--model", default=MODEL, help=f"a hub name or a folder (default {MODEL})")
+    add("--instruction", help="what to ask the model (default: for one sentence)")
+    add("--trigger", help="a word to put in front of each new caption")
+    add("--max-tokens", type=int, default=75, help="in a caption (default 75)")
+    add("--batch-size", type=int, default=4, help="images that are captioned together (default 4)")
+    add("--overwrite", action="store_true", help="replace the captions that exist too")
+    device_flag.configure(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if engines.choose() != "torch":
+        raise UserError("caption needs the torch engine's environment.")
+    require_at_least("--max-tokens", arguments.max_tokens, 1)
+    require_at_least("--batch-size", arguments.batch_size, 1)
+    files = caption_files(arguments.folder, arguments.overwrite)
+    if files.kept:
+        kept = quantity(files.kept, "image")
+        log.info("Keeping the captions of %s. --overwrite replaces them.", kept)
+    if not files.wanted:
+        return require_none(files.problems)
+    how = Captioning(
+        arguments.model,
+        arguments.instruction,
+        arguments.trigger,
+        arguments.max_tokens,
+        arguments.batch_size,
+        arguments.overwrite,
+    )
+    run_alone(partial(caption_images, files, how, arguments.device))
