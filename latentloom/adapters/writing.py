@@ -14,6 +14,7 @@ from latentloom.families.registry import Family
 from latentloom.system.json_files import write_json
 from latentloom.weights.files import Array, Weights, write_weights
 from latentloom.weights.lazy import cast
+from latentloom.weights.streaming import stream_safetensors
 
 _PEFT_NAMES = {
     "down": "lora_A.weight",
@@ -95,7 +96,8 @@ def write_for_kohya(
         else:  # Loaders ignore alpha when both LoKr factors are full matrices.
             tensors["lokr_w1"] = tensors["lokr_w1"] * np.float32(change.gain)
         weights |= {f"{name}.{_KOHYA_NAMES.get(role, role)}": x for role, x in tensors.items()}
-    write_weights(file, {**cast(weights, dtype), **alphas}, metadata)
+    # The library's writer would put the metadata in a different order each time.
+    stream_safetensors(file, {**cast(weights, dtype), **alphas}, metadata)
 
 
 def _for_both_programs(adapter: Adapter, family: Family) -> Weights:
