@@ -54,7 +54,7 @@ def page(folder: RunFolder) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
             f"<title>{title}</title><style>{_STYLE}</style><h1>{title}</h1>",
             f"<p>{len(metrics)} steps in {seconds / 60:.1f} minutes, {skipped} skipped.</p>",
-            f'<p class="{"alert" * (progress.state != "finished")}">{progress}</p>',
+            f'<p class="{"alert" * (progress.state != "finished")}">{escape(str(progress))}</p>',
             f"<section>{_curves(metrics, read_records(folder.validation))}</section>",
             _scores(read_json(folder.scores), progress) if folder.scores.exists() else "",
             samples_section(grids, _prompts(config) if grids else ()),

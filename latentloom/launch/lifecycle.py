@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from latentloom.launch.attempts import run_job
 from latentloom.launch.class_images import generate_class_images
 from latentloom.launch.cluster import Cluster, is_one_of_several_ranks
 from latentloom.launch.consistency import check_consistency
+from latentloom.launch.failures import ChildFailed
 from latentloom.launch.launcher import Launcher
 from latentloom.launch.options import RunOptions
 from latentloom.launch.peers import Peers
@@ -28,6 +29,7 @@ from latentloom.runs import identity, outputs, safety
 from latentloom.runs.capabilities import ENGINES
 from latentloom.runs.checkpoint import Checkpoint
 from latentloom.runs.job import Job
+from latentloom.runs.progress import FAILED
 from latentloom.runs.space import check_space
 from latentloom.system import console
 from latentloom.system.devices import Hardware
@@ -171,7 +173,13 @@ def _train(start: _Start, options: RunOptions) -> Job:
             job = _open_folder(job, start.resolved)
         if job.first_step == job.plan.steps:
             log.info("This run has already made its %d steps.", job.first_step)
-        run_job(job, launcher)
+        try:
+            run_job(job, launcher)
+        except (UserError, ChildFailed) as failure:
+            if is_first:
+                with suppress(OSError):  # The cause may be a full disk.
+                    job.folder.note(f"{FAILED}{failure}")
+            raise
         if is_first and (checkpoint := job.folder.latest()):
             Export(checkpoint).write(job.folder.export, job.base)
             summary.show_result(job, checkpoint.steps)

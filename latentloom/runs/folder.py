@@ -2,9 +2,11 @@
 
 import logging
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -130,7 +132,11 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self.lock.open("ab") as file:
             try:
-                if not filelock.lock_descriptor(file.fileno(), blocking=False):
+                take = partial(filelock.lock_descriptor, file.fileno(), blocking=False)
+                if not (is_ours := take()):
+                    time.sleep(0.1)  # `is_in_use` holds the lock for an instant.
+                    is_ours = take()
+                if not is_ours:
                     raise UserError(
                         f"Another run is using {self.path}. Stop it, or pass --out another folder."
                     )
