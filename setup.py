@@ -29,6 +29,7 @@ setup(
         "latentloom.launch.azure": ["Dockerfile"],
         "latentloom.demo": ["model/**/*", "subject/*"],
         "latentloom.serving": ["page/*"],
+        "latentloom.studio": ["page/*", "page/vendor/*"],
     },
     data_files=[HOOK] if sys.version_info[:2] == (3, 10) else [],
     include_package_data=False,

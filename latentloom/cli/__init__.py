@@ -21,6 +21,7 @@ from latentloom.cli import (
     serve,
     submit,
     train,
+    ui,
 )
 from latentloom.launch.failures import ChildFailed
 from latentloom.system import console
@@ -30,6 +31,7 @@ from latentloom.system.version import __version__
 
 COMMANDS = {
     "train": train,
+    "ui": ui,
     "generate": generate,
     "serve": serve,
     "export": export,

@@ -6,11 +6,10 @@ import logging
 import math
 import os
 import re
-import socket
 from pathlib import Path
 
 from latentloom import engines
-from latentloom.cli import device_flag, model_flags, ray_flags
+from latentloom.cli import device_flag, listening, model_flags, ray_flags
 from latentloom.families.pretrained import PretrainedModel
 from latentloom.inference.generator import Sampling, require_at_least
 from latentloom.runs import capabilities
@@ -64,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
         require_at_least(f"--{flag.replace('_', '-')}", getattr(arguments, flag), 1)
     key, adapters, host = _api_key(arguments.host), _adapters(arguments), arguments.host
     # Bind the port first, because the model takes a long time to load.
-    with _bound(host, arguments.port) as listener:
+    with listening.bound(host, arguments.port) as listener:
         base = model_flags.base_of(arguments)
         capabilities.enforce_model(base, engine)
         server_config = ServerConfig(
@@ -72,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         )
         server_config.patches()
         port = listener.getsockname()[1]
-        where = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        where = listening.url_of(host, listener)
         ready = f"Serving {', '.join(server_config.models)} at {where}. Ctrl-C stops."
         log.info("Loading the model.")
         if ray:
@@ -141,13 +140,3 @@ def _limits(arguments: argparse.Namespace, base: PretrainedModel) -> Limits:
         arguments.max_queue,
         arguments.batch_size,
     )
-
-
-def _bound(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise UserError(
-            f"Cannot listen on {host}, port {port}: {error}. Change --host or --port."
-        ) from None

@@ -9,6 +9,7 @@ MODULES = {
     "onnxruntime": ("onnxruntime", "onnx"),
     "ray": ("ray", "pandas"),
     "serve": ("fastapi", "uvicorn"),
+    "ui": ("fastapi", "uvicorn"),
 }
 _NOT_ON_WINDOWS = ("onnxruntime", "ray")
 

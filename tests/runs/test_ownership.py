@@ -180,5 +180,11 @@ def test_only_these_modules_delete_or_replace_a_path():
         *("training/evaluator", "training/saving", "training/writers"),
         *("launch/child", "launch/launcher", "launch/peers", "launch/processes"),
         *("launch/ray/driver", "launch/ray/mailbox", "runs/folder", "runs/memory_plan"),
-        *("cli/cache", "inference/captioning", "inference/saving", "system/open_files"),
+        *(
+            "cli/cache",
+            "inference/captioning",
+            "inference/saving",
+            "system/open_files",
+            "studio/dataset_edits",
+        ),
     }

@@ -56,6 +56,12 @@ class Findings:
     def lines(
         self, count_tokens: Callable[[str], int], limit: int, is_exact: bool, overflow: str
     ) -> list[str]:
+        rows = self.rows(count_tokens, limit, is_exact, overflow)
+        return [f"  {label:<14} {value}" for label, value in rows.items()]
+
+    def rows(
+        self, count_tokens: Callable[[str], int], limit: int, is_exact: bool, overflow: str
+    ) -> dict[str, str]:
         name, source = self.source.name, self.source
         lengths = {i: max(map(count_tokens, self.captions(i)), default=-1) for i in self.good}
         uncaptioned = [name(i) for i, length in lengths.items() if length < 0]
@@ -68,7 +74,7 @@ class Findings:
         epoch = sum(map(len, source.shards()))
         in_bucket = Counter(self._bucket[index] for index in self.good)
 
-        rows = {
+        return {
             "source": source.kind,
             "samples": f"{len(self.good)} usable"
             + (f" of the first {len(self.survey.sizes)}" * (len(self.survey.sizes) < len(source)))
@@ -93,7 +99,6 @@ class Findings:
             "passed over": _counted(source.passed_over),
             "problems": str(len(self.problems)),
         }
-        return [f"  {label:<14} {value}" for label, value in rows.items()]
 
     def _size_range(self) -> str:
         if not self.good:

@@ -11,6 +11,7 @@ IS_WINDOWS = sys.platform == "win32"
 
 STOP_SIGNALS = _own.STOP_SIGNALS
 KILLED, ABORTED = _own.KILLED, _own.ABORTED
+DETACHED = _own.DETACHED
 child_process = _own.child_process
 become_child = _own.become_child
 describe_exit = _own.describe_exit

@@ -13,12 +13,14 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 STOP_SIGNALS: tuple[int, ...] = signal.SIGTERM, signal.SIGINT
 # The exit codes of a process that the system killed for lack of memory, and of one that aborted.
 KILLED: tuple[int, ...] = (-signal.SIGKILL,)
 ABORTED: tuple[int, ...] = (-signal.SIGABRT,)
+# Options of `Popen` for a process that outlives this one and its terminal.
+DETACHED: dict[str, Any] = {"start_new_session": True}
 
 quoted = quoted_program = shlex.quote
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import psutil
 
@@ -27,6 +27,7 @@ _CRASHES = {
     0xC0000374: "a corrupt heap",
     0xC0000409: "an abort",
 }
+DETACHED: dict[str, Any] = {"creationflags": subprocess.CREATE_NO_WINDOW}
 _CREATE_SUSPENDED = 4
 _seeking = threading.Lock()
 

@@ -1,0 +1,50 @@
+"""The process of one of the studio's jobs. It waits for its turn, and then runs its command."""
+
+import _thread
+import json
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from latentloom import cli
+from latentloom.api.run import Run
+from latentloom.studio.jobs import Job, jobs_in
+from latentloom.system.errors import UserError
+
+_POLL_SECONDS = 0.2
+
+
+def main(argv: Sequence[str]) -> int:
+    job, status = Job(Path(argv[0])), 1
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background shell turns it off.
+    try:
+        threading.Thread(target=_watch, args=[job], daemon=True).start()
+        while any(x.folder < job.folder and x.is_active for x in jobs_in(job.folder.parent)):
+            time.sleep(_POLL_SECONDS)
+        job.add(began=time.time())
+        status = _run(job, *job.facts["arguments"])
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+    finally:
+        job.add(status=status)
+    return status
+
+
+def _run(job: Job, command: str, *arguments: str) -> int:
+    if command == "prompt":  # No command generates with a run's own base model and size.
+        Run(job.facts["subject"]).generate(**json.loads(arguments[0]))[0].save(job.image)
+        return 0
+    out = [f"--out={job.image}"] if command == "compare" else []
+    return cli.main([command, *arguments, *out])
+
+
+def _watch(job: Job) -> None:
+    """Stop as Ctrl-C would. A file asks for it, because Windows cannot send that signal."""
+    while not job.stop_request.exists():
+        time.sleep(_POLL_SECONDS)
+    _thread.interrupt_main()

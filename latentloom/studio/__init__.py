@@ -1,0 +1,1 @@
+"""The studio: a web interface over the commands. docs/studio.md describes it."""

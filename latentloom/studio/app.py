@@ -1,0 +1,38 @@
+"""Put the studio's routes and its page together, behind the guard."""
+
+import mimetypes
+from pathlib import Path
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.staticfiles import StaticFiles
+from starlette.middleware.base import BaseHTTPMiddleware
+
+from latentloom.studio.dataset_edits import Conflict
+from latentloom.studio.dataset_routes import dataset_routes
+from latentloom.studio.guard import Guard, refusal
+from latentloom.studio.jobs import Queue
+from latentloom.studio.run_routes import run_routes
+from latentloom.studio.workspace import Outside, Workspace
+from latentloom.system.errors import UserError
+
+
+def create_app(workspace: Workspace, guard: Guard) -> FastAPI:
+    mimetypes.add_type("text/javascript", ".js")  # Windows' registry often calls it plain text.
+    app = FastAPI(openapi_url=None)
+    for kind in (UserError, OSError, RequestValidationError):
+        app.add_exception_handler(kind, _answer)
+    app.add_middleware(BaseHTTPMiddleware, dispatch=guard)
+    for routes in (dataset_routes, run_routes):
+        app.include_router(routes(Queue(workspace)), prefix="/api")
+    app.mount("/", StaticFiles(directory=Path(__file__).with_name("page"), html=True))
+    return app
+
+
+async def _answer(_: Request, error: Any) -> Response:
+    if isinstance(error, RequestValidationError):
+        fault = error.errors()[0]
+        return refusal(400, f"{fault['loc'][-1]}: {fault['msg']}.")
+    status = {Outside: 403, Conflict: 409}.get(type(error), 400)
+    return refusal(status, str(error), getattr(error, "field", None))

@@ -1,0 +1,69 @@
+// The small components that several screens share.
+import { html, useEffect, useRef } from "./vendor/htm-preact.js";
+import { post } from "./api.js";
+
+const COLORS = ["#6d6af8", "#e8803a", "#1fa88a", "#d6558f", "#3d9be0", "#a08a1e"];
+
+export const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
+export const Alert = ({ error }) => (error ? html`<p class="alert" role="alert">${error.message ?? error}</p>` : null);
+export const Badge = ({ state }) => html`<span class="badge ${state}">${state}</span>`;
+export const Loading = ({ error, children }) =>
+  error ? html`<${Alert} error=${error} />` : html`<p class="empty">${children ?? "Loading…"}</p>`;
+
+export const Empty = ({ title, children }) => html`<div class="empty"><h2>${title}</h2>${children}</div>`;
+
+export function Field({ label, hint, error, value, onValue, options, ...rest }) {
+  const shared = { value: value ?? "", onInput: (event) => onValue(event.target.value), "aria-label": label, ...rest };
+  const choices = options?.map(([key, text]) => html`<option value=${key}>${text}</option>`);
+  return html`<label class="field ${error ? "invalid" : ""}">
+    <span>${label}</span>
+    ${options ? html`<select ...${shared}>${choices}</select>` : html`<input ...${shared} />`}
+    ${error ? html`<small role="alert">${error}</small>` : hint && html`<small>${hint}</small>`}
+  </label>`;
+}
+
+export const submitting = (work) => (event) => {
+  event.preventDefault();
+  work();
+};
+
+export function JobLine({ job, title, onChange }) {
+  const isActive = ["waiting", "running"].includes(job.state);
+  return html`<div class="job">
+    <${Badge} state=${job.state} /> <strong>${title}</strong>
+    ${job.state !== "finished" && html`<span class="quiet">${job.message}</span>`}
+    ${isActive && html`<button onClick=${() => post(`stop/${job.id}`).then(onChange)}>Cancel</button>`}
+  </div>`;
+}
+
+// Each line is { label, x, y }.
+export function Chart({ title, lines }) {
+  const box = useRef();
+  const isEmpty = !lines.some(({ y }) => y.some((value) => value !== null));
+  useEffect(() => {
+    if (isEmpty) return;
+    const short = (value) => (value && Math.abs(value) < 0.01 ? value.toExponential(1) : `${+value.toPrecision(3)}`);
+    const axis = { stroke: "#85869a", grid: { stroke: "#8882", width: 1 }, ticks: { show: false } };
+    const value = (_, number) => (number === null ? "" : short(number));
+    const series = lines.map(({ label }, n) => ({ label, value, stroke: COLORS[n % COLORS.length], width: 2, spanGaps: true }));
+    const size = () => ({ width: box.current.clientWidth, height: 190 });
+    const options = {
+      ...size(),
+      scales: { x: { time: false } },
+      series: [{ label: "step" }, ...series],
+      legend: { live: lines.length === 1 },
+      axes: [
+        { ...axis, incrs: [0, 1, 2, 3, 4, 5, 6].flatMap((n) => [1, 2, 5].map((x) => x * 10 ** n)) },
+        { ...axis, size: 58, values: (_, ticks) => ticks.map(short) },
+      ],
+    };
+    const chart = new uPlot(options, uPlot.join(lines.map(({ x, y }) => [x, y])), box.current);
+    const watcher = new ResizeObserver(() => box.current && chart.setSize(size()));
+    watcher.observe(box.current);
+    return () => {
+      watcher.disconnect();
+      chart.destroy();
+    };
+  }, [JSON.stringify(lines)]);
+  return isEmpty ? null : html`<figure class="card chart"><figcaption>${title}</figcaption><div ref=${box} /></figure>`;
+}

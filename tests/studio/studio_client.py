@@ -1,0 +1,50 @@
+"""A running studio, and requests to it as its own page would send them."""
+
+import http.client
+import json
+import re
+import time
+from urllib.parse import urlencode
+
+from harness import Started
+
+QUICK = {"graph.enabled": "false", "train.samples.steps": "2", "train.samples.at_most": "2"}
+
+
+class Studio:
+    def __init__(self, *folders):
+        self.process = Started("ui", *folders, "--port=0", "--no-browser")
+        self.process.wait_until(lambda: "Ctrl-C closes" in self.process.stdout)
+        found = re.search(r"http://(.+:(\d+))/\?token=(\S+)", self.process.stdout)
+        self.link, self.address, self.home = found[0], found[1], folders[0]
+        self.cookie = f"latentloom-{found[2]}={found[3]}"
+
+    def send(self, route, body=None, headers=(), **query):
+        """The status and the answer."""
+        own = {"Cookie": self.cookie, "Origin": f"http://{self.address}"}
+        own |= {"Content-Type": "application/json", **dict(headers)}
+        content = json.dumps(body) if isinstance(body, dict) else body
+        connection = http.client.HTTPConnection(self.address)
+        method, path = "GET" if body is None else "POST", f"/api/{route}?{urlencode(query)}"
+        connection.request(method, path, content, {k: v for k, v in own.items() if v})
+        response = connection.getresponse()
+        is_json = response.getheader("Content-Type") == "application/json"
+        return response.status, json.load(response) if is_json else response.read()
+
+    def call(self, route, body=None, **query):
+        status, answer = self.send(route, body, **query)
+        assert status == 200, answer
+        return answer
+
+    def wait_for(self, path, state, steps=0):
+        deadline = time.monotonic() + 300
+        while (run := self.call("run", path=path))["state"] != state or run["steps"] < steps:
+            assert state == "failed" or run["state"] != "failed", run["cause"]
+            assert time.monotonic() < deadline, run
+            time.sleep(0.1)
+        return run
+
+
+def form(name, steps, data="photos", **changes):
+    usual = dict(recipe="character", model="@demo", data=data, name=name, keys=QUICK)
+    return usual | dict(flags={"steps": str(steps)}) | changes
