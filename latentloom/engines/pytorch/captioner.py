@@ -7,6 +7,7 @@ import torch
 import transformers
 from PIL.Image import Image
 
+from latentloom.engines.pytorch.embedder import image_processor
 from latentloom.system.errors import UserError
 
 USUAL_INSTRUCTION = "Describe this image in one sentence."
@@ -18,6 +19,11 @@ class Captioner:
             self._processor = transformers.AutoProcessor.from_pretrained(
                 name, trust_remote_code=False
             )
+            if not hasattr(self._processor, "image_processor"):
+                # A plain encoder and decoder name no processor, so that was only the tokenizer.
+                self._processor = transformers.TrOCRProcessor(
+                    image_processor(name), self._processor
+                )
             self._model = transformers.AutoModelForImageTextToText.from_pretrained(
                 name, dtype=torch.float32 if device == "cpu" else "auto", trust_remote_code=False
             ).to(device)

@@ -20,7 +20,7 @@ class Embedder:
             self._is_clip = hasattr(self._model, "get_text_features")
             if self._is_clip:
                 self._tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-            self._prepare = _image_processor(name)
+            self._prepare = image_processor(name)
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Cannot load the scoring model {name}: {str(error).splitlines()[0]}\n"
@@ -50,7 +50,7 @@ class Embedder:
         return _unit(self._model.get_text_features(**tokens).pooler_output)
 
 
-def _image_processor(name: str) -> Any:
+def image_processor(name: str) -> Any:
     """Use the Pillow backend, so that scores do not depend on whether torchvision is installed."""
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
