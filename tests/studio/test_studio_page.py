@@ -29,7 +29,6 @@ def settled(page, name):
     """Click, and wait until the gallery has been read again."""
     with page.expect_response("**/api/dataset?*"):
         click(page, name)
-    page.wait_for_timeout(100)
 
 
 def test_from_photos_to_a_lora_that_has_the_bytes_of_the_command_s(studio, tmp_path):

@@ -33,7 +33,7 @@ export function useAnswer(route, query, seconds) {
     async function load() {
       const next = await get(route, query).then((data) => ({ data, error: null }), (error) => ({ error }));
       if (!isWanted) return;
-      setState((before) => ({ ...before, ...next }));
+      setState((before) => ({ ...before, ...next, round }));
       if (seconds) timer = setTimeout(load, 1000 * seconds);
     }
     load();
@@ -42,7 +42,7 @@ export function useAnswer(route, query, seconds) {
       clearTimeout(timer);
     };
   }, [url(route, query), round]);
-  return { ...state, reload: () => setRound((n) => n + 1) };
+  return { ...state, isStale: state.round !== round, reload: () => setRound((n) => n + 1) };
 }
 
 // `run(work)` tracks whether some work is under way, and how it last failed.

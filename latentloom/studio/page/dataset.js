@@ -9,7 +9,7 @@ const MOST_MIB = 100;
 
 export function Dataset({ path }) {
   const [shape, setShape] = useState({ size: 512, buckets: 7 });
-  const { data, error, reload } = useAnswer("dataset", { path, ...shape });
+  const { data, error, isStale, reload } = useAnswer("dataset", { path, ...shape });
   const [search, setSearch] = useState("");
   const [shown, setShown] = useState(PAGE);
   const [selected, setSelected] = useState(new Set());
@@ -54,11 +54,16 @@ export function Dataset({ path }) {
     if (!next.delete(name)) next.add(name);
     setSelected(next);
   }
+  function choose({ target }) {
+    add([...target.files]);
+    target.value = ""; // Choosing the same files again must count as a change.
+  }
   function drop(event) {
     event.preventDefault();
     add([...event.dataTransfer.files]);
   }
 
+  const isBusy = action.isBusy || isStale; // An edit now would start from outdated captions.
   const words = search.toLowerCase();
   const matches = data.images.filter((x) => `${x.name}\n${x.caption}`.toLowerCase().includes(words));
   const chosen = data.images.filter((x) => selected.has(x.name));
@@ -68,9 +73,9 @@ export function Dataset({ path }) {
       <span class="quiet">${uploading || count(data.images.length, "image")}</span>
       <label class="button">
         Add images
-        <input class="unseen" type="file" multiple onChange=${(event) => add([...event.target.files])} />
+        <input class="unseen" type="file" multiple onChange=${choose} />
       </label>
-      <button disabled=${!undos.length} onClick=${undo}>Undo</button>
+      <button disabled=${isBusy || !undos.length} onClick=${undo}>Undo</button>
       <a class="button primary" href=${link("new", { data: data.path })}>Train on this</a>
     </div>
     <div class="sticky"><${Alert} error=${action.error ?? error} /></div>
@@ -106,7 +111,7 @@ export function Dataset({ path }) {
         )}
       </div>`}
     ${chosen.length > 0 &&
-    html`<${TagTools} images=${chosen} onEdits=${saveCaptions} onClear=${() => setSelected(new Set())}
+    html`<${TagTools} images=${chosen} isBusy=${isBusy} onEdits=${saveCaptions} onClear=${() => setSelected(new Set())}
       onExclude=${() => exclude(chosen.map((x) => x.name), true)} />`}
   </div>`;
 }

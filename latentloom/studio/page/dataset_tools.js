@@ -52,7 +52,7 @@ export function Captioning({ path, onDone }) {
   </details>`;
 }
 
-export function TagTools({ images, onEdits, onExclude, onClear }) {
+export function TagTools({ images, isBusy, onEdits, onExclude, onClear }) {
   const [tag, setTag] = useState("");
   const [other, setOther] = useState("");
   const clean = (text) => text.trim().replace(/\s+/g, " ");
@@ -67,7 +67,7 @@ export function TagTools({ images, onEdits, onExclude, onClear }) {
     onEdits(images.map(edit).filter(({ before, after }) => before !== after));
   }
   const button = (text, change, isReady = clean(tag)) =>
-    html`<button disabled=${!isReady} onClick=${() => apply(change)}>${text}</button>`;
+    html`<button disabled=${isBusy || !isReady} onClick=${() => apply(change)}>${text}</button>`;
   return html`<div class="card row selection">
     <strong>${images.length.toLocaleString("en")} selected</strong>
     <${Field} label="Tag" value=${tag} onValue=${setTag} />
@@ -75,7 +75,7 @@ export function TagTools({ images, onEdits, onExclude, onClear }) {
     ${button("Remove tag", (tags) => tags.filter((x) => !isIt(x)))}
     <${Field} label="Replace with" value=${other} onValue=${setOther} />
     ${button("Replace", (tags) => tags.map((x) => (isIt(x) ? clean(other) : x)), clean(tag) && clean(other))}
-    <button onClick=${onExclude}>Exclude ${count(images.length, "image")}</button>
+    <button disabled=${isBusy} onClick=${onExclude}>Exclude ${count(images.length, "image")}</button>
     <button onClick=${onClear}>Done</button>
   </div>`;
 }
