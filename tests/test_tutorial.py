@@ -66,10 +66,11 @@ def followed(tmp_path_factory):
     write_photos(home / "photos/tall", 2, (40, 64), seed=1)
     write_photos(home / "held_out", 2, (64, 40), seed=2)
     (home / LORA).parent.mkdir(parents=True)
-    outputs = {}
+    # In the tests' shared cache, what counts as new would depend on which tests ran before.
+    outputs, own = {}, dict(cwd=home, late={"LATENTLOOM_CACHE": tmp_path_factory.mktemp("cache")})
     for command in COMMANDS:
         program, *words = words_of(command)
-        done = run("cp", *words, cwd=home) if program == "cp" else latentloom(*words, cwd=home)
+        done = run("cp", *words, cwd=home) if program == "cp" else latentloom(*words, **own)
         outputs[command] = done.stdout
     return SimpleNamespace(
         home=home, run=home / "output/dog", printed=lambda start: outputs[command_that(start)]
