@@ -1,6 +1,7 @@
 """Check every image of a source once, and cache the result until the image changes."""
 
 import hashlib
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class Survey:
 def survey(source: Source, thorough: bool, limit: int | None = None) -> Survey:
     """Find each image's size and digest. `thorough` decodes the image, not just its header."""
     count = min(len(source), limit or len(source))
-    place = source.name(0).rpartition("/")[0] if count else ""
+    place = source.name(0).replace(os.sep, "/").rpartition("/")[0] if count else ""
     store, key = indexes(), key_of("survey", place, thorough, limit)
     earlier = store.load(key) or {"stamps": np.zeros(0)}
     rows = {stamp.tobytes(): row for row, stamp in enumerate(earlier["stamps"]) if stamp.any()}

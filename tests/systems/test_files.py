@@ -12,6 +12,9 @@ import numpy as np
 import pytest
 from harness import captions_of, corpus_of, encoded, numbered_tar, put
 
+from latentloom.data.sources import open_source
+from latentloom.data.sources.interface import Reading
+from latentloom.data.survey import survey
 from latentloom.runs.folder import RunFolder
 from latentloom.system import digests, open_files
 from latentloom.system.atomic import remove_abandoned, write_text, written_aside
@@ -193,6 +196,13 @@ def test_a_dataset_has_one_order_on_every_system(tmp_path):
     names = ["B", "_c", "a", "写真", "sub/é"]  # by code point, where Windows would ignore case
     put(tmp_path, {f"{x}.{k}": v for x in names for k, v in (("PNG", encoded()), ("txt", x))})
     assert captions_of(corpus_of(tmp_path)) == names
+
+
+def test_each_dataset_keeps_an_index_of_its_own(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(digests, "_SETTLED_SECONDS", -1)
+    for count, name in enumerate("ab", start=1):
+        survey(open_source(str(put(tmp_path / name, {"0.png": encoded()})), Reading()), False)
+        assert len(indexes().entries()) == count
 
 
 def test_a_table_and_a_pattern_may_use_the_system_s_own_paths(tmp_path):

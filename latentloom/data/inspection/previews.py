@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def write_sheet(findings: Findings, out: Path) -> None:
         scale = TILE / max(image.size)
         tile = image.resize((round(image.width * scale), round(image.height * scale)))
         sheet.paste(tile, (left + (TILE - tile.width) // 2, top + (TILE - tile.height) // 2))
-        file = findings.source.name(index).rpartition("/")[2]
+        file = os.path.basename(findings.source.name(index))
         for line, text in enumerate((file, *findings.captions(index)[:1])):
             text = text.encode(errors="replace").decode()[:80]
             while pen.textlength(text, font) > TILE:
