@@ -6,7 +6,7 @@ from functools import partial
 
 from latentloom import engines
 from latentloom.cli import device_flag
-from latentloom.data.caption_files import caption_files
+from latentloom.data.caption_files import FolderCaptions
 from latentloom.inference.captioning import Captioning, caption_images, require_none
 from latentloom.inference.generator import require_at_least
 from latentloom.launch.processes import run_alone
@@ -35,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise UserError("caption needs the torch engine's environment.")
     require_at_least("--max-tokens", arguments.max_tokens, 1)
     require_at_least("--batch-size", arguments.batch_size, 1)
-    files = caption_files(arguments.folder, arguments.overwrite)
+    files = FolderCaptions(arguments.folder).files(arguments.overwrite)
     if files.kept:
         kept = quantity(files.kept, "image")
         log.info("Keeping the captions of %s. --overwrite replaces them.", kept)

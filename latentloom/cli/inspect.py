@@ -5,12 +5,11 @@ import logging
 from pathlib import Path
 
 from latentloom.config.datasets import color
-from latentloom.data.inspection.findings import Findings
+from latentloom.data.inspection.findings import Findings, TokenCounter
 from latentloom.data.inspection.previews import SHEET, dump, write_sheet
 from latentloom.data.sources import open_source
 from latentloom.data.sources.interface import Reading
 from latentloom.data.survey import survey
-from latentloom.families.clip_tokenizer import count_words
 from latentloom.families.registry import find_model
 from latentloom.system import limits
 from latentloom.system.cache_store import root
@@ -42,12 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    count_tokens, limit = count_words, 75
-    overflow = "read in chunks"
+    tokens = TokenCounter()
     if arguments.model:
         base = find_model(arguments.model, weights=False)
-        tokenizer, overflow = base.load_tokenizer({}), "cut off" if base.cuts_captions else overflow
-        count_tokens, limit = lambda text: len(tokenizer.ids(text)), tokenizer.limit
+        tokenizer = base.load_tokenizer({})
+        overflow = "cut off" if base.cuts_captions else tokens.overflow
+        tokens = TokenCounter(
+            lambda text: len(tokenizer.ids(text)), tokenizer.limit, True, overflow
+        )
     columns = {"image_column": arguments.image_column, "caption_column": arguments.caption_column}
     source = open_source(arguments.data, Reading(split=arguments.split, **columns))
     if not (len(source) or source.problems):
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     found = survey(source, thorough=True, limit=arguments.limit)
     findings = Findings(source, found, arguments.size, arguments.buckets, arguments.background)
 
-    lines = findings.lines(count_tokens, limit, bool(arguments.model), overflow)
+    lines = findings.lines(tokens)
     log.info("\n".join([arguments.data, *lines]))
     if findings.good:
         sheet = arguments.sheet or root() / "contact_sheet.png"

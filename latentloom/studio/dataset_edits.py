@@ -6,11 +6,11 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from latentloom.data.caption_files import caption_files
+from latentloom.data.caption_files import FolderCaptions
 from latentloom.data.images import facts_of
-from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES, list_files
+from latentloom.data.sources.listing import CAPTION_SUFFIXES, IMAGE_SUFFIXES
 from latentloom.data.text import NotText, as_captions, on_one_line
-from latentloom.studio.gallery import EXCLUDED, FolderCaptions
+from latentloom.studio.gallery import EXCLUDED, excluded_in
 from latentloom.studio.workspace import checked_name
 from latentloom.system.atomic import write_text, written_aside
 from latentloom.system.errors import BadSample, UserError, listing
@@ -32,7 +32,8 @@ class CaptionEdit(BaseModel):
 def save_captions(folder: Path, edits: Sequence[CaptionEdit]) -> None:
     """Save all of them, or none."""
     with _editing:
-        captions, files = FolderCaptions(folder), caption_files(folder, overwrite=True).wanted
+        captions = FolderCaptions(folder)
+        files = captions.files(overwrite=True, only={edit.name for edit in edits}).wanted
         if fixed := [edit.name for edit in edits if folder / edit.name not in files]:
             raise UserError(
                 "Nothing was saved. These images are gone, or their captions are in a table, in a "
@@ -54,10 +55,8 @@ def set_excluded(folder: Path, names: Sequence[str], is_excluded: bool) -> None:
         source, target = (folder, folder / EXCLUDED) if is_excluded else (folder / EXCLUDED, folder)
         if (folder / EXCLUDED).is_symlink():
             raise UserError(f"{folder / EXCLUDED} is a link. Move it away.")
-        present, captions = (
-            {*(list_files(source) if source.is_dir() else ())},
-            FolderCaptions(folder),
-        )
+        captions = FolderCaptions(folder)
+        present = set(captions.names if is_excluded else excluded_in(folder))
         for name in names:
             if name not in present:
                 raise Conflict(f"{name} is no longer in {source}.")

@@ -52,9 +52,10 @@ def dataset_routes(queue: Queue) -> APIRouter:
     def create(body: NewDataset) -> Any:
         if (folder := workspace.resolve(f"datasets/{checked_name(body.name)}")).exists():
             raise UserError(f"{workspace.label(folder)} already exists. Choose another name.")
-        shutil.copytree(shipped.DEMO_SUBJECT, folder) if body.is_demo else folder.mkdir(
-            parents=True
-        )
+        if body.is_demo:
+            shutil.copytree(shipped.DEMO_SUBJECT, folder)
+        else:
+            folder.mkdir(parents=True)
         return {"path": str(folder)}
 
     @router.get("/dataset")

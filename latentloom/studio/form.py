@@ -17,8 +17,10 @@ from latentloom.studio.workspace import Workspace, checked_name
 from latentloom.system.errors import UserError
 from latentloom.system.shipped import DEMO_MODEL_NAME, RECIPE_FILES
 
-FLAGS = "trigger", "prompt", "class-data", "class-prompt", "sample-prompt", "size", "steps"
-FLAGS_ADVANCED = "epochs", "lr", "rank", "batch", "optimizer", "lr-scheduler", "vram"
+FLAGS = (
+    *("trigger", "prompt", "class-data", "class-prompt", "sample-prompt", "size", "steps"),
+    *("epochs", "lr", "rank", "batch", "optimizer", "lr-scheduler", "vram"),
+)
 # The first four name code, and the form's main fields set the others.
 _NOT_OFFERED = {TARGET, "function", "source", "tokenizer", "output_dir", "model_path"}
 _NOT_OFFERED |= {"folder_name", "foloder_name", "instance_data_root"}
@@ -55,7 +57,7 @@ class RunForm(BaseModel):
             model = "--demo" if self.model == DEMO_MODEL_NAME else f"--model={self.model}"
             words = ["train", self.recipe, model, f"--data={data}", f"--out={out}"]
             for field, text in self.flags.items():
-                if field not in (*FLAGS, *FLAGS_ADVANCED):
+                if field not in FLAGS:
                     raise UserError(f"The studio has no setting {field}.")
                 words += [f"--{field}={_checked(field, text, workspace)}"] * bool(text)
             for field, text in self.keys.items():
@@ -69,7 +71,7 @@ class RunForm(BaseModel):
     def blamed_field(self, message: str) -> str | None:
         """The field that an error of `train` is about, if the message names one."""
         given = {key: re.escape(key) for key, text in self.keys.items() if text}
-        given |= {flag: f"--{flag}" for flag in (*FLAGS, *FLAGS_ADVANCED)}
+        given |= {flag: f"--{flag}" for flag in FLAGS}
         given |= {"name": "--out", "model": "--model|no model", "data": "--data|The data"}
         found = {x: re.search(rf"({pattern})(?![\w-])", message) for x, pattern in given.items()}
         places = {field: match.start() for field, match in found.items() if match}

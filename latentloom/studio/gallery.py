@@ -1,39 +1,19 @@
 """A dataset as the gallery shows it: `inspect`'s findings, and each image's caption and crop."""
 
 import io
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from latentloom.data.caption_files import FolderCaptions
 from latentloom.data.images import decode
-from latentloom.data.inspection.findings import Findings
-from latentloom.data.sources.captions import Captions, Unusable
+from latentloom.data.inspection.findings import Findings, TokenCounter
 from latentloom.data.sources.folder import read_folder
 from latentloom.data.sources.interface import Reading
-from latentloom.data.sources.listing import is_image, list_files
+from latentloom.data.sources.listing import list_files
 from latentloom.data.survey import survey
-from latentloom.families.clip_tokenizer import count_words
 from latentloom.system.errors import BadSample, UserError
 
 EXCLUDED = ".excluded"  # Training passes over hidden folders.
-_CLIP_TOKENS = 75
-
-
-class FolderCaptions:
-    """Captions as their files have them: with their line breaks, and none from a folder's name."""
-
-    def __init__(self, folder: Path) -> None:
-        self.names = list_files(folder)
-        self.images = [name for name in self.names if is_image(folder, name)]
-        self._captions = Captions(folder, self.names, self.images, Reading(), None)
-
-    def text(self, image: str) -> str:
-        with suppress(Unusable):
-            return "\n".join(self._captions.of(image)[0].captions)
-        return ""
-
-    def is_in_a_table(self, image: str) -> bool:
-        return image in self._captions.listed
 
 
 def gallery(folder: Path, size: int, buckets: int) -> dict[str, Any]:
@@ -45,13 +25,16 @@ def gallery(folder: Path, size: int, buckets: int) -> dict[str, Any]:
     for index, entry in enumerate(source.entries):
         problem = findings.survey.problems.get(index)
         rows[entry.name] = {"problem": problem} if problem else _placement(findings, index)
-    excluded = list_files(folder / EXCLUDED) if (folder / EXCLUDED).is_dir() else []
     return {
         "images": [{"name": x, "caption": captions.text(x), **row} for x, row in rows.items()],
-        "excluded": excluded,
-        "findings": findings.rows(count_words, _CLIP_TOKENS, False, "read in chunks"),
+        "excluded": excluded_in(folder),
+        "findings": findings.rows(TokenCounter()),
         "problems": findings.problems,
     }
+
+
+def excluded_in(folder: Path) -> list[str]:
+    return list_files(folder / EXCLUDED) if (folder / EXCLUDED).is_dir() else []
 
 
 def preview(file: Path, side: int) -> bytes:

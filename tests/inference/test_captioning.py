@@ -7,7 +7,7 @@ import pytest
 from harness import captions_of, corpus_of, encoded, latentloom, put
 from PIL import Image, ImageDraw
 
-from latentloom.data.caption_files import caption_files
+from latentloom.data.caption_files import FolderCaptions
 from latentloom.inference.captioning import Captioning, write_captions
 from latentloom.system.errors import UserError
 
@@ -25,7 +25,7 @@ def widths(images):
 
 def caption(folder, describe=widths, **options):
     how = dataclasses.replace(HOW, **options)
-    write_captions(caption_files(folder, how.overwrite), describe, how)
+    write_captions(FolderCaptions(folder).files(how.overwrite), describe, how)
     return captions_of(corpus_of(folder))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +14,19 @@ from latentloom.data.images import Size
 from latentloom.data.sources.interface import Source
 from latentloom.data.survey import Survey
 from latentloom.data.views import View
+from latentloom.families.clip_tokenizer import count_words
 from latentloom.system.errors import BadSample, listing
 
 LISTED = 10
+
+
+class TokenCounter(NamedTuple):
+    """The defaults are for an unknown model: CLIP's limit, with words as a lower bound."""
+
+    tokens_in: Callable[[str], int] = count_words
+    limit: int = 75
+    is_exact: bool = False
+    overflow: str = "read in chunks"  # what happens to a longer caption
 
 
 @dataclass(frozen=True)
@@ -53,15 +64,11 @@ class Findings:
             return self.source.captions(index)
         return ()
 
-    def lines(
-        self, count_tokens: Callable[[str], int], limit: int, is_exact: bool, overflow: str
-    ) -> list[str]:
-        rows = self.rows(count_tokens, limit, is_exact, overflow)
-        return [f"  {label:<14} {value}" for label, value in rows.items()]
+    def lines(self, tokens: TokenCounter) -> list[str]:
+        return [f"  {label:<14} {value}" for label, value in self.rows(tokens).items()]
 
-    def rows(
-        self, count_tokens: Callable[[str], int], limit: int, is_exact: bool, overflow: str
-    ) -> dict[str, str]:
+    def rows(self, tokens: TokenCounter) -> dict[str, str]:
+        count_tokens, limit, is_exact, overflow = tokens
         name, source = self.source.name, self.source
         lengths = {i: max(map(count_tokens, self.captions(i)), default=-1) for i in self.good}
         uncaptioned = [name(i) for i, length in lengths.items() if length < 0]
