@@ -17,6 +17,7 @@ from harness import (
     stored,
     write_noise_images,
 )
+from huggingface_hub import ModelCard
 
 import latentloom
 from latentloom import UserError, engines
@@ -59,8 +60,11 @@ def test_it_trains_resumes_exports_and_generates(toy, tmp_path, refusal):
         flags = dict(toy, out=out, sample_prompt="a dog", **options)
         return latentloom.train("text_to_image", words, **flags).path / "model_sd_for_inference"
 
+    put(tmp_path / "model", {"README.md": "---\nlicense: other\nlicense_name: toy-terms\n---\n"})
     export = train(whole := tmp_path / "whole")
-    assert "LoRA of Toy" in (export / "README.md").read_text()
+    card = ModelCard.load(export / "README.md")
+    assert (card.data.license, card.data.license_name) == ("other", "toy-terms")
+    assert "LoRA of Toy" in card.text and "license applies: `toy-terms`" in card.text
     assert len(list(whole.glob("samples/*.png"))) == 2
 
     broken = shutil.copytree(whole, tmp_path / "broken")
