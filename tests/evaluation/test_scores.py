@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from harness import EAGER, PROMPT, latentloom, read_images, write_noise_images
 from PIL import Image
+from scoring_models import write_clip
 
 from latentloom import Run
 from latentloom.evaluation.scores import Scorer, overall_score
-from latentloom.system import shipped
 from latentloom.system.json_files import read_records
 
 pytestmark = pytest.mark.engine("torch")
@@ -17,18 +17,7 @@ pytestmark = pytest.mark.engine("torch")
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    import transformers
-
-    folder = tmp_path_factory.mktemp("clip")
-    tokenizer = transformers.CLIPTokenizer.from_pretrained(shipped.DEMO_MODEL / "tokenizer")
-    layers = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-    text = dict(layers, vocab_size=len(tokenizer), max_position_embeddings=24, eos_token_id=2)
-    vision = dict(layers, image_size=16, patch_size=8)
-    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=8)
-    processor = transformers.CLIPImageProcessorPil(size=16, crop_size=16)
-    for part in (transformers.CLIPModel(config), tokenizer, processor):
-        part.save_pretrained(folder)
-    return folder
+    return write_clip(tmp_path_factory.mktemp("clip"))
 
 
 def test_clip_s_scores_are_mean_cosines(clip, tmp_path):

@@ -7,8 +7,11 @@ import shutil
 import numpy as np
 import pytest
 from browser import needs_chromium, page_in_chromium
-from harness import encoded, latentloom, put
+from harness import EAGER, encoded, latentloom, put
+from scoring_models import write_clip, write_dino
 
+from latentloom.cli.evaluate import CLIP, DINO
+from latentloom.system.json_files import read_json
 from latentloom.weights.files import WeightFile
 
 pytestmark = [pytest.mark.engine("torch"), needs_chromium]
@@ -87,6 +90,33 @@ def assert_stock_diffusers_loads(file):
     ]
     stored = [name for name in WeightFile(file) if "lora_B" in name or "lora_up" in name]
     assert len(loaded) == len(stored) > 0 and all(map(np.any, loaded))
+
+
+@pytest.fixture
+def hub_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
+@pytest.mark.slow
+def test_scores_appear_beside_their_checkpoints(hub_cache, studio):
+    words = "train", "lora", "--demo", EAGER, "--steps=1", "train.samples.steps=2"
+    latentloom(*words, "--out", out := studio.home / "run")
+    for name, write in ((CLIP, write_clip), (DINO, write_dino)):
+        repository = hub_cache / f"models--{name.replace('/', '--')}"
+        write(put(repository, {"refs/main": "0" * 40}) / "snapshots" / ("0" * 40))
+    with page_in_chromium() as page:
+        page.set_default_timeout(200_000)
+        page.goto(studio.link)
+        click(page, "Runs", "link")
+        click(page, "run", "link")
+        click(page, "Results", "tab")
+        click(page, "Score them")
+        page.locator(".job .finished, .job .failed").wait_for()
+        assert page.locator(".job .finished").count(), page.locator(".job").text_content()
+        row = read_json(out / "scores.json")["scores"][-1]
+        shown = "DINO {dino:.3f} · CLIP-I {clip_i:.3f} · CLIP-T {clip_t:.3f}".format(**row)
+        page.locator(".result", has_text="Step 1").get_by_text(shown).wait_for()
 
 
 def test_tags_undo_and_excluding(studio):
