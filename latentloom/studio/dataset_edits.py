@@ -56,7 +56,7 @@ def set_excluded(folder: Path, names: Sequence[str], is_excluded: bool) -> None:
         if (folder / EXCLUDED).is_symlink():
             raise UserError(f"{folder / EXCLUDED} is a link. Move it away.")
         captions = FolderCaptions(folder)
-        present = set(captions.names if is_excluded else excluded_in(folder))
+        present = set(captions.images if is_excluded else excluded_in(folder))
         for name in names:
             if name not in present:
                 raise Conflict(f"{name} is no longer in {source}.")

@@ -9,7 +9,7 @@ from latentloom.data.images import decode
 from latentloom.data.inspection.findings import Findings, TokenCounter
 from latentloom.data.sources.folder import read_folder
 from latentloom.data.sources.interface import Reading
-from latentloom.data.sources.listing import list_files
+from latentloom.data.sources.listing import list_images
 from latentloom.data.survey import survey
 from latentloom.system.errors import BadSample, UserError
 
@@ -34,7 +34,7 @@ def gallery(folder: Path, size: int, buckets: int) -> dict[str, Any]:
 
 
 def excluded_in(folder: Path) -> list[str]:
-    return list_files(folder / EXCLUDED) if (folder / EXCLUDED).is_dir() else []
+    return [x.relative_to(folder / EXCLUDED).as_posix() for x in list_images(folder / EXCLUDED)]
 
 
 def preview(file: Path, side: int) -> bytes:

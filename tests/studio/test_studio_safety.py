@@ -1,7 +1,7 @@
 """What the studio refuses."""
 
 import pytest
-from harness import encoded
+from harness import encoded, put
 from studio_client import form
 
 from latentloom import load_config
@@ -51,6 +51,14 @@ def test_no_path_leads_outside_its_folders(studio):
     assert studio.send("image", path="photos/0.txt", side=64)[0] == 400
     assert {file: file.read_bytes() for file in outside.iterdir()} == before
     assert studio.call("runs") == []
+
+
+def test_only_images_are_excluded_and_listed_as_such(studio):
+    put(studio.home / "photos/.excluded", {"old/7.png": encoded(), "old/7.txt": "moved by hand"})
+    assert studio.send("exclude", dict(path="photos", names=["0.txt"], is_excluded=True))[0] == 409
+    studio.call("exclude", dict(path="photos", names=["0.png"], is_excluded=True))
+    dataset = studio.call("dataset", path="photos")
+    assert dataset["excluded"] == ["0.png", "old/7.png"] and not dataset["problems"]
 
 
 def test_an_upload_is_a_new_image_or_caption(studio):
